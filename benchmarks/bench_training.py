@@ -16,7 +16,7 @@ from timing import print_table
 
 import anchorkit as ak
 from anchorkit.configs import Augmentation, config_for_head
-from anchorkit.configs.augmentation import Scale
+from anchorkit.detector.augmentation import Scale
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from pictures import SCALE_JITTER, Pictures, read_pictures

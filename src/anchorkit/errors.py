@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import UnionType
+from types import MappingProxyType, UnionType
+
+FLAGS: ContextVar[Mapping[str, str]] = ContextVar("flags", default=MappingProxyType({}))
+"""The running command's flag for each Python argument. Empty outside the command."""
 
 
 class AnchorkitError(Exception):
@@ -42,12 +46,30 @@ class Problem:
         return f"{place}: {self.message}"
 
 
+def argument(name: str, value: object = None) -> str:
+    """An argument as its user writes it: `resize="none"` in Python, `--resize none` in the command.
+
+    Every message that names an argument gets the name from here.
+    """
+    flag = FLAGS.get().get(name)
+    if value is None:
+        return flag or name
+    if flag:
+        return flag if value is True else f"{flag} {value}"
+    return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
+
+
 def require_type(name: str, value: object, kind: type | UnionType, expected: str) -> None:
     if not isinstance(value, kind):
-        raise AnchorkitError(f"{name} is a {type(value).__name__}; expected {expected}")
+        raise AnchorkitError(f"{argument(name)} is a {type(value).__name__}; expected {expected}")
 
 
-def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+def require_choice(
+    name: str,
+    value: object,
+    choices: Collection[object],
+    error: type[AnchorkitError] = AnchorkitError,
+) -> None:
     # An array is not hashable, and would be compared item by item.
     if not isinstance(value, Hashable) or value not in tuple(choices):
-        raise AnchorkitError(f"{name} is {value!r}; expected {', '.join(map(repr, choices))}")
+        raise error(f"{argument(name)} is {value!r}; expected {', '.join(map(repr, choices))}")

@@ -2,9 +2,9 @@ import pytest
 from configs_support import DARKNET, TWO_LEVELS, codes, saved, tuned
 
 from anchorkit.configs import Level, plan_edit, read_config
+from anchorkit.detector.assigners import BestShape
 from anchorkit.errors import ConfigError
 from anchorkit.head import Head
-from anchorkit.head.matching import BestShape
 
 
 def edited(tmp_path, *edits):

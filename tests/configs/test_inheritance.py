@@ -7,8 +7,8 @@ import yaml
 from configs_support import MMYOLO, PADDLE_BASE, TWO_LEVELS, codes, made_up, saved, tuned
 
 from anchorkit.configs import Level, apply_edit, plan_edit, read_config
+from anchorkit.detector.assigners import BestShape, Ratio
 from anchorkit.errors import ConfigError
-from anchorkit.head.matching import BestShape, Ratio
 
 CHILD = "_base_ = ['./mmyolo.py', 'absent.py']\n"
 OTHER = "[[(5, 5), (9, 9)], [(30, 30), (60, 60)]]"

@@ -2,9 +2,9 @@ import pytest
 from configs_support import TWO_LEVELS, YOLOV5, codes, saved, tuned
 
 from anchorkit.configs import Level, config_for_head, plan_edit, read_config
+from anchorkit.detector.assigners import BestShape, Ratio
 from anchorkit.errors import ConfigError
 from anchorkit.head import Head
-from anchorkit.head.matching import BestShape, Ratio
 
 ROWS = "\n  - [4,6, 9,8]  # fine\n  - [20,30, 50,40]  # coarse"
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anchorkit as ak
+from anchorkit.fitting.branch_and_bound import highest_surplus
 from anchorkit.fitting.sizes import Sizes
-from anchorkit.fitting.surplus import highest_surplus
 
 
 @given(few_boxes, st.integers(1, 3))

@@ -7,7 +7,7 @@ import pytest
 from tuning_support import config, dataset, sizes
 
 from anchorkit.configs import Augmentation
-from anchorkit.configs.augmentation import Scale
+from anchorkit.detector.augmentation import Scale
 from anchorkit.tuning.replay import replay, untrained
 from anchorkit.tuning.sample import Sample, draw_sample
 

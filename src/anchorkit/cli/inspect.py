@@ -11,9 +11,9 @@ import click
 import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit, read_data, read_trainer
+from anchorkit.export.board_formats import BOARD_FORMATS
 from anchorkit.report import payloads
 from anchorkit.report.blocks import Text
-from anchorkit.report.ports import PORTS
 from anchorkit.report.progress import progress
 
 
@@ -23,7 +23,7 @@ from anchorkit.report.progress import progress
 @click.option(
     "--as",
     "port",
-    type=click.Choice(list(PORTS), case_sensitive=False),
+    type=click.Choice(list(BOARD_FORMATS), case_sensitive=False),
     help="Print only the anchors, in the form that a port needs.",
 )
 @click.option("--size", metavar="N|WxH", help="Input size, for a config or --as.")
@@ -110,4 +110,4 @@ def _print_port(path: Path, port: str, hyp: Path | None, size: str | None, is_mo
     if config.head is None:
         raise ak.ConfigError(f"{path}: --as needs a YOLO head whose anchors and classes are known")
     names = ak.read_model(path).class_names if is_model else None
-    click.echo(PORTS[port](config.head, config.input_size, names).rstrip("\n"))
+    click.echo(BOARD_FORMATS[port](config.head, config.input_size, names).rstrip("\n"))

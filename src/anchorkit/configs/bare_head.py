@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anchorkit.configs.augmentation import Augmentation, MovedEdges, TimesOrOver
 from anchorkit.configs.config import Config
 from anchorkit.configs.darknet.reader import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
 from anchorkit.configs.level import finest_first
 from anchorkit.configs.request import Request
 from anchorkit.configs.yolov5.training import YOLOV5, customary_side, training_settings
+from anchorkit.detector.augmentation import Augmentation, JitterCrop, RandomMultiScale
 from anchorkit.head import Head
 
 
@@ -45,7 +45,7 @@ def _darknet_settings(head: Head, request: Request) -> dict[str, Any]:
         "input_size": request.input_size((side, side), max(head.strides), because="as is usual"),
         "resize": request.resize_mode("stretch", because="Images are stretched, as is usual."),
         "rule": head.stock_rule,
-        "augmentation": Augmentation((MovedEdges(0.3), TimesOrOver(RANDOM_LIMIT))),
+        "augmentation": Augmentation((JitterCrop(0.3), RandomMultiScale(RANDOM_LIMIT))),
         "min_side_px": MIN_SIDE_PX,
         "max_boxes_per_image": MAX_BOXES,
     }

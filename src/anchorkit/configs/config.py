@@ -8,17 +8,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from anchorkit.configs.augmentation import Augmentation
 from anchorkit.configs.faults import HARMFUL_FAULTS, LASTING_FAULTS, order_faults
 from anchorkit.configs.level import Level, Masks
 from anchorkit.configs.source import Source
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.tree import Node
+from anchorkit.detector.assigners import ShapeAssigner
+from anchorkit.detector.augmentation import Augmentation
 from anchorkit.errors import ConfigError, Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.resize import Resize
 from anchorkit.head import Head
-from anchorkit.head.matching import MatchingRule
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Config:
     classes: int | None
     input_size: tuple[int, int]
     resize: Resize
-    rule: MatchingRule
+    rule: ShapeAssigner
     augmentation: Augmentation = field(default_factory=Augmentation)
     min_side_px: float = 0.0
     max_boxes_per_image: int | None = None

@@ -6,7 +6,6 @@ import json
 
 import numpy as np
 
-from anchorkit.configs.augmentation import Augmentation, InputSizes, Scale
 from anchorkit.configs.config import Config, Origin
 from anchorkit.configs.request import Request, scaled_side
 from anchorkit.configs.rewrite import rewrite
@@ -14,9 +13,10 @@ from anchorkit.configs.source import Source
 from anchorkit.configs.trainer import THREE_BY_THREE, Trainer
 from anchorkit.configs.tree import Node
 from anchorkit.configs.yaml_tree import parse_yaml
+from anchorkit.detector.assigners import BestShape
+from anchorkit.detector.augmentation import Augmentation, InputSizes, Scale
 from anchorkit.errors import ConfigError
 from anchorkit.geometry.resize import MAX_SIDE_PX
-from anchorkit.head.matching import BestShape
 
 EXPERIENCOR = Trainer("keras-yolo3 (experiencor)", equal_counts=True, fixed_masks=THREE_BY_THREE)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from anchorkit.configs.augmentation import Aspect, Augmentation, Scale
 from anchorkit.configs.config import Config, Origin
 from anchorkit.configs.faults import mask_faults
 from anchorkit.configs.request import Request
@@ -12,7 +11,8 @@ from anchorkit.configs.rewrite import rewrite
 from anchorkit.configs.source import Source
 from anchorkit.configs.trainer import OUT_OF_PLAY_PX, THREE_BY_THREE, Trainer
 from anchorkit.configs.tree import Node, comma_list
-from anchorkit.head.matching import BestShape
+from anchorkit.detector.assigners import BestShape
+from anchorkit.detector.augmentation import Aspect, Augmentation, Scale
 
 # By the number of anchors: strides and masks.
 _MODELS = {9: ((8, 16, 32), THREE_BY_THREE), 6: ((16, 32), ((1, 2, 3), (3, 4, 5)))}

@@ -14,11 +14,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorkit.fitting.condense import cell_means, partitions
+from anchorkit.fitting.binning import cell_means, partitions
+from anchorkit.fitting.branch_and_bound import highest_surplus
 from anchorkit.fitting.fitter import fit
 from anchorkit.fitting.objectives import IOU
 from anchorkit.fitting.sizes import Sizes, checked_count, checked_sizes
-from anchorkit.fitting.surplus import highest_surplus
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.shapes import shape_iou
 

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, require_choice
+from anchorkit.fitting.binning import binned
 from anchorkit.fitting.classic import k_means
-from anchorkit.fitting.condense import binned
-from anchorkit.fitting.effort import THOROUGH, Effort
 from anchorkit.fitting.objectives import IOU, OBJECTIVES
 from anchorkit.fitting.rounding import shortened
 from anchorkit.fitting.scoring import coverage
 from anchorkit.fitting.search import Search
+from anchorkit.fitting.search_budget import THOROUGH, Effort
 from anchorkit.fitting.sizes import Sizes, checked_count, checked_seed, checked_sizes
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.shapes import by_area

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from anchorkit.fitting.binning import coarsened
 from anchorkit.fitting.climb import climb
-from anchorkit.fitting.condense import coarsened
-from anchorkit.fitting.effort import Effort
 from anchorkit.fitting.objectives import Objective
 from anchorkit.fitting.polish import polish
+from anchorkit.fitting.search_budget import Effort
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
 

@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 
 from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, require_type
-from anchorkit.fitting.condense import binned
-from anchorkit.fitting.effort import ONWARD, ROUGH
+from anchorkit.fitting.binning import binned
 from anchorkit.fitting.fitter import Fit, Fitter, Method, ObjectiveName
 from anchorkit.fitting.folds import image_folds
 from anchorkit.fitting.objectives import IOU
 from anchorkit.fitting.scoring import coverage
+from anchorkit.fitting.search_budget import ONWARD, ROUGH
 from anchorkit.fitting.sizes import MAX_ANCHORS, Sizes, checked_count, checked_seed, checked_sizes
 from anchorkit.geometry.arrays import Floats, Ints
 

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from anchorkit.errors import AnchorkitError, require_choice
+from anchorkit.errors import AnchorkitError, argument, require_choice
 from anchorkit.geometry.arrays import Floats, Ints
 
 Resize: TypeAlias = Literal["letterbox", "stretch", "none"]
@@ -28,7 +28,7 @@ def size_wh(size: Size, name: str = "size") -> tuple[int, int]:
     in_range = all(isinstance(side, Integral) and 0 < side <= MAX_SIDE_PX for side in sides)
     if len(sides) not in (1, 2) or not in_range:
         raise AnchorkitError(
-            f"{name} is {size!r}; expected whole pixels from 1 to {MAX_SIDE_PX:,}, "
+            f"{argument(name)} is {size!r}; expected whole pixels from 1 to {MAX_SIDE_PX:,}, "
             "as one side (640) or as width and height (640x384)"
         )
     return int(sides[0]), int(sides[-1])

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from anchorkit.detector.assigners import ShapeAssigner
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Array, Floats, Ints
+from anchorkit.geometry.checks import numbers
 from anchorkit.head.coding import Slots, encode_box, logit, small_box_weight
 from anchorkit.head.grid import Grid, make_grid
-from anchorkit.head.matching import MatchingRule, Ratio, neighbour_cells, target_cell
-from anchorkit.head.settings import numbers
 
 if TYPE_CHECKING:
     from anchorkit.head.head import Head
@@ -44,7 +44,7 @@ class Matches:
     weight: Floats  # (M,) 2 - w * h
 
 
-def encode(head: Head, targets: Array, input_wh: tuple[int, int], rule: MatchingRule) -> Matches:
+def encode(head: Head, targets: Array, input_wh: tuple[int, int], rule: ShapeAssigner) -> Matches:
     targets = numbers("targets", targets).astype(np.float32)
     targets = targets if targets.size else targets.reshape(0, 6)
     check_targets(targets, head.classes)
@@ -73,21 +73,15 @@ def encode(head: Head, targets: Array, input_wh: tuple[int, int], rule: Matching
     )
 
 
-def match_table(rule: MatchingRule, targets: Array, grid: Grid) -> tuple[Array, Array]:
+def match_table(rule: ShapeAssigner, targets: Array, grid: Grid) -> tuple[Array, Array]:
     """Each slot that a target could match, and whether it does. Both are (planes, cells, targets).
 
     The shape does not depend on the targets' values, and flat order is the trainers' order among
     the matches of any one slot.
     """
     passes = rule.matches(targets[:, 4:] * grid.input_wh, grid.anchors).T[grid.plane_anchor, None]
-    centre_xy, plane_wh = targets[:, 2:4], grid.plane_wh[:, None]
-    if isinstance(rule, Ratio):
-        cell_xy, used = neighbour_cells(centre_xy, plane_wh)
-        cell_xy, passes = cell_xy.swapaxes(0, 1), passes & used.swapaxes(0, 1)
-    else:
-        cell_xy = target_cell(centre_xy, plane_wh)[:, None]
-    cell = cell_xy[..., 1] * plane_wh[..., :1] + cell_xy[..., 0]
-    return grid.plane_start[:, None, None] + cell, passes
+    cell, used = rule.positive_cells(targets[:, 2:4], grid.plane_wh[:, None])
+    return grid.plane_start[:, None, None] + cell.swapaxes(0, 1), passes & used.swapaxes(0, 1)
 
 
 def is_real(targets: Array) -> Array:

@@ -8,8 +8,11 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
+from anchorkit.detector.assigners.best_shape import V4_IOU_THRESH
 from anchorkit.errors import AnchorkitError, require_choice
 from anchorkit.geometry.arrays import Array, Floats
+from anchorkit.geometry.checks import number, numbers, per_level, whole_number
 from anchorkit.geometry.placement import Placement
 from anchorkit.geometry.resize import Size, size_wh
 from anchorkit.head.decode import decode
@@ -17,10 +20,8 @@ from anchorkit.head.detect import Detections, DetectSettings, NmsKind, detect
 from anchorkit.head.encode import Matches, encode
 from anchorkit.head.grid import check_input_size
 from anchorkit.head.layouts import Layout
-from anchorkit.head.matching import V4_IOU_THRESH, BestShape, MatchingRule, Ratio
 from anchorkit.head.nms import Overlap
 from anchorkit.head.outputs import Activated, Quantization, pixel_size, read_outputs
-from anchorkit.head.settings import number, numbers, per_level, whole_number
 
 Flavour: TypeAlias = Literal["v2", "v3", "v4", "v5"]
 
@@ -96,7 +97,7 @@ class Head:
         return self.flavour == "v5" or self.new_coords
 
     @property
-    def stock_rule(self) -> MatchingRule:
+    def stock_rule(self) -> ShapeAssigner:
         """The matching rule of the flavour's stock config."""
         if self.flavour == "v5":
             return Ratio()
@@ -113,7 +114,9 @@ class Head:
             self.flavour != "v4" if letterbox is None else bool(letterbox),
         )
 
-    def encode(self, targets: Array, input_size: Size, rule: MatchingRule | None = None) -> Matches:
+    def encode(
+        self, targets: Array, input_size: Size, rule: ShapeAssigner | None = None
+    ) -> Matches:
         """Which slots learn each target, and the values that decode back to it.
 
         `targets` is (T, 6): image, class, cx, cy, w, h as fractions of the input. Rows whose image

@@ -11,9 +11,9 @@ import numpy as np
 
 from anchorkit.errors import AnchorkitError, require_choice
 from anchorkit.geometry.arrays import Array, Bools, astype, is_tensor, namespace, permute, to_numpy
+from anchorkit.geometry.checks import numbers
 from anchorkit.geometry.resize import Size, size_wh
 from anchorkit.head.layouts import Layout, arrange
-from anchorkit.head.settings import numbers
 
 if TYPE_CHECKING:
     from anchorkit.head.head import Head

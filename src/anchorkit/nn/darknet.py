@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from anchorkit.head import BestShape, MatchingRule
+from anchorkit.head import BestShape, ShapeAssigner
 from anchorkit.head.coding import encode_box, small_box_weight
 from anchorkit.head.encode import match_table
 from anchorkit.nn.batch import Batch
@@ -44,7 +44,7 @@ def assign_v2(batch: Batch, settings: V2Settings, prior: bool) -> Assignment:
     )
 
 
-def assign_v3(batch: Batch, settings: V3Settings, rule: MatchingRule) -> Assignment:
+def assign_v3(batch: Batch, settings: V3Settings, rule: ShapeAssigner) -> Assignment:
     """v4's too."""
     boxes = decoded_boxes(batch)
     taken = best_target(batch, boxes, settings.truth_thresh) if settings.truth_thresh < 1 else None
@@ -86,7 +86,7 @@ def v3_parts(batch: Batch, settings: V3Settings) -> list[Tensor]:
     return [box.sum(), obj.sum(), cls.sum(), matched.mean(iou)]
 
 
-def v4_parts(batch: Batch, settings: V4Settings, rule: MatchingRule) -> list[Tensor]:
+def v4_parts(batch: Batch, settings: V4Settings, rule: ShapeAssigner) -> list[Tensor]:
     matched, ignored = assign_v3(batch, settings, rule)
     squared = batch.head.new_coords
     classes, pairs = _slot_classes(matched), matched.box_pairs(squared)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import to_numpy
-from anchorkit.head import BestShape, Head, MatchingRule, Ratio
+from anchorkit.geometry.checks import numbers
+from anchorkit.head import BestShape, Head, Ratio, ShapeAssigner
 from anchorkit.head.encode import (
     PADDING,
     check_target_shape,
@@ -21,7 +22,6 @@ from anchorkit.head.encode import (
     valid_fields,
 )
 from anchorkit.head.grid import Grid, check_channels, input_size_of, make_grid
-from anchorkit.head.settings import numbers
 from anchorkit.nn.batch import Batch
 from anchorkit.nn.darknet import v2_parts, v3_parts, v4_parts
 from anchorkit.nn.settings import (
@@ -73,7 +73,7 @@ class YoloLoss(torch.nn.Module):
             )
         self.head = head
         self.settings = checked_settings(head, settings)
-        self.rule: MatchingRule = BestShape()
+        self.rule: ShapeAssigner = BestShape()
         if isinstance(self.settings, V4Settings):
             self.rule = BestShape(self.settings.iou_thresh)
         if isinstance(self.settings, V5Settings):

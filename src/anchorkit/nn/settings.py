@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Protocol, TypeAlias, get_args
 
+from anchorkit.detector.assigners.best_shape import V4_IOU_THRESH
 from anchorkit.errors import AnchorkitError, ConfigError, require_choice
 from anchorkit.geometry.boxes import IouKind
+from anchorkit.geometry.checks import number, per_level
 from anchorkit.head import Head
-from anchorkit.head.matching import V4_IOU_THRESH
-from anchorkit.head.settings import number, per_level
 
 DARKNET_IOU_GAIN = 100.0
 """Turns a cfg's `iou_normalizer` into a weight for an IoU loss.

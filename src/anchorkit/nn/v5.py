@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from anchorkit.head import MatchingRule
+from anchorkit.head import ShapeAssigner
 from anchorkit.head.encode import match_table
 from anchorkit.nn.batch import Batch
 from anchorkit.nn.logistic import binary_cross_entropy, smoothed
@@ -17,7 +17,7 @@ _FOCAL_ALPHA = 0.25
 
 
 def v5_parts(
-    batch: Batch, settings: V5Settings, rule: MatchingRule, distributed: bool
+    batch: Batch, settings: V5Settings, rule: ShapeAssigner, distributed: bool
 ) -> list[Tensor]:
     """The box, objectness and class terms, and the matches' mean IoU."""
     matched = collect_matches(batch, *match_table(rule, batch.targets, batch.grid))

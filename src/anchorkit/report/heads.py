@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from anchorkit.head.matching import MatchingRule, Ratio
+from anchorkit.detector.assigners import Ratio, ShapeAssigner
 from anchorkit.report.blocks import Block, Table, Text, counted, input_words, pairs
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def trainer_words(config: Config) -> str:
     )
 
 
-def _rule_words(rule: MatchingRule) -> str:
+def _rule_words(rule: ShapeAssigner) -> str:
     if isinstance(rule, Ratio):
         return f"every anchor whose sides are within {rule.anchor_t:g} times its own"
     others = f", and any other above {rule.iou_thresh:g}" if rule.iou_thresh < 1 else ""

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from anchorkit.fitting import Fit, Sweep
-from anchorkit.fitting.condense import binned
+from anchorkit.fitting.binning import binned
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.fitting.sizes import checked_sizes
 from anchorkit.geometry.arrays import Floats

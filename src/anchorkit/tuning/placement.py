@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.configs import Config, Level
-from anchorkit.fitting.effort import ROUGH
+from anchorkit.detector.assigners import Ratio
 from anchorkit.fitting.fitter import Fitter
+from anchorkit.fitting.search_budget import ROUGH
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import by_area
-from anchorkit.head.matching import Ratio
 from anchorkit.tuning.grids import HOME_CELLS, home_level, size_px, too_coarse
 
 # Widths and heights are blurred by this, in logarithms, before fitting. Near-twin anchors split

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from anchorkit.configs import Config, Level
+from anchorkit.detector.assigners import Ratio
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.shapes import by_area
-from anchorkit.head.matching import Ratio
 from anchorkit.tuning.placement import finished, free_counts, place
 from anchorkit.tuning.reach import reaching
 from anchorkit.tuning.replay import untrained

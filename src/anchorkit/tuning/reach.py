@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.configs import Config, Level
+from anchorkit.detector.assigners import Ratio
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import by_area, shape_ratio
-from anchorkit.head.matching import Ratio
 from anchorkit.tuning.grids import too_coarse
 from anchorkit.tuning.placement import printable
 

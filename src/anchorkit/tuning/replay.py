@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from anchorkit.configs import Config
+from anchorkit.detector.assigners import Ratio
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.shapes import shape_ratio
-from anchorkit.head.matching import Ratio, neighbour_cells, target_cell
 from anchorkit.tuning.grids import too_coarse
 from anchorkit.tuning.sample import Sample
 
@@ -81,10 +81,7 @@ def _match_weights(sample: Sample, matches: tuple[Bools, ...], config: Config) -
 def _slot_holders(sample: Sample, matches: Bools, stride: int, config: Config) -> Ints:
     """The rows that come last on some slot of one level."""
     grid_wh = np.maximum(np.array(config.input_size) // stride, 1)
-    if isinstance(config.rule, Ratio):
-        cells, used = neighbour_cells(sample.centre_xy, grid_wh)
-    else:
-        cells, used = target_cell(sample.centre_xy, grid_wh)[None], np.ones((1, len(sample)), bool)
+    cells, used = config.rule.cells(sample.centre_xy, grid_wh)
     place = (sample.view * grid_wh[1] + cells[..., 1]) * grid_wh[0] + cells[..., 0]
     row, kind, anchor = np.nonzero(used.T[:, :, None] & matches[:, None])
     slot = place[kind, row] * matches.shape[1] + anchor

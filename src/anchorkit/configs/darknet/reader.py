@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from anchorkit.configs.augmentation import Augmentation, MovedEdges, Step, TimesOrOver
 from anchorkit.configs.config import Config, Origin
 from anchorkit.configs.darknet.heads import HeadSection, find_heads, head_faults
 from anchorkit.configs.darknet.sections import Section, parse_sections
@@ -15,8 +14,9 @@ from anchorkit.configs.level import Masks, listed_in_turn
 from anchorkit.configs.request import Request
 from anchorkit.configs.source import Source
 from anchorkit.configs.trainer import Trainer
+from anchorkit.detector.assigners import BestShape
+from anchorkit.detector.augmentation import Augmentation, JitterCrop, RandomMultiScale, Step
 from anchorkit.geometry.arrays import Floats
-from anchorkit.head.matching import BestShape
 
 DARKNET = Trainer("Darknet")
 MIN_SIDE_PX = 1.0
@@ -146,9 +146,9 @@ def _loss_settings(
 
 def _augmentation(head: Section) -> Augmentation:
     steps: list[Step] = []
-    edges = MovedEdges(head.number("jitter", 0.2), head.number("resize", 1) or 1)
-    if edges != MovedEdges(0):
+    edges = JitterCrop(head.number("jitter", 0.2), head.number("resize", 1) or 1)
+    if edges != JitterCrop(0):
         steps.append(edges)
     if limit := head.number("random", 0):
-        steps.append(TimesOrOver(RANDOM_LIMIT if limit == 1 else limit))
+        steps.append(RandomMultiScale(RANDOM_LIMIT if limit == 1 else limit))
     return Augmentation(tuple(steps))

@@ -4,15 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from anchorkit.configs.augmentation import (
-    CROP_ASSUMPTION,
-    CROP_CHANCE,
-    Augmentation,
-    InputSizes,
-    Scale,
-    Step,
-    Window,
-)
 from anchorkit.configs.config import Config
 from anchorkit.configs.formats import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.configs.inheritance import Family
@@ -23,8 +14,17 @@ from anchorkit.configs.request import OTA_ASSUMPTION, Request
 from anchorkit.configs.source import Source
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.tree import UNKNOWN, Node
+from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
+from anchorkit.detector.augmentation import (
+    CROP_ASSUMPTION,
+    CROP_CHANCE,
+    Augmentation,
+    InputSizes,
+    Scale,
+    Step,
+    Window,
+)
 from anchorkit.errors import ConfigError, Problem
-from anchorkit.head.matching import BestShape, MatchingRule, Ratio
 
 MMDETECTION = Trainer("MMDetection", equal_counts=True)
 MMYOLO = Trainer(
@@ -107,13 +107,13 @@ def _levels(listed: Node, strides: list[int]) -> list[Level]:
     return sorted(map(Level, strides, rows), key=lambda level: level.stride)
 
 
-def _ratio_rule(head: Node, request: Request) -> MatchingRule:
+def _ratio_rule(head: Node, request: Request) -> ShapeAssigner:
     if places.kind(head) == "YOLOv7Head":
         request.assume(OTA_ASSUMPTION)
     return Ratio(head.number_at("prior_match_thr", 4, minimum=1))
 
 
-def _grid_rule(tree: Node, request: Request) -> MatchingRule:
+def _grid_rule(tree: Node, request: Request) -> ShapeAssigner:
     request.assume(
         "GridAssigner compares anchors by their IoU with the box from the middle of its cell; "
         "the best-shape rule stands in."

@@ -7,14 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from anchorkit.configs.augmentation import (
-    CROP_ASSUMPTION,
-    CROP_CHANCE,
-    Augmentation,
-    InputSizes,
-    Step,
-    Window,
-)
 from anchorkit.configs.config import Config
 from anchorkit.configs.faults import mask_faults
 from anchorkit.configs.formats import ANCHOR_FREE, SCALE_AND_RATIO
@@ -26,8 +18,16 @@ from anchorkit.configs.request import Request
 from anchorkit.configs.source import Source
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.tree import Keys, Node
+from anchorkit.detector.assigners import BestShape
+from anchorkit.detector.augmentation import (
+    CROP_ASSUMPTION,
+    CROP_CHANCE,
+    Augmentation,
+    InputSizes,
+    Step,
+    Window,
+)
 from anchorkit.errors import ConfigError, Problem
-from anchorkit.head.matching import BestShape
 
 # Its yolo_box operator takes a list of integers.
 PADDLE = Trainer("PaddleDetection", whole_pixels=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from anchorkit.configs.augmentation import Augmentation, Scale
 from anchorkit.configs.request import OTA_ASSUMPTION, Request
 from anchorkit.configs.source import Source
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.tree import Node
 from anchorkit.configs.yaml_tree import parse_yaml
+from anchorkit.detector.assigners import Ratio
+from anchorkit.detector.augmentation import Augmentation, Scale
 from anchorkit.errors import Problem
-from anchorkit.head.matching import Ratio
 
 YOLOV5 = Trainer(
     "YOLOv5",

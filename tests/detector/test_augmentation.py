@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from anchorkit.configs import augmentation as steps
+from anchorkit.detector import augmentation as steps
 
 
 def drawn(*chain):
@@ -13,13 +13,13 @@ def drawn(*chain):
     [
         (steps.Scale(0.5, 1.5), 0.5, 1, 1.5, True),
         (steps.Scale(0.25, 2, width_only=True), 0.25, 1.125, 2, False),
-        (steps.TimesOrOver(1.4), 1 / 1.4, 1, 1.4, True),
+        (steps.RandomMultiScale(1.4), 1 / 1.4, 1, 1.4, True),
         (steps.InputSizes(((50, 50), (100, 100), (300, 300)), (100, 100)), 0.5, 1, 3, True),
         (steps.Window(1, 4, 1), 1 / 4, 1 / 2.5, 1, True),
         (steps.Window(0.5, 1, 0.25), 1, 1, 2, True),
-        (steps.MovedEdges(0.3), 1 / 1.6, 1, 1 / 0.4, False),
-        (steps.MovedEdges(0, 1.5), 1 / 1.5, 12 / 13, 1.5, True),
-        (steps.MovedEdges(0, 0.5), 0.5, 1 / 1.5, 1, True),
+        (steps.JitterCrop(0.3), 1 / 1.6, 1, 1 / 0.4, False),
+        (steps.JitterCrop(0, 1.5), 1 / 1.5, 12 / 13, 1.5, True),
+        (steps.JitterCrop(0, 0.5), 0.5, 1 / 1.5, 1, True),
         (steps.Aspect(0.3), 0.7 / 1.3, 1, 1, False),
     ],
 )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from anchorkit.head.matching import BestShape, Ratio, neighbour_cells, target_cell
+from anchorkit.detector.assigners import BestShape, Ratio
 
 
 @pytest.fixture(params=["numpy", "torch"])
@@ -27,7 +27,7 @@ def test_best_shape_takes_the_first_of_a_tie_and_those_strictly_above_the_thresh
 
 def test_the_cell_comes_from_a_float32_product(xp):
     centres = xp.asarray([[0.7, 0.0], [1.0, 1.0]], dtype=xp.float64)
-    assert target_cell(centres, xp.asarray([10, 4])).tolist() == [[7, 0], [9, 3]]
+    assert BestShape().cells(centres, xp.asarray([10, 4]))[0][0].tolist() == [[7, 0], [9, 3]]
 
 
 @pytest.mark.parametrize(
@@ -40,5 +40,5 @@ def test_the_cell_comes_from_a_float32_product(xp):
     ],
 )
 def test_neighbour_cells(xp, position, want):
-    cells, used = neighbour_cells(xp.asarray([position]) / 8, xp.asarray([8, 8]))
+    cells, used = Ratio().cells(xp.asarray([position]) / 8, xp.asarray([8, 8]))
     assert np.asarray(cells[used]).tolist() == want

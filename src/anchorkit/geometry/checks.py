@@ -1,4 +1,4 @@
-"""Checks of the settings that a caller passes to the layer."""
+"""Checks of a caller's numeric arguments. `name` is the argument's name in Python."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anchorkit.errors import AnchorkitError
+from anchorkit.errors import AnchorkitError, argument
 from anchorkit.geometry.arrays import to_numpy
 
 
@@ -19,12 +19,12 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     except (TypeError, ValueError):
         pass
     span = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
-    raise AnchorkitError(f"{name} is {value!r}; expected a number {span}")
+    raise AnchorkitError(f"{argument(name)} is {value!r}; expected a number {span}")
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     if not number(name, value, low, high).is_integer():
-        raise AnchorkitError(f"{name} is {value!r}; expected a whole number")
+        raise AnchorkitError(f"{argument(name)} is {value!r}; expected a whole number")
     return int(value)
 
 
@@ -33,7 +33,7 @@ def numbers(name: str, values: Any) -> np.ndarray[Any, np.dtype[np.float64]]:
     try:
         return np.array(to_numpy(values), dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise AnchorkitError(f"{name} is not an array of numbers: {error}") from error
+        raise AnchorkitError(f"{argument(name)} is not an array of numbers: {error}") from error
 
 
 def per_level(name: str, value: Any, n_levels: int, low: float = 0.0) -> tuple[float, ...]:
@@ -41,6 +41,6 @@ def per_level(name: str, value: Any, n_levels: int, low: float = 0.0) -> tuple[f
     values = numbers(name, value)
     if values.shape not in ((), (n_levels,)):
         raise AnchorkitError(
-            f"{name} is {value!r}; expected one number, or {n_levels}: one a level"
+            f"{argument(name)} is {value!r}; expected one number, or {n_levels}: one a level"
         )
     return tuple(number(name, each, low) for each in np.broadcast_to(values, n_levels).tolist())

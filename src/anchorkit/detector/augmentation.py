@@ -56,7 +56,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class TimesOrOver:
+class RandomMultiScale:
     """The input size times, or as often divided by, a number drawn evenly from 1 to `limit`."""
 
     limit: float
@@ -103,7 +103,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class MovedEdges:
+class JitterCrop:
     """Darknet's crop, which then fills the input.
 
     Each edge moves on its own by up to `jitter` of the side. `resize` moves both axes alike, to

@@ -114,7 +114,7 @@ def c_array(head: Head, input_size: tuple[int, int], class_names: Names) -> str:
     return "\n".join(lines) + "\n"
 
 
-PORTS: dict[str, Callable[[Head, tuple[int, int], Names], str]] = {
+BOARD_FORMATS: dict[str, Callable[[Head, tuple[int, int], Names], str]] = {
     "rknn": rknn,
     "hailo": hailo,
     "depthai": depthai,

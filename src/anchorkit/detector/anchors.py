@@ -1,0 +1,163 @@
+"""A detector's anchors, level by level. Levels always come finest first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from anchorkit.errors import ConfigError
+from anchorkit.geometry.arrays import Floats, Ints
+
+Masks: TypeAlias = tuple[tuple[int, ...], ...]
+"""For each level, the indices of its anchors in one list."""
+
+AnchorsT = TypeVar("AnchorsT", bound="Anchors")
+_T = TypeVar("_T")
+
+# Anchors this small, or this many times the input, are there to match nothing.
+_DISABLED_BELOW_PX = 2
+_DISABLED_ABOVE_INPUTS = 2
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Level:
+    """One detection level: a stride and its anchors.
+
+    Args:
+        stride: Input pixels per grid cell. P3 has stride 8, P4 has 16, and P5 has 32.
+        anchors: (A, 2) widths and heights in input pixels. The level keeps a read-only copy.
+
+    Raises:
+        ConfigError: If the anchors are not pairs of positive numbers.
+
+    Example:
+        >>> ak.Level(8, [[10, 13], [16, 30]]).name
+        'P3/8'
+    """
+
+    stride: int
+    anchors: Floats
+
+    def __init__(self, stride: int, anchors: ArrayLike) -> None:
+        try:
+            wh = np.array(anchors, dtype=np.float64)
+        except (TypeError, ValueError):
+            wh = np.empty(0)
+        is_pairs = wh.ndim == 2 and wh.shape[1] == 2 and len(wh) > 0
+        if not (is_pairs and np.all(np.isfinite(wh) & (wh > 0))):
+            raise ConfigError(
+                f"the anchors at stride {stride} are {anchors!r}; "
+                "expected one or more pairs of positive width and height"
+            )
+        wh.flags.writeable = False
+        vars(self).update(stride=stride, anchors=wh)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Level):
+            return NotImplemented
+        return self.stride == other.stride and np.array_equal(self.anchors, other.anchors)
+
+    def __hash__(self) -> int:
+        return hash((self.stride, self.anchors.tobytes()))
+
+    @property
+    def name(self) -> str:
+        return level_name(self.stride)
+
+    @property
+    def areas(self) -> Floats:
+        """(A,) square pixels."""
+        return self.anchors.prod(axis=1)
+
+    def is_disabled(self, input_wh: tuple[int, int]) -> bool:
+        """Whether its anchors are so small or so large that they are meant to match no box."""
+        sizes_px = np.sqrt(self.areas)
+        is_tiny = sizes_px.max() <= _DISABLED_BELOW_PX
+        return bool(is_tiny or sizes_px.min() >= _DISABLED_ABOVE_INPUTS * max(input_wh))
+
+
+class Anchors(Protocol):
+    """What every kind of anchors provides."""
+
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        """The anchors that each cell of each level predicts from."""
+
+    def with_strides(self: AnchorsT, strides: Sequence[int]) -> AnchorsT:
+        """The same kind of anchors on other levels. Levels that stay keep their anchors."""
+
+
+@dataclass(frozen=True, eq=False)
+class AnchorList:
+    """YOLO's anchors: one list of sizes, and for each level a mask that selects from it.
+
+    Attributes:
+        wh_px: (K, 2) in input pixels, as listed. An anchor may be in no mask, or in several.
+    """
+
+    wh_px: Floats
+    masks: Masks
+    strides: tuple[int, ...]
+
+    @classmethod
+    def from_levels(cls, levels: Sequence[Level]) -> AnchorList:
+        """The levels' anchors, one level after another."""
+        masks = consecutive_masks([len(level.anchors) for level in levels])
+        wh_px = np.concatenate([level.anchors for level in levels])
+        return cls(wh_px, masks, tuple(level.stride for level in levels))
+
+    @cached_property
+    def levels(self) -> tuple[Level, ...]:
+        return tuple(map(Level, self.strides, (self.wh_px[list(mask)] for mask in self.masks)))
+
+    @property
+    def counts(self) -> list[int]:
+        return [len(mask) for mask in self.masks]
+
+    @cached_property
+    def used(self) -> Ints:
+        """The indices that are in some mask, in rising order."""
+        return np.unique(np.concatenate(self.masks))
+
+    def with_strides(self, strides: Sequence[int]) -> AnchorList:
+        """A new level gets the nearest level's anchors, scaled with the stride."""
+        nearest = [
+            min(self.levels, key=lambda level: abs(np.log(level.stride / stride)))
+            for stride in strides
+        ]
+        pairs = zip(strides, nearest, strict=True)
+        return self.from_levels([Level(s, old.anchors * (s / old.stride)) for s, old in pairs])
+
+
+def level_name(stride: int) -> str:
+    """The field's name for a level, such as P3/8."""
+    return f"P{stride.bit_length() - 1}/{stride}" if stride.bit_count() == 1 else f"stride {stride}"
+
+
+def consecutive_masks(counts: Sequence[int]) -> Masks:
+    """Masks that give the first `counts[0]` anchors of a list to the first level, and so on."""
+    return tuple(tuple(range(a, b)) for a, b in pairwise(accumulate(counts, initial=0)))
+
+
+def split_by_level(per_anchor: NDArray[Any], counts: Sequence[int]) -> list[NDArray[Any]]:
+    """The rows of `per_anchor` for each level, under `consecutive_masks`."""
+    return [per_anchor[list(mask)] for mask in consecutive_masks(counts)]
+
+
+def finest_first(strides: Sequence[int]) -> list[int]:
+    """Positions of `strides` by rising value. Equal strides keep their order."""
+    return sorted(range(len(strides)), key=strides.__getitem__)
+
+
+def in_order_of(per_level: Sequence[_T], strides: Sequence[int]) -> list[_T]:
+    """Items that come finest level first, in the order of `strides`."""
+    return [per_level[rank] for rank in finest_first(finest_first(strides))]

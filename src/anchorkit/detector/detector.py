@@ -1,0 +1,59 @@
+"""`Detector`: all that decides how a ground-truth box is trained."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic
+
+from anchorkit.detector.anchors import AnchorsT, Level
+from anchorkit.detector.assigners import Assigner
+from anchorkit.detector.augmentation import Augmentation
+from anchorkit.geometry.resize import Resize
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What the trainer does to images and boxes before it assigns the boxes to anchors.
+
+    Attributes:
+        input_size: (w, h) in pixels.
+        min_side_px: The trainer drops thinner boxes.
+        max_boxes_per_image: The trainer drops an image's boxes after this many.
+    """
+
+    input_size: tuple[int, int]
+    resize: Resize
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    min_side_px: float = 0.0
+    max_boxes_per_image: int | None = None
+
+
+@dataclass(frozen=True)
+class Detector(Generic[AnchorsT]):
+    """A detector's geometry. It is immutable: the `with_` methods give variants to compare."""
+
+    anchors: AnchorsT
+    assigner: Assigner[AnchorsT]
+    preprocessing: Preprocessing
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return self.anchors.levels
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.anchors.strides
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        return self.preprocessing.input_size
+
+    def with_anchors(self, anchors: AnchorsT) -> Detector[AnchorsT]:
+        return replace(self, anchors=anchors)
+
+    def with_input_size(self, input_wh: tuple[int, int]) -> Detector[AnchorsT]:
+        return replace(self, preprocessing=replace(self.preprocessing, input_size=input_wh))
+
+    def with_strides(self, strides: Sequence[int]) -> Detector[AnchorsT]:
+        return self.with_anchors(self.anchors.with_strides(strides))
