@@ -14,7 +14,7 @@ from timing import best_seconds, print_table, process_cost
 from anchorkit.datasets import read_boxes
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from datasets_support import NAMES, WRITERS, random_pictures, tensorflow_csv, write_dataset
+from datasets_support import NAMES, WRITERS, random_images, tensorflow_csv, write_dataset
 
 PEERS = ("globox", "supervision")
 READ = "import sys, anchorkit as ak; ak.read_boxes(sys.argv[1]).wh"
@@ -68,11 +68,11 @@ def real_sets(setting: Setting) -> None:
 
 def every_format(setting: Setting, n_images: int, repeats: int) -> None:
     """The peers always open the images. So do we here, where pixel sizes are asked for."""
-    pictures, root, rows = random_pictures(0, n_images, 14), setting.scratch / "generated", []
+    images, root, rows = random_images(0, n_images, 14), setting.scratch / "generated", []
     for kind in WRITERS:
-        path = write_dataset(kind, root, pictures)
+        path = write_dataset(kind, root, images)
         (root / "names.yaml").write_text(f"names: {[*NAMES]}\n")
-        assert len(read_boxes(path)) == sum(len(picture.boxes) for picture in pictures)
+        assert len(read_boxes(path)) == sum(len(image.boxes) for image in images)
         ours_s = best_seconds(lambda path=path: read_boxes(path).wh, repeats)
         peers = peer_seconds(setting, kind, path, root / "images", repeats)
         rows.append(
@@ -127,7 +127,7 @@ def large_coco(setting: Setting) -> None:
 
 
 def long_csv(setting: Setting) -> None:
-    header, *lines = tensorflow_csv(random_pictures(0, 3_000, 14)).splitlines(keepends=True)
+    header, *lines = tensorflow_csv(random_images(0, 3_000, 14)).splitlines(keepends=True)
     block, path, rows = "".join(lines[:15_000]), setting.scratch / "boxes.csv", []
     for n_rows in (150_000, 1_500_000, 15_000_000):
         with path.open("w") as file:

@@ -12,7 +12,7 @@ NAMES = ("bus", "car", "van")
 IMAGE_SIZES = ((640, 480), (320, 500), (800, 400))
 
 
-class Picture(NamedTuple):
+class LabelledImage(NamedTuple):
     stem: str
     wh: tuple
     boxes: list
@@ -26,7 +26,7 @@ class Picture(NamedTuple):
         return [(c, x0, y0, x1 - x0, y1 - y0) for c, x0, y0, x1, y1 in self.boxes]
 
 
-def random_pictures(seed, n_images, most_boxes=6, step=1):
+def random_images(seed, n_images, most_boxes=6, step=1):
     """Corners are multiples of `step`. The first image has a box; others may have none."""
     rng = np.random.default_rng(seed)
     pictures = []
@@ -38,7 +38,9 @@ def random_pictures(seed, n_images, most_boxes=6, step=1):
         rows = zip(
             rng.integers(len(NAMES), size=n).tolist(), np.hstack([low, high]).tolist(), strict=True
         )
-        pictures.append(Picture(f"img_{i:06}", wh, [*dict.fromkeys((c, *b) for c, b in rows)]))
+        pictures.append(
+            LabelledImage(f"img_{i:06}", wh, [*dict.fromkeys((c, *b) for c, b in rows)])
+        )
     return pictures
 
 

@@ -65,17 +65,17 @@ def test_equal_sizes_stay_equal_wherever_they_lie(tmp_path):
 
 def test_headers_are_opened_only_when_needed_and_once(yolo, monkeypatch):
     opened, read_sizes = [], headers.read_sizes
-    monkeypatch.setattr(headers, "read_sizes", lambda *a: (opened.extend(a[1]), read_sizes(*a)))
+    monkeypatch.setattr(headers, "read_sizes", lambda *a: (opened.extend(a[2]), read_sizes(*a))[1])
     boxes = read_boxes(yolo)
     boxes.sized_for("stretch").cxcywh_at(640, "stretch")
     assert opened == []
     assert boxes.wh.shape == boxes.wh_at(640).shape
-    assert opened == [0, 1, 2]
+    assert opened == ["a.jpg", "b.jpg", "c.jpg"]
 
 
 def test_without_images_no_size_is_guessed(tmp_path):
     save(tmp_path / "a.txt", "0 0.5 0.5 0.2 0.5\n")
-    with pytest.raises(DatasetError, match=r"a\.txt.*--image-size.*--resize stretch"):
+    with pytest.raises(DatasetError, match=r'a\.txt.*image_size=.*resize="stretch"'):
         read_boxes(tmp_path).sized_for("letterbox")
     assert read_boxes(tmp_path, image_size="200x100").wh.tolist() == [[40, 50]]
 
@@ -85,12 +85,12 @@ def test_pixels_without_images_need_a_size_only_to_be_resized(tmp_path):
     boxes = read_boxes(path)
     assert boxes.wh.tolist() == boxes.wh_at(640, "none").tolist() == [[290, 50]]
     assert "not clipped" in boxes.assumptions[0]
-    with pytest.raises(DatasetError, match="--image-size"):
+    with pytest.raises(DatasetError, match="image_size"):
         boxes.wh_at(640, "stretch")
     assert read_boxes(path, image_size=200).wh.tolist() == [[190, 50]]
 
 
-@pytest.mark.parametrize("content", [b"", b"not a picture", jpeg((200, 100))[:30]])
+@pytest.mark.parametrize("content", [b"", b"not an image", jpeg((200, 100))[:30]])
 def test_one_broken_image_among_many(yolo, content):
     save(yolo / "images" / "b.jpg", content)
     boxes = read_boxes(yolo)
@@ -99,7 +99,7 @@ def test_one_broken_image_among_many(yolo, content):
     rest = boxes.sized_for("letterbox")
     assert (len(boxes), codes(boxes), len(boxes.sized_for("stretch"))) == (3, [], 3)
     assert (len(rest.wh), codes(rest), rest.image_names) == (2, ["no_image_size"], ("a", "c", "d"))
-    with pytest.raises(DatasetError, match="--strict"):
+    with pytest.raises(DatasetError, match="strict=True"):
         read_boxes(yolo, strict=True).sized_for("letterbox")
     assert read_boxes(yolo, image_size=100).wh[:, 0].tolist() == [40, 20, 40]
 
@@ -111,7 +111,7 @@ def test_the_labels_of_a_deleted_image_are_left_out(yolo):
     assert boxes.image_names == ("a", "c", "d")
     listed = read_boxes(save(yolo / "some.txt", "images/a.jpg\nimages/b.jpg\n"))
     assert (len(listed.wh), codes(listed)) == (1, ["no_image_size"])
-    with pytest.raises(DatasetError, match=r"--strict.*b\.txt"):
+    with pytest.raises(DatasetError, match=r"strict=True.*b\.txt"):
         read_boxes(yolo, strict=True)
     assert read_boxes(yolo, image_size=100).wh[:, 0].tolist() == [40, 20, 40]
 
@@ -175,6 +175,9 @@ def test_duplicates_are_those_that_a_set_finds():
         ({"image_wh": (0, 10)}, "image_wh must hold"),
         ({"image_wh": [(10, 10)] * 3}, "image_index must say"),
         ({"image_wh": [(10, 10)], "image_index": [0, 1]}, "image_index holds 1"),
+        ({"class_names": {0: "a"}}, "class_names is a dict"),
+        ({"class_names": 3}, "class_names is a int"),
+        ({"cxcywh_px": np.ma.masked_all((2, 4))}, "every box is masked"),
         ({"class_id": [0, 0.5]}, "class_id holds 0.5"),
         ({"class_id": [0, 1], "class_names": ["a"]}, "class_id holds 1"),
     ],
@@ -182,6 +185,51 @@ def test_duplicates_are_those_that_a_set_finds():
 def test_bad_arrays(change, message):
     with pytest.raises(DatasetError, match=message):
         Boxes.from_arrays(**{"cxcywh_px": [[5, 5, 2, 2]] * 2, "image_wh": (10, 10)} | change)
+
+
+def test_masked_boxes_are_left_out():
+    cxcywh = np.ma.masked_greater([[5, 5, 2, 2], [5, 5, 99, 3], [5, 5, 4, 4], [5, 5, 6, 6]], 50)
+    class_id = np.ma.masked_less([0, 0, -1, 1], 0)
+    boxes = Boxes.from_arrays(cxcywh, image_wh=(10, 10), class_id=class_id)
+    assert (boxes.wh.tolist(), boxes.n_images, boxes.problems) == ([[2, 2], [6, 6]], 2, ())
+
+
+def test_tensors_that_need_gradients():
+    torch = pytest.importorskip("torch")
+    cxcywh = torch.tensor([[5.0, 5, 2, 4]], requires_grad=True, dtype=torch.bfloat16)
+    assert Boxes.from_arrays(cxcywh, image_wh=torch.tensor([10, 10])).wh.tolist() == [[2, 4]]
+    with pytest.raises(DatasetError, match="not an array of numbers"):
+        Boxes.from_arrays([*cxcywh], image_wh=(10, 10))
+
+
+@pytest.mark.parametrize("classes", [0, "1", [2, 0]])
+def test_only_classes_is_the_selection_of_read_boxes(tmp_path, classes):
+    save(tmp_path / "a.txt", "0 .5 .5 .2 .2\n1 .9 .5 .4 .2\n2 .5 .5 .1 .1\n2 .5 .5 0 .1\n3 .5\n")
+    chosen = read_boxes(tmp_path, image_size=100).only_classes(classes)
+    read = read_boxes(tmp_path, image_size=100, classes=classes)
+    widths, lines = {"0": ([20], [5]), "1": ([30], [5, 2]), "[2, 0]": ([20, 10], [5, 4])}[
+        str(classes)
+    ]
+    for boxes in (chosen, read):
+        assert (boxes.wh[:, 0].tolist(), [p.line for p in boxes.problems]) == (widths, lines)
+        assert boxes.class_names == ("0", "1", "2")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"split": 1},
+        {"split": [None]},
+        {"format": 3},
+        {"classes": 1.5},
+        {"progress": True},
+        {"strict": "no"},
+        {"image_size": 1.5},
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(yolo, options):
+    with pytest.raises(AnchorkitError, match=f"^{next(iter(options))} is"):
+        read_boxes(yolo, **options)
 
 
 def test_summary(yolo):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from datasets_support import NAMES, WRITERS, random_pictures, save, sorted_cxcywh, write_dataset
+from datasets_support import NAMES, WRITERS, random_images, save, sorted_cxcywh, write_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,13 +16,13 @@ from anchorkit.datasets import FORMATS, read_boxes, summarise
 from anchorkit.errors import DatasetError
 
 every_kind = pytest.mark.parametrize("kind", WRITERS)
-PICTURES = random_pictures(7, 4)
+IMAGES = random_images(7, 4)
 
 
-def assert_same(boxes, pictures):
+def assert_same(boxes, images):
     assert boxes.problems == ()
     found = sorted(boxes.cxcywh.round(2).tolist())
-    np.testing.assert_allclose(found, sorted_cxcywh(pictures), atol=0.006)
+    np.testing.assert_allclose(found, sorted_cxcywh(images), atol=0.006)
 
 
 def label_files(path):
@@ -38,22 +38,22 @@ def test_every_format_has_a_writer():
 @given(seed=st.integers(0, 2**32), n_images=st.integers(1, 6), halves=st.booleans())
 def test_random_boxes_come_back(kind, seed, n_images, halves):
     whole_pixels = kind in ("visdrone", "widerface", "deeppcb") or not halves
-    pictures = random_pictures(seed, n_images, step=1 if whole_pixels else 0.5)
+    images = random_images(seed, n_images, step=1 if whole_pixels else 0.5)
     with tempfile.TemporaryDirectory() as folder:
-        path = write_dataset(kind, Path(folder), pictures)
+        path = write_dataset(kind, Path(folder), images)
         boxes = read_boxes(path)
         assert boxes.format == kind.split()[0]
-        assert_same(boxes, pictures)
-        assert_same(read_boxes(folder), pictures)
-        assert_same(read_boxes(path, format=boxes.format), pictures)
+        assert_same(boxes, images)
+        assert_same(read_boxes(folder), images)
+        assert_same(read_boxes(path, format=boxes.format), images)
 
 
 @every_kind
 def test_each_box_keeps_its_image_and_class(kind, tmp_path):
-    boxes = read_boxes(write_dataset(kind, tmp_path, PICTURES))
+    boxes = read_boxes(write_dataset(kind, tmp_path, IMAGES))
     images = [boxes.image_path(i).stem.removesuffix("_test") for i in boxes.image_index]
-    assert images == [p.stem for p in PICTURES for _ in p.boxes]
-    written = [c for p in PICTURES for c, *_ in p.boxes]
+    assert images == [p.stem for p in IMAGES for _ in p.boxes]
+    written = [c for p in IMAGES for c, *_ in p.boxes]
     assert boxes.class_id.tolist() == ([0] * len(written) if kind == "widerface" else written)
     if kind.split()[0] not in ("yolo", "keras", "visdrone", "widerface", "deeppcb"):
         assert boxes.class_names == NAMES
@@ -61,9 +61,9 @@ def test_each_box_keeps_its_image_and_class(kind, tmp_path):
 
 @every_kind
 def test_an_archive_reads_like_its_folder(kind, tmp_path):
-    write_dataset(kind, tmp_path / "set", PICTURES)
+    write_dataset(kind, tmp_path / "set", IMAGES)
     boxes = read_boxes(shutil.make_archive(tmp_path / "export", "zip", tmp_path / "set"))
-    assert_same(boxes, PICTURES)
+    assert_same(boxes, IMAGES)
     assert boxes.image_path(0) is None
 
 
@@ -71,13 +71,10 @@ def test_an_archive_reads_like_its_folder(kind, tmp_path):
 def test_many_files_keep_their_order_across_threads(kind, tmp_path, monkeypatch):
     from anchorkit.datasets import loading
 
-    small = {suffix: pace._replace(batch_bytes=5_000) for suffix, pace in loading._PACE.items()}
-    monkeypatch.setattr(loading, "_PACE", small)
-    pictures, reports = random_pictures(1, 700), []
-    boxes = read_boxes(
-        write_dataset(kind, tmp_path, pictures), progress=lambda *r: reports.append(r)
-    )
-    in_order = [(w, h) for p in pictures for *_, w, h in p.xywh()]
+    monkeypatch.setattr(loading, "_BATCH_BYTES", dict.fromkeys(loading._BATCH_BYTES, 5_000))
+    images, reports = random_images(1, 700), []
+    boxes = read_boxes(write_dataset(kind, tmp_path, images), progress=lambda *r: reports.append(r))
+    in_order = [(w, h) for p in images for *_, w, h in p.xywh()]
     np.testing.assert_allclose(boxes.wh, in_order, atol=0.006)
     assert len(reports) > 2
     assert reports == sorted(reports)
@@ -105,21 +102,21 @@ RESAVED = {
 @every_kind
 @pytest.mark.parametrize("how", RESAVED)
 def test_saved_again(kind, how, tmp_path):
-    path = write_dataset(kind, tmp_path, PICTURES)
+    path = write_dataset(kind, tmp_path, IMAGES)
     for file in label_files(path):
         save(file, RESAVED[how](file.read_text()))
-    assert_same(read_boxes(path), PICTURES)
+    assert_same(read_boxes(path), IMAGES)
 
 
 @pytest.mark.parametrize("kind", ["yolo", "yolo polygons", "kitti", "dota"])
 @pytest.mark.parametrize("separator", ["\t", "  ", ";", ",", ", "])
 @pytest.mark.parametrize("mark", [".", ","])
 def test_other_separators_and_decimal_marks(kind, separator, mark, tmp_path):
-    path = write_dataset(kind, tmp_path, PICTURES)
+    path = write_dataset(kind, tmp_path, IMAGES)
     for file in label_files(path):
         text = file.read_text()
         save(file, text.replace(" ", separator).replace(".", "." if "," in separator else mark))
-    assert_same(read_boxes(path), PICTURES)
+    assert_same(read_boxes(path), IMAGES)
 
 
 def damaged(data, rng):
@@ -136,7 +133,7 @@ def damaged(data, rng):
 
 
 def fuzz(kind, folder, rounds, seed=0):
-    rng, path = random.Random(seed), write_dataset(kind, folder, PICTURES[:2])
+    rng, path = random.Random(seed), write_dataset(kind, folder, IMAGES[:2])
     file, n_read = label_files(path)[0], 0
     sound = file.read_bytes()
     for _ in range(rounds):

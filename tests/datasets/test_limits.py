@@ -8,10 +8,11 @@ import threading
 import zipfile
 
 import pytest
-from datasets_support import random_pictures, save, write_dataset
+from datasets_support import random_images, save, write_dataset
 
 from anchorkit.datasets import limits, read_boxes
 from anchorkit.errors import DatasetError
+from anchorkit.files import MAX_DEPTH
 
 BOX = "0 0.5 0.5 0.2 0.2\n"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
@@ -64,7 +65,7 @@ def test_nesting(tmp_path, name, text, message):
 
 
 def test_nested_folders(tmp_path):
-    save(tmp_path.joinpath(*"d" * (limits.NESTING + 1), "a.txt"), BOX)
+    save(tmp_path.joinpath(*"d" * (MAX_DEPTH + 1), "a.txt"), BOX)
     refused(tmp_path, "nest past the limit")
 
 
@@ -73,7 +74,7 @@ def test_nested_folders(tmp_path):
     [
         ("a.txt", BOX * 200, "LABEL_BYTES"),
         ("a.json", '{"images": [' + " " * 3_000, "DOCUMENT_BYTES"),
-        ("data.yaml", "train: x", "SETTINGS_BYTES"),
+        ("data.yaml", "train: x", "DESCRIPTION_BYTES"),
     ],
     ids=["label", "document", "settings"],
 )
@@ -131,7 +132,7 @@ def test_an_interrupt_leaves_no_thread_and_reading_writes_nothing(tmp_path):
     def interrupt(done, total):
         raise KeyboardInterrupt
 
-    write_dataset("voc", tmp_path, random_pictures(0, 600))
+    write_dataset("voc", tmp_path, random_images(0, 600))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     threads = threading.active_count()
     with pytest.raises(KeyboardInterrupt):

@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from datasets_support import Picture, coco, jpeg, save
+from datasets_support import LabelledImage, coco, jpeg, save
 
 from anchorkit.datasets import read_boxes
 from anchorkit.errors import DatasetError
 
 LINE = "0 0.5 0.5 0.2 0.5\n"
-COCO = coco([Picture("a", (200, 100), [(0, 10, 10, 50, 60)])])
+COCO = coco([LabelledImage("a", (200, 100), [(0, 10, 10, 50, 60)])])
 
 
 def label(root, split=""):

@@ -1,8 +1,8 @@
 """Annotations in any format, read into one `Boxes`.
 
-`finding` decides which files hold the labels, `files` fetches their bytes from a folder or an
-archive, a module of `formats` turns the bytes into raw rows with the help of `parsing`, and
-`cleaning` alone decides what is repaired or dropped.
+`pipeline` runs the steps. `discovery` finds the label files, and `files` reads their bytes from a
+folder or an archive. A module of `formats` turns the bytes into raw rows, with the help of
+`parsing`. Only `cleaning` decides what is repaired or dropped.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from anchorkit.datasets.formats import FORMATS
 
 if TYPE_CHECKING:
     from anchorkit.datasets.boxes import Boxes
-    from anchorkit.datasets.reading import read_boxes
+    from anchorkit.datasets.pipeline import read_boxes
     from anchorkit.datasets.summary import Summary, summarise
 
 __all__ = ["FORMATS", "Boxes", "Summary", "read_boxes", "summarise"]
 
 # Imported on first use, so that `--help` can list the formats without loading NumPy.
-_HOME = {"Boxes": "boxes", "read_boxes": "reading", "Summary": "summary", "summarise": "summary"}
+_HOME = {"Boxes": "boxes", "read_boxes": "pipeline", "Summary": "summary", "summarise": "summary"}
 
 
 def __getattr__(name: str) -> Any:

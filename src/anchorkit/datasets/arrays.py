@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +12,7 @@ from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.outlines import from_centres
 from anchorkit.datasets.rows import Classes, Rows
 from anchorkit.errors import DatasetError
-from anchorkit.geometry.arrays import Floats, Ints
+from anchorkit.geometry.arrays import Floats, Ints, to_numpy
 from anchorkit.geometry.resize import MAX_SIDE_PX
 
 _MOST_IMAGES = 100_000_000
@@ -43,18 +43,30 @@ def rows_from_arrays(
     else:
         index = _indices(image_index, "image_index", n, len(sizes) if sizes.ndim == 2 else None)
         n_images = len(sizes) if sizes.ndim == 2 else int(index.max()) + 1
+    if isinstance(class_names, str | Mapping) or not isinstance(class_names, Collection | None):
+        raise DatasetError(f"class_names is a {type(class_names).__name__}; expected a list")
     names = [] if class_names is None else [*class_names]
     ids: Ints = np.zeros(n, np.intp)
     if class_id is not None:
         ids = _indices(class_id, "class_id", n, len(names) or limits.CLASS_ID + 1)
     images = Images.of([*map(str, range(n_images))], np.broadcast_to(sizes, (n_images, 2)))
-    return Rows(from_centres(boxes.T), Classes.numbered(ids, names), index, np.arange(n), images)
+    rows = Rows(from_centres(boxes.T), Classes.numbered(ids, names), index, np.arange(n), images)
+
+    unmasked = np.ones(n, bool)
+    for values in (cxcywh_px, image_index, class_id):
+        if isinstance(values, np.ma.MaskedArray):
+            unmasked &= ~np.ma.getmaskarray(values).reshape(n, -1).any(axis=1)
+    if not unmasked.any():
+        raise DatasetError("every box is masked")
+    return rows.only_images(unmasked) if image_index is None else rows.only(unmasked)
 
 
 def _floats(values: ArrayLike, name: str) -> Floats:
+    """A masked value becomes 0, whatever lies under the mask."""
     try:
-        return np.asarray(values, np.float64)
-    except (TypeError, ValueError) as error:
+        plain = values.filled(0) if isinstance(values, np.ma.MaskedArray) else to_numpy(values)
+        return np.asarray(plain, np.float64)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise DatasetError(f"{name} is not an array of numbers: {error}") from None
 
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from anchorkit.datasets.arrays import rows_from_arrays
 from anchorkit.datasets.cleaning import DECIMALS, clean, refuse_problems
-from anchorkit.datasets.rows import Progress, Rows
-from anchorkit.errors import DatasetError, Problem
+from anchorkit.datasets.images import Progress
+from anchorkit.datasets.rows import Rows
+from anchorkit.errors import DatasetError, Problem, argument, require_choice, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.resize import Resize, Size, resize_scale, size_wh
 
@@ -22,19 +25,25 @@ _Array = TypeVar("_Array", bound=np.ndarray)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Boxes:
-    """Boxes with a positive area that lie inside their images. Make one with `read_boxes`.
+    """The ground truth of a dataset. Make one with `read_boxes` or `Boxes.from_arrays`.
 
-    Every array has one row per box, in one order, whatever was asked for before. Image headers
-    are opened when a result first needs them. If a size it needs cannot be had, it raises
-    `DatasetError`; `sized_for` leaves such images out instead.
+    Every box has a positive area and lies inside its image. Every array is in the same order, and
+    `len(boxes)` never changes. Image headers are opened when a result first needs them. If a needed
+    size is unknown, that raises `DatasetError`; `sized_for` leaves such images out instead.
+
+    Example:
+        >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20]], image_wh=(1280, 720))
+        >>> len(boxes), boxes.wh.tolist()
+        (1, [[40.0, 20.0]])
     """
 
     format: str
-    problems: tuple[Problem, ...]
-    """What was repaired or dropped."""
+    """The format of the labels, such as `"yolo"`. Several are joined by `+`."""
     assumptions: tuple[str, ...]
-    """Sentences for the user: which split was read, what was left out, and the like."""
+    """Sentences for the user: which split was read, what was left out, and so on."""
     _rows: Rows
+    _problems: tuple[tuple[Problem, int | None], ...]
+    """Each with the class of its box, if it is about one box."""
     _default_wh: tuple[int, int] | None = None
     _strict: bool = False
 
@@ -48,16 +57,29 @@ class Boxes:
         class_id: ArrayLike | None = None,
         class_names: Sequence[str] | None = None,
     ) -> Boxes:
-        """Boxes from (n, 4) centres and sizes in pixels, cleaned like those of a file.
+        """Makes boxes from arrays or tensors, and cleans them like those of a file.
 
-        `image_wh` is one (width, height) or one per image. Without `image_index` each box has an
-        image of its own; without `class_id` all are of class 0.
+        Args:
+            cxcywh_px: (n, 4) centre and size in pixels. A box with a masked value is left out.
+            image_wh: One (width, height) for all images, or (n_images, 2).
+            image_index: (n,) the image of each box. By default each box has its own image.
+            class_id: (n,) the class of each box. By default all are of class 0.
+            class_names: The name of each class. By default a class is named by its number.
+
+        Returns:
+            The usable boxes. The arguments are copied, and never changed.
+
+        Raises:
+            DatasetError: If shapes or values are wrong, or most boxes are unusable.
+
+        Example:
+            >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20], [5, 5, 0, 9]], image_wh=(640, 480))
+            >>> len(boxes), boxes.problems[0].code
+            (1, 'zero_area')
         """
-        from anchorkit.datasets.arrays import rows_from_arrays
-
         rows = rows_from_arrays(cxcywh_px, image_wh, image_index, class_id, class_names)
         rows, problems = clean(rows, np.ones(len(rows), bool), [], "cxcywh_px")
-        return cls("arrays", tuple(problems), (), rows)
+        return cls("arrays", (), rows, tuple(problems))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -68,8 +90,14 @@ class Boxes:
             f"{len(self.class_names):,} classes, {len(self.problems):,} problems)"
         )
 
+    @cached_property
+    def problems(self) -> tuple[Problem, ...]:
+        """What was repaired or dropped, with file and line."""
+        return tuple(problem for problem, _ in self._problems)
+
     @property
     def n_images(self) -> int:
+        """The number of images, with or without boxes."""
         return len(self._rows.images)
 
     @property
@@ -79,6 +107,7 @@ class Boxes:
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:
+        """Every class, also those without boxes. A class with no name is named by its number."""
         return tuple(self._rows.classes.names)
 
     @property
@@ -93,7 +122,7 @@ class Boxes:
 
     @cached_property
     def image_wh(self) -> Ints:
-        """(n_images, 2) pixels. An image without boxes whose size cannot be had gets (0, 0)."""
+        """(n_images, 2) pixels. An image without boxes whose size is unknown gets (0, 0)."""
         images = self._rows.images
         images.measure(np.ones(len(images), bool), self._default_wh)
         self._require_sizes(self._has_boxes)
@@ -110,7 +139,24 @@ class Boxes:
         return _read_only(self.cxcywh_at(1, "none"))
 
     def wh_at(self, size: Size, resize: Resize = "letterbox") -> Floats:
-        """(n, 2) width and height in pixels of a network input of `size`."""
+        """The sizes of the boxes as the network sees them.
+
+        Args:
+            size: The network's input: one side, `(width, height)`, or text such as `"640x384"`.
+            resize: `"letterbox"` keeps the aspect and pads, `"stretch"` fills the input, and
+                `"none"` leaves the image as it is.
+
+        Returns:
+            (n, 2) width and height in input pixels.
+
+        Raises:
+            DatasetError: If the size of an image is needed and unknown.
+
+        Example:
+            >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20]], image_wh=(1280, 720))
+            >>> boxes.wh_at(640).tolist()
+            [[20.0, 10.0]]
+        """
         scale, _ = self._to_input(size, resize)
         corners = self._rows.corners
         wh = scale.take(self._rows.image_index, axis=0)
@@ -119,23 +165,91 @@ class Boxes:
         return wh
 
     def cxcywh_at(self, size: Size, resize: Resize = "letterbox") -> Floats:
-        """(n, 4) centre and size in input pixels. A letterboxed picture lies in the middle."""
+        """The boxes as the network sees them. A letterboxed image lies in the middle.
+
+        Args:
+            size: The network's input: one side, `(width, height)`, or text such as `"640x384"`.
+            resize: `"letterbox"` keeps the aspect and pads, `"stretch"` fills the input, and
+                `"none"` leaves the image as it is.
+
+        Returns:
+            (n, 4) centre and size in input pixels.
+
+        Raises:
+            DatasetError: If the size of an image is needed and unknown.
+
+        Example:
+            >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20]], image_wh=(1280, 720))
+            >>> boxes.cxcywh_at(640).tolist()
+            [[50.0, 180.0, 20.0, 10.0]]
+        """
         scale, padding = self._to_input(size, resize)
         corners, index = self._rows.corners, self._rows.image_index
         centres = (corners[:2] + corners[2:]).T / 2 * scale[index] + padding[index]
         return np.hstack([centres, self.wh_at(size, resize)])
 
     def image_path(self, i: int) -> Path | None:
-        """The file of image `i`; None if it cannot be found or lies inside an archive."""
+        """Finds the file of an image.
+
+        Args:
+            i: An index into `image_names`.
+
+        Returns:
+            The path, or None if the file is missing or lies inside an archive.
+
+        Example:
+            >>> ak.read_boxes("demo/labels").image_path(0) is None  # the demo has no images
+            True
+        """
+        require_type("i", i, Integral, "the index of an image")
         images = self._rows.images
         path = images.path(i)
         return Path(path) if path is not None and images.sources[i].tree.on_disk else None
 
-    def sized_for(self, resize: Resize, progress: Progress | None = None) -> Boxes:
-        """These boxes less those of the few images whose size `resize` needs and cannot have.
+    def only_classes(self, classes: str | int | Iterable[str | int]) -> Boxes:
+        """Keeps the boxes of some classes, as `read_boxes(classes=...)` does.
 
-        Each such image becomes a problem. If they hold most of the boxes, or the dataset was read
-        with `strict`, that is an error.
+        Args:
+            classes: Names, or the dataset's own numbers.
+
+        Returns:
+            New boxes, with the same images and `class_names`. The problems of other classes' boxes
+            are left out.
+
+        Raises:
+            DatasetError: If there is no such class, or it has no boxes.
+
+        Example:
+            >>> cxcywh, names = [[50, 50, 40, 20], [50, 50, 8, 8]], ["car", "sign"]
+            >>> boxes = ak.Boxes.from_arrays(
+            ...     cxcywh, image_wh=(200, 100), class_id=[0, 1], class_names=names
+            ... )
+            >>> boxes.only_classes("sign").wh.tolist()
+            [[8.0, 8.0]]
+        """
+        ids = self._rows.classes.find(classes)
+        rows = self._rows.only(np.isin(self._rows.classes.ids, ids))
+        if not len(rows):
+            raise DatasetError(f"no usable box is left by {argument('classes')}")
+        problems = tuple(pair for pair in self._problems if pair[1] is None or pair[1] in ids)
+        return replace(self, _rows=rows, _problems=problems)
+
+    def sized_for(self, resize: Resize, progress: Progress | None = None) -> Boxes:
+        """Leaves out the few images whose size `resize` needs and that is unknown.
+
+        Args:
+            resize: `"letterbox"`, `"stretch"` or `"none"`.
+            progress: Called as `progress(done, total)` while many headers are read.
+
+        Returns:
+            Boxes whose `wh_at` works with this `resize`. Each image left out becomes a problem.
+
+        Raises:
+            DatasetError: If those images hold most boxes, or the dataset was read with `strict`.
+
+        Example:
+            >>> ak.read_boxes("demo/labels").sized_for("letterbox").problems
+            ()
         """
         images, needed = self._rows.images, self._needs_size(resize)
         images.measure(needed, self._default_wh, progress)
@@ -151,28 +265,30 @@ class Boxes:
         ]
         if self._strict:
             refuse_problems(problems)
-        return replace(self, problems=(*self.problems, *problems), _rows=rows)
+        return replace(
+            self, _rows=rows, _problems=(*self._problems, *((p, None) for p in problems))
+        )
 
     @cached_property
     def _has_boxes(self) -> Bools:
         return np.bincount(self._rows.image_index, minlength=self.n_images) > 0
 
     def _needs_size(self, resize: Resize) -> Bools:
+        require_choice("resize", resize, get_args(Resize))
         in_fractions = self._rows.images.in_fractions
         return self._has_boxes & np.where(in_fractions, resize != "stretch", resize != "none")
 
     def _to_input(self, size: Size, resize: Resize) -> tuple[Floats, Floats]:
         """Per image: input pixels to one unit of its labels, and the padding left and above."""
         images, input_wh = self._rows.images, size_wh(size)
-        resize_scale(np.ones(2), input_wh, resize)  # names a wrong `resize` before a missing size
         needed = self._needs_size(resize)
         self._require_sizes(needed)
         # A size that is not needed cancels out, so 1 may stand for it.
         image_wh = np.where(needed[:, None], images.wh, 1.0)
         scale = resize_scale(image_wh, input_wh, resize)
-        picture_wh = image_wh * scale
-        padding = (input_wh - picture_wh) / 2 * (resize == "letterbox")
-        return np.where(images.in_fractions[:, None], picture_wh, scale), padding
+        resized_wh = image_wh * scale
+        padding = (input_wh - resized_wh) / 2 * (resize == "letterbox")
+        return np.where(images.in_fractions[:, None], resized_wh, scale), padding
 
     def _require_sizes(self, needed: Bools) -> None:
         images = self._rows.images
@@ -181,17 +297,18 @@ class Boxes:
         if not len(lacking):
             return
         first = int(lacking[0])
-        way_out = (
-            "or use --resize stretch, which needs no sizes for labels in fractions"
+        stretch, none = argument("resize", "stretch"), argument("resize", "none")
+        advice = (
+            f"or use {stretch}, which needs no sizes for labels in fractions"
             if images.in_fractions[first]
-            else "or use --resize none: for labels in pixels even --resize stretch needs sizes"
+            else f"or use {none}: for labels in pixels even {stretch} needs sizes"
         )
         if 2 * len(lacking) <= np.count_nonzero(needed):
-            way_out += ". In Python, boxes.sized_for(resize) leaves these images out"
+            advice += ". In Python, boxes.sized_for(resize) leaves these images out"
         raise DatasetError(
             f"the size of {len(lacking):,} of {len(images):,} images is unknown. The first: "
             f"{images.problem(first, 'no_image_size', images.unsized[first])}. Put the images "
-            f"with the labels, give their size with --image-size WxH, {way_out}"
+            f"with the labels, give their size with {argument('image_size', 'WxH')}, {advice}"
         )
 
 

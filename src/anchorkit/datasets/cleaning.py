@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from anchorkit.datasets.rows import Rows
-from anchorkit.errors import DatasetError, Problem
+from anchorkit.errors import DatasetError, Problem, argument
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.resize import MAX_SIDE_PX
 
@@ -39,15 +38,12 @@ _BIT = {code: np.uint8(1 << i) for i, code in enumerate(_CODES)}
 _UNUSABLE = _BIT["duplicate"] - np.uint8(1)
 
 
-class Cleaned(NamedTuple):
-    rows: Rows
-    problems: list[Problem]
+def clean(
+    rows: Rows, chosen: Bools, lost: Sequence[Problem], what: str
+) -> tuple[Rows, list[tuple[Problem, int]]]:
+    """The usable ones of the `chosen` rows, and each repair and drop among them with its class.
 
-
-def clean(rows: Rows, chosen: Bools, lost: Sequence[Problem], what: str) -> Cleaned:
-    """The usable ones of the `chosen` rows, with a problem for each repair and drop among them.
-
-    `lost` are the records that gave no row at all. `what` names the input in a refusal.
+    `lost` are the records that gave no row at all. `what` names the input in an error.
     """
     corners, flags, keys = _repair(rows)
     flags[_repeats(rows, keys, (flags & _UNUSABLE) == 0)] = _BIT["duplicate"]
@@ -55,28 +51,29 @@ def clean(rows: Rows, chosen: Bools, lost: Sequence[Problem], what: str) -> Clea
     unusable = (flags & _UNUSABLE) != 0
     n_unusable = int(np.count_nonzero(unusable)) + len(lost)
     if 2 * n_unusable > len(rows) + len(lost):
-        first = lost[0] if 2 * len(lost) > n_unusable else _report(rows, flags, unusable, 1)[0]
-        refuse_leftovers(what, n_unusable, len(rows) + len(lost), "boxes are unusable", first)
+        first = lost[0] if 2 * len(lost) > n_unusable else _report(rows, flags, unusable, 1)[0][0]
+        refuse_mostly_bad(what, n_unusable, len(rows) + len(lost), "boxes are unusable", first)
 
     kept = chosen & ~unusable & (flags != _BIT["duplicate"])
     problems = _report(rows, flags, chosen & (flags != 0))
-    return Cleaned(replace(rows, corners=corners).only(kept), problems)
+    return replace(rows, corners=corners).only(kept), problems
 
 
-def refuse_leftovers(what: str, n_bad: int, n_all: int, fault: str, first: Problem) -> None:
+def refuse_mostly_bad(what: str, n_bad: int, n_all: int, state: str, first: Problem) -> None:
     """Stops if most of the input is bad: anchors fitted to the rest would mislead."""
     if n_bad == n_all == 1:
         raise DatasetError(str(first))
     if 2 * n_bad > n_all:
-        raise DatasetError(f"{what}: {n_bad:,} of {n_all:,} {fault}. The first: {first}")
+        raise DatasetError(f"{what}: {n_bad:,} of {n_all:,} {state}. The first: {first}")
 
 
 def refuse_problems(problems: Sequence[Problem]) -> None:
-    """What `--strict` asks for."""
+    """Stops at any problem, as `strict` asks."""
     if problems:
         count = "1 problem" if len(problems) == 1 else f"{len(problems):,} problems"
         first = problems[0]
-        raise DatasetError(f"{count}, and --strict allows none. The first ({first.code}): {first}")
+        rule = f"{argument('strict', True)} allows none"
+        raise DatasetError(f"{count}, and {rule}. The first ({first.code}): {first}")
 
 
 def refuse_sizes_as_corners(corners: Floats) -> None:
@@ -98,7 +95,7 @@ def look_like_fractions(corners: Floats) -> bool:
 
 
 def _repair(rows: Rows) -> tuple[Floats, np.ndarray, np.ndarray]:
-    """Ordered and clipped corners, a bit for each fault found, and a hash of each row."""
+    """Ordered and clipped corners, a bit for each problem found, and a hash of each row."""
     images = rows.images
     # Where the size is unknown only the top and left edges are.
     extent = np.where(images.in_fractions, 1.0, np.fmin(images.wh.T, MAX_SIDE_PX))
@@ -116,7 +113,7 @@ def _repair(rows: Rows) -> tuple[Floats, np.ndarray, np.ndarray]:
 
 
 def _clip(raw: Floats, ordered: Floats, extent: Floats, in_fractions: Bools) -> np.ndarray:
-    """Clips `ordered` in place, and returns each row's faults as bits."""
+    """Clips `ordered` in place, and returns each row's problems as bits."""
     low, high = ordered[:2], ordered[2:]
     wh = high - low
     overhang = np.maximum(-low, high - extent)
@@ -152,25 +149,34 @@ def _repeats(rows: Rows, keys: np.ndarray, usable: Bools) -> np.ndarray:
     shared = in_order[1:][in_order[1:] == in_order[:-1]]
     if not len(shared):
         return np.empty(0, np.intp)
-    # A table of the hashes' top bits finds the suspects in one pass.
+    # A table of the hashes' top bits finds the candidates in one pass.
     marked = np.zeros(2**20, bool)
     marked[shared >> np.uint64(44)] = True
-    suspects = np.flatnonzero(marked[(keys >> np.uint64(44)).view(np.int64)] & usable)
-    raw = rows.corners[:, suspects]
-    owner = [rows.image_index[suspects], rows.classes.ids[suspects]]
+    candidates = np.flatnonzero(marked[(keys >> np.uint64(44)).view(np.int64)] & usable)
+    raw = rows.corners[:, candidates]
+    owner = [rows.image_index[candidates], rows.classes.ids[candidates]]
     table = np.vstack([np.minimum(raw[:2], raw[2:]), np.maximum(raw[:2], raw[2:]), *owner])
     order = np.lexsort(table)
-    return suspects[order[1:][(table[:, order[1:]] == table[:, order[:-1]]).all(axis=0)]]
+    return candidates[order[1:][(table[:, order[1:]] == table[:, order[:-1]]).all(axis=0)]]
 
 
-def _report(rows: Rows, flags: np.ndarray, which: Bools, most: int | None = None) -> list[Problem]:
-    """A problem for the first reason to drop a row, or else for each of its repairs."""
+def _report(
+    rows: Rows, flags: np.ndarray, which: Bools, most: int | None = None
+) -> list[tuple[Problem, int]]:
+    """A problem for the first reason to drop a row, or else for each repair, with its class."""
     at = np.flatnonzero(which)[:most]
-    columns = (flags[at], rows.image_index[at], rows.place[at], rows.corners[:, at].T)
+    columns = (
+        flags[at],
+        rows.image_index[at],
+        rows.place[at],
+        rows.classes.ids[at],
+        rows.corners[:, at].T,
+    )
     problems = []
-    for bits, image, place, corners in zip(*(column.tolist() for column in columns), strict=True):
+    for bits, image, place, class_id, corners in zip(*(c.tolist() for c in columns), strict=True):
         codes = [code for i, code in enumerate(_CODES) if bits >> i & 1]
         box = "the box from ({:g}, {:g}) to ({:g}, {:g})".format(*corners)
         for code in codes[:1] if bits & int(_UNUSABLE) else codes:
-            problems.append(rows.images.problem(image, code, f"{box} {_MESSAGES[code]}", place))
+            problem = rows.images.problem(image, code, f"{box} {_MESSAGES[code]}", place)
+            problems.append((problem, class_id))
     return problems

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.datasets.files.tree import join
+from anchorkit.datasets.files import headers
+from anchorkit.datasets.files.tree import Tree, join
 from anchorkit.errors import Problem
-from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.resize import MAX_SIDE_PX
 
-if TYPE_CHECKING:
-    from anchorkit.datasets.rows import Progress
+Progress: TypeAlias = Callable[[int, int], object]
+
+_IMAGES_AT_ONCE = 500
 
 
 @dataclass(eq=False, repr=False)
@@ -28,7 +32,7 @@ class Images:
     in_fractions: Bools
     """Whether the image's boxes are given as fractions of it, rather than in pixels."""
     sources: NDArray[Any]
-    """The `Source` that labels the image; None for boxes that came as arrays."""
+    """The `LabelSource` that labels the image; None for boxes that came as arrays."""
     files: NDArray[np.object_]
     """The name of its label file in the source's folder."""
     unsized: NDArray[np.object_]
@@ -65,7 +69,7 @@ class Images:
     def path(self, i: int) -> str | None:
         """Where image `i` lies in its source's tree, if it is there."""
         source = self.sources[i]
-        found = source and source.pictures.find(self.files[i], self.names[i])
+        found = source and source.image_paths.find(self.files[i], self.names[i])
         return join(*found) if found else None
 
     def problem(self, i: int, code: str, message: str, place: object = None) -> Problem:
@@ -82,9 +86,39 @@ class Images:
     ) -> None:
         """Fills in the `wanted` sizes that no label states, opening each header once at most."""
         todo = np.flatnonzero(wanted & ~self.has_size() & ~self.unsized.astype(bool))
-        if len(todo):
-            from anchorkit.datasets.files.headers import read_sizes
+        jobs = self._files_of(todo)
+        done, total = 0, sum(len(files) for _, _, files in jobs)
+        with ExitStack() as open_trees:
+            for tree in {tree for tree, _, _ in jobs}:
+                open_trees.callback(tree.close)
+            for tree, folder, files in jobs:
+                names, indices = zip(*files, strict=True)
+                sizes = headers.read_sizes(tree, folder, names)
+                self.unsized[[*indices]] = [s if isinstance(s, str) else None for s in sizes]
+                self.wh[[*indices]] = [(np.nan, np.nan) if isinstance(s, str) else s for s in sizes]
+                done += len(files)
+                if progress and total > _IMAGES_AT_ONCE:
+                    progress(done, total)
+        if default_wh is not None:
+            self.wh[todo[np.isnan(self.wh[todo, 0])]] = default_wh
 
-            read_sizes(self, todo, progress)
-            if default_wh is not None:
-                self.wh[todo[np.isnan(self.wh[todo, 0])]] = default_wh
+    def _files_of(self, indices: Ints) -> list[tuple[Tree, str, list[tuple[str, int]]]]:
+        """Groups of (file name, index) in one folder, in the order that is fastest to read."""
+        folders: defaultdict[tuple[Tree, str], list[tuple[str, int]]] = defaultdict(list)
+        sources = self.sources[indices]
+        with_images = {source for source in set(sources) if source.image_paths.may_exist()}
+        not_found = []
+        each = zip(indices.tolist(), sources, self.files[indices], self.names[indices], strict=True)
+        for i, source, label_file, name in each:
+            if source in with_images and (found := source.image_paths.find(label_file, name)):
+                folders[source.tree, found[0]].append((found[1], i))
+            else:
+                not_found.append(i)
+        self.unsized[not_found] = "its image was not found"
+        jobs = []
+        for (tree, folder), files in folders.items():
+            if not tree.on_disk:
+                files.sort(key=lambda file: tree.position(join(folder, file[0])))
+            starts = range(0, len(files), _IMAGES_AT_ONCE)
+            jobs += [(tree, folder, files[start : start + _IMAGES_AT_ONCE]) for start in starts]
+        return sorted(jobs, key=lambda job: job[0].position(join(job[1], job[2][0][0])))

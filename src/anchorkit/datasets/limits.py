@@ -7,13 +7,9 @@ MIB = 2**20
 DOCUMENT_BYTES = 16_384 * MIB
 """A file that labels many images."""
 LABEL_BYTES = 256 * MIB
-"""A file that labels one image. LabelMe embeds the picture in it."""
-SETTINGS_BYTES = MIB
+"""A file that labels one image. LabelMe embeds the image in it."""
+DESCRIPTION_BYTES = MIB
 """A data.yaml, a Darknet .data or a list of class names."""
-YAML_VALUES = 200_000
-"""Values in a YAML file, each alias counted as all that it stands for."""
-NESTING = 64
-"""Levels of folders, and of YAML."""
 CLASS_ID = 100_000
 
 ARCHIVE_MEMBERS = 5_000_000

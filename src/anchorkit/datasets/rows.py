@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.datasets.images import Images
+from anchorkit.datasets.discovery.label_source import LabelSource
+from anchorkit.datasets.images import Images, Progress
+from anchorkit.errors import DatasetError, argument, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-
-if TYPE_CHECKING:
-    from anchorkit.datasets.finding.source import Source
-
-Progress: TypeAlias = Callable[[int, int], object]
 
 UNREADABLE = "unreadable_file"
 FOREIGN = "foreign_file"
-"""A sound file of some other kind: a problem only if an image expects its labels there."""
+"""A valid file of some other kind. It is a problem only if an image expects its labels there."""
 UNNAMED_CLASS = "object"
+_CLASSES_LISTED = 100
 
 
-class Batch(NamedTuple):
+class LabelBatch(NamedTuple):
     """Files of one source: many where each labels one image, else exactly one."""
 
-    source: Source
+    source: LabelSource
     files: list[str]
     contents: list[bytes]
     progress: Progress | None = None
@@ -36,13 +35,13 @@ class Batch(NamedTuple):
         return [file.rpartition(".")[0] or file for file in self.files]
 
 
-class Fault(NamedTuple):
+class ParseProblem(NamedTuple):
     """A record that gave no row or, with the code `UNREADABLE` or `FOREIGN`, a whole file."""
 
     code: str
     reason: str
     file: int = 0
-    """An index into `Batch.files`."""
+    """An index into `LabelBatch.files`."""
     place: object = None
 
 
@@ -86,6 +85,32 @@ class Classes(NamedTuple):
         numbers = {n: name for p in reversed(parts) for n, name in (p.numbers or {}).items()}
         return cls(np.concatenate(ids), names, numbers or None)
 
+    def find(self, wanted: str | int | Iterable[str | int]) -> list[int]:
+        """The ids of classes. A name is tried as written, then as a number, then in any case."""
+        require_type("classes", wanted, Integral | Iterable, "names or numbers of classes")
+        numbers = self.numbers or dict(enumerate(self.names))
+        ids = []
+        for item in [wanted] if isinstance(wanted, str | int | Integral) else wanted:
+            text = tidy_name(item)
+            name = text if isinstance(item, str) and text in self.names else None
+            if name is None and text.isdecimal() and len(text) < 20:
+                name = numbers.get(int(text))
+            matches = [
+                i
+                for i, other in enumerate(self.names)
+                if other == name or (name is None and other.casefold() == text.casefold())
+            ]
+            if not matches:
+                number_of = {name: number for number, name in numbers.items()}
+                there = [f"{number_of.get(name, '')} {name}".strip() for name in self.names]
+                shown = ", ".join(there[:_CLASSES_LISTED]) + ", ..." * (
+                    len(there) > _CLASSES_LISTED
+                )
+                reason = f"there is no class {text!r}; there are {shown}"
+                raise DatasetError(f"{argument('classes')}: {reason}")
+            ids += matches
+        return ids
+
 
 def tidy_name(label: object) -> str:
     """One spelling of a name, whether or not its accents were saved as separate characters."""
@@ -107,7 +132,7 @@ class Rows:
     """The line, position or id by which a user finds the row in its file."""
     images: Images
     difficult: Bools | None = None
-    faults: list[Fault] = field(default_factory=list)
+    problems: list[ParseProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:

@@ -9,34 +9,74 @@ from typing import Literal
 import numpy as np
 
 from anchorkit.datasets.boxes import Boxes
-from anchorkit.datasets.rows import Progress
+from anchorkit.datasets.images import Progress
+from anchorkit.errors import require_type
 
 QUANTILES = (0.0, 0.05, 0.25, 0.5, 0.75, 0.95, 1.0)
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Plain Python values, ready for JSON. Each spread holds one value for each of `quantiles`."""
+    """A dataset in a few figures. Make one with `summarise`.
+
+    All values are plain Python values, ready for JSON. `boxes_per_image`, `width` and `height`
+    hold one value for each of `quantiles`.
+
+    Example:
+        >>> from anchorkit.datasets import summarise
+        >>> summary = summarise(ak.Boxes.from_arrays([[50, 50, 40, 20]], image_wh=(200, 100)))
+        >>> summary.boxes, summary.image_sizes
+        (1, ((200, 100, 1),))
+    """
 
     format: str
+    """The format of the labels."""
     images: int
+    """The number of images, with or without boxes."""
     boxes: int
+    """The number of boxes."""
     images_without_boxes: int
+    """The number of background images."""
     boxes_per_class: dict[str, int]
     """Every class, also those without boxes, in the order of `Boxes.class_names`."""
     quantiles: tuple[float, ...]
+    """From 0 (the minimum) to 1 (the maximum)."""
     boxes_per_image: tuple[float, ...]
+    """Quantiles of the number of boxes in an image."""
     width: tuple[float, ...]
+    """Quantiles of the width of a box, in `unit`."""
     height: tuple[float, ...]
+    """Quantiles of the height of a box, in `unit`."""
     unit: Literal["pixels", "fractions"]
     """Of `width` and `height`: pixels of the original image, unless most sizes are unknown."""
     image_sizes: tuple[tuple[int, int, int], ...]
-    """(width, height, number of images), the commonest first."""
+    """(width, height, number of images), the most common first."""
     images_without_size: int
+    """The number of images whose size is unknown."""
 
 
 def summarise(boxes: Boxes, progress: Progress | None = None) -> Summary:
-    """Opens the image headers that are there, and does without the rest."""
+    """Counts the boxes and images of a dataset, and measures how large they are.
+
+    Opens the header of each image whose size the labels do not state. A missing image is no error.
+
+    Args:
+        boxes: The dataset.
+        progress: Called as `progress(done, total)` while many headers are read.
+
+    Returns:
+        The figures.
+
+    Raises:
+        AnchorkitError: If `boxes` is not a `Boxes`.
+
+    Example:
+        >>> from anchorkit.datasets import summarise
+        >>> boxes = ak.Boxes.from_arrays([[50, 50, 40, 20]], image_wh=(200, 100))
+        >>> summarise(boxes).boxes_per_class
+        {'0': 1}
+    """
+    require_type("boxes", boxes, Boxes, "Boxes, from read_boxes")
     rows, images = boxes._rows, boxes._rows.images
     images.measure(np.ones(len(images), bool), boxes._default_wh, progress)
     wh = (rows.corners[2:] - rows.corners[:2]).T

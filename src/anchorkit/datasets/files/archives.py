@@ -17,6 +17,7 @@ from anchorkit.datasets import limits
 from anchorkit.datasets.files.tree import Listing, Tree, is_junk, join
 from anchorkit.datasets.formats import SUFFIXES
 from anchorkit.errors import DatasetError
+from anchorkit.files import MAX_DEPTH
 
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZ": "bz2", b"\xfd7": "lzma"}
 _KEPT_IN_MEMORY = (*SUFFIXES, ".yaml", ".yml", ".data", ".names")
@@ -88,10 +89,10 @@ class _Archive(Tree):
         return Listing([*files], [*folders])
 
     def _add(self, name: str, member: _Member) -> str | None:
-        """Enters a file, and returns its path unless it is junk."""
+        """Records a file, and returns its path unless it is junk."""
         parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-        if len(parts) > limits.NESTING:
-            raise DatasetError(f"its folders nest past the limit of {limits.NESTING} levels")
+        if len(parts) > MAX_DEPTH:
+            raise DatasetError(f"its folders nest past the limit of {MAX_DEPTH} levels")
         if not parts or any(map(is_junk, parts)):
             return None
         path = join(self._top, "/".join(parts))
@@ -160,7 +161,7 @@ class _Tar(_Archive):
         self._kept: dict[str, bytes] = {}
 
     def index(self) -> None:
-        stream: Any = _Metered(self._opened(), self)
+        stream: Any = _LimitedStream(self._opened(), self)
         with tarfile.open(fileobj=stream, mode="r:") as tar:
             for count, entry in enumerate(tar, 1):
                 self._check(entry.offset_data + entry.size, count)
@@ -170,7 +171,7 @@ class _Tar(_Archive):
                 if path is not None and path.lower().endswith(_KEPT_IN_MEMORY):
                     self._kept.pop(path, None)
                     self._kept[path] = self.read(path, limits.DOCUMENT_BYTES)
-        # tarfile takes a damaged header for the end; the stream's checksum knows better.
+        # tarfile takes a damaged header for the end; reading on checks the stream's checksum.
         while stream.read(limits.MIB):
             pass
 
@@ -197,7 +198,7 @@ class _Tar(_Archive):
             self._stream = None
 
 
-class _Metered:
+class _LimitedStream:
     """A stream that will not be read past the archive's limit, whatever a header claims."""
 
     def __init__(self, stream: IO[bytes], archive: _Archive) -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from typing import IO
 
 from anchorkit.datasets import limits
 from anchorkit.errors import DatasetError
+from anchorkit.files import MAX_DEPTH
 
 _JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "node_modules", "site-packages"}
 _JUNK |= {"lost+found", "System Volume Information"}
@@ -106,7 +108,7 @@ class Tree(ABC):
         return True
 
     def close(self) -> None:
-        """Lets go of what is held open. A later read opens it again."""
+        """Closes open files. A later read opens them again."""
         return
 
     @abstractmethod
@@ -163,7 +165,7 @@ class Disk(Tree):
             raise DatasetError(f"cannot be read: {error.strerror}") from None
 
     def heads(self, folder: str, names: Sequence[str], size: int) -> list[bytes]:
-        """Three system calls a file, none of which walks the folder's path again."""
+        """Three system calls a file, none of which resolves the folder's path again."""
         if os.open not in os.supports_dir_fd or not self.can_list(folder):
             return super().heads(folder, names, size)
         found = []
@@ -200,3 +202,35 @@ class Disk(Tree):
             [name for name in files if name[0] not in ".~" or not is_junk(name)],
             [name for name in folders if not is_junk(name)],
         )
+
+
+class WalkError(DatasetError):
+    """A problem with the folders themselves, so no other way of reading them is tried."""
+
+
+def walk(tree: Tree, top: str, closed: Container[str] = ()) -> Iterator[str]:
+    """Every folder below `top`, each once, shallow ones first. Links are followed.
+
+    The walk does not enter a folder in `closed`, which may grow while the walk goes on.
+    """
+    seen = {tree.identity(top)}
+    waiting: deque[tuple[str, tuple[str, ...]]] = deque([(top, (*seen,))])
+    while waiting:
+        folder, above = waiting.popleft()
+        if len(above) > MAX_DEPTH:
+            shown = tree.shown(top)
+            raise WalkError(f"{shown}: its folders nest past the limit of {MAX_DEPTH} levels")
+        if not tree.can_list(folder):
+            raise WalkError(f"{tree.shown(folder)}: no permission to look into this folder")
+        yield folder
+        for name in () if folder in closed else tree.listing(folder).folders:
+            path = join(folder, name)
+            real = tree.identity(path)
+            if any(join(outer, "").startswith(join(real, "")) for outer in above):
+                raise WalkError(
+                    f"{tree.shown(path)}: this symbolic link leads back to a folder that holds it, "
+                    "which makes a loop; remove it, or pass the labels folder itself"
+                )
+            if real not in seen:
+                seen.add(real)
+                waiting.append((path, (*above, real)))

@@ -3,38 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from anchorkit.datasets.rows import Batch, Rows
+from typing import NamedTuple
 
 
-class Format(NamedTuple):
+class LabelFormat(NamedTuple):
     """How the files of one format are recognised and parsed."""
 
     name: str
     parser: str
-    """`module.function` in this package: it takes a `Batch` and returns `Rows`."""
+    """`module.function` in this package: it takes a `LabelBatch` and returns `Rows`."""
     suffixes: str
     per_image: bool
     """Whether each file labels one image, rather than many."""
     place: str
     """What `Rows.place` counts in a file."""
     signature: str | None
-    """Found in the start of such a file. Without one, the format must be asked for by name."""
+    """A pattern in the start of such a file. Without one, the user must name the format."""
     path_signature: str = ""
 
     @property
     def may_name_splits(self) -> bool:
         """Whether one file can hold several splits, and say which image is in which."""
         return self.name in ("cvat", "csv")
-
-    def parse(self, batch: Batch) -> Rows:
-        module, function = self.parser.split(".")
-        parse: Callable[[Batch], Rows] = getattr(import_module(f"{__name__}.{module}"), function)
-        return parse(batch)
 
     def recognises(self, path: str, head: str) -> bool:
         return (
@@ -70,25 +60,25 @@ _DEEPPCB = rf"^[ \t]*(?:\d+{_GAP}){{4}}[1-6][ \t]*$"
 _YOLO = rf"^[ \t]*(?:{_N}(?:{_GAP}{_N}){{4}}|[\w-]+(?:[ \t]+[01]?\.\d+){{4}}[ \t]*$)"
 
 # A file has the first format that recognises it. Of two copies of the same labels, the one whose
-# format stands first is kept, so formats that state image sizes and class names lead.
+# format stands first is kept, so formats that state image sizes and class names come first.
 TABLE = (
-    Format("voc", "voc.parse", ".xml", True, "object", _VOC),
-    Format("cvat", "cvat.parse", ".xml", False, "shape", _CVAT),
-    Format("coco", "coco.parse", ".json", False, "annotation", _COCO),
-    Format("labelme", "labelme.parse", ".json", True, "shape", _LABELME),
-    Format("labelstudio", "labelstudio.parse", ".json", False, "task", _STUDIO),
-    Format("via", "via.parse", ".json", False, "region", _VIA),
-    Format("createml", "createml.parse", ".json", False, "annotation", _CREATEML),
-    Format("widerface", "widerface.parse", ".txt", False, "line", _WIDER),
-    Format("keras", "keras.parse", ".txt", False, "line", _KERAS),
-    Format("kitti", "kitti.parse", ".txt", True, "line", _KITTI),
-    Format("dota", "dota.parse", ".txt", True, "line", _DOTA),
-    Format("visdrone", "visdrone.parse", ".txt", True, "line", _VISDRONE),
-    Format("deeppcb", "deeppcb.parse", ".txt", True, "line", _DEEPPCB, r"_not/[^/]*$"),
-    Format("yolo", "yolo.parse", ".txt", True, "line", _YOLO),
-    Format("yolo-seg", "yolo.parse_outlines", ".txt", True, "line", None),
-    Format("yolo-pose", "yolo.parse_poses", ".txt", True, "line", None),
-    Format("csv", "csv_table.parse", ".csv .tsv .txt", False, "line", _CSV),
+    LabelFormat("voc", "voc.parse", ".xml", True, "object", _VOC),
+    LabelFormat("cvat", "cvat.parse", ".xml", False, "shape", _CVAT),
+    LabelFormat("coco", "coco.parse", ".json", False, "annotation", _COCO),
+    LabelFormat("labelme", "labelme.parse", ".json", True, "shape", _LABELME),
+    LabelFormat("labelstudio", "labelstudio.parse", ".json", False, "task", _STUDIO),
+    LabelFormat("via", "via.parse", ".json", False, "region", _VIA),
+    LabelFormat("createml", "createml.parse", ".json", False, "annotation", _CREATEML),
+    LabelFormat("widerface", "widerface.parse", ".txt", False, "line", _WIDER),
+    LabelFormat("keras", "keras.parse", ".txt", False, "line", _KERAS),
+    LabelFormat("kitti", "kitti.parse", ".txt", True, "line", _KITTI),
+    LabelFormat("dota", "dota.parse", ".txt", True, "line", _DOTA),
+    LabelFormat("visdrone", "visdrone.parse", ".txt", True, "line", _VISDRONE),
+    LabelFormat("deeppcb", "deeppcb.parse", ".txt", True, "line", _DEEPPCB, r"_not/[^/]*$"),
+    LabelFormat("yolo", "yolo.parse", ".txt", True, "line", _YOLO),
+    LabelFormat("yolo-seg", "yolo.parse_outlines", ".txt", True, "line", None),
+    LabelFormat("yolo-pose", "yolo.parse_poses", ".txt", True, "line", None),
+    LabelFormat("csv", "csv_table.parse", ".csv .tsv .txt", False, "line", _CSV),
 )
 BY_NAME = {format.name: format for format in TABLE}
 FORMATS = tuple(BY_NAME)

@@ -14,7 +14,7 @@ from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, ids
 from anchorkit.datasets.parsing.numbers import flags, numbers
 from anchorkit.datasets.parsing.text import quoted
-from anchorkit.datasets.rows import Batch, Classes, Fault, Rows, tidy_name
+from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, tidy_name
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Floats, Ints
 
@@ -35,7 +35,7 @@ class _Box(Record, array_like=True):
     width: Any = None
     height: Any = None
     angle: Any = 0
-    """Tools disagree on what a rotated box means, so only its polygon is believed."""
+    """Tools disagree on what a rotated box means, so only its polygon is used."""
 
 
 class _Annotation(Record):
@@ -66,11 +66,11 @@ _DECODER: msgspec.json.Decoder[_Document | list[_Annotation]] = msgspec.json.Dec
 )
 
 
-def parse(batch: Batch) -> Rows:
-    pictures, found, categories = _parts(batch.contents[0])
-    names = [str(image.file_name or image.coco_url or image.id) for image in pictures]
-    wh = attributes_of(pictures, "width", "height")
-    image_ids = [image.id for image in pictures]
+def parse(batch: LabelBatch) -> Rows:
+    entries, found, categories = _parts(batch.contents[0])
+    names = [str(image.file_name or image.coco_url or image.id) for image in entries]
+    wh = attributes_of(entries, "width", "height")
+    image_ids = [image.id for image in entries]
     _refuse_shared_ids(image_ids, names)
 
     boxes = [a.bbox if type(a.bbox) is _Box and not a.bbox.angle else _NO_BOX for a in found]
@@ -91,7 +91,7 @@ def parse(batch: Batch) -> Rows:
     crowd = flags([a.iscrowd for a in found]) | flags([a.ignore for a in found])
     for i in np.flatnonzero((image_index < 0) & ~crowd).tolist():
         reason = f"its image_id, {quoted(found[i].image_id)}, is not among the images; dropped"
-        rows.faults.append(Fault("unknown_image", reason, place=place[i]))
+        rows.problems.append(ParseProblem("unknown_image", reason, place=place[i]))
     rows = rows.without(crowd, "Crowd and ignored regions")
     return rows.only(rows.image_index >= 0)
 
@@ -100,14 +100,14 @@ def _parts(data: bytes) -> tuple[list[_Image], list[_Annotation], list[_Category
     document = decode(data, _DECODER, "COCO")
     if isinstance(document, list):  # a detector's results
         document = _Document(annotations=document)
-    pictures, found = document.images, document.annotations or []
+    entries, found = document.images, document.annotations or []
     if not any(a.bbox is not None or len(a.segmentation) > len(b"null") for a in found):
         found = []  # captions, for example
-    if pictures is None:
+    if entries is None:
         if not found or found[0].image_id is None:
             raise DatasetError("not laid out as COCO: expected images and annotations with a bbox")
-        pictures = [_Image(key) for key in dict.fromkeys(ids([a.image_id for a in found]))]
-    return pictures, found, document.categories or []
+        entries = [_Image(key) for key in dict.fromkeys(ids([a.image_id for a in found]))]
+    return entries, found, document.categories or []
 
 
 def _cvat_degrees(found: list[_Annotation]) -> Floats:
@@ -117,7 +117,7 @@ def _cvat_degrees(found: list[_Annotation]) -> Floats:
 
 
 def _refuse_shared_ids(image_ids: list[Any], names: list[str]) -> None:
-    """Files merged by hand have this fault, and nothing then says whose a box is."""
+    """Files merged by hand have this problem, and nothing then says whose a box is."""
     keys = ids(image_ids)
     name_of = dict(zip(keys, names, strict=True))
     for key, name in zip(keys, names, strict=True) if len(name_of) < len(keys) else ():

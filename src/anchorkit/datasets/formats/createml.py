@@ -9,7 +9,7 @@ import msgspec
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, labels
-from anchorkit.datasets.rows import Batch, Classes, Rows, owners
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows, owners
 
 
 class _Box(Record):
@@ -36,12 +36,12 @@ class _Image(Record):
 _DECODER = msgspec.json.Decoder(list[_Image])
 
 
-def parse(batch: Batch) -> Rows:
-    pictures = decode(batch.contents[0], _DECODER, "Create ML")
-    groups = [image.annotations or image.annotation or [] for image in pictures]
+def parse(batch: LabelBatch) -> Rows:
+    entries = decode(batch.contents[0], _DECODER, "Create ML")
+    groups = [image.annotations or image.annotation or [] for image in entries]
     found = [annotation for group in groups for annotation in group]
     boxes = [annotation.coordinates or _Box() for annotation in found]
     cxcywh = attributes_of(boxes, "x", "y", "width", "height")
-    images = Images.of([str(i.image or i.imagefilename or i.imageURL) for i in pictures])
+    images = Images.of([str(i.image or i.imagefilename or i.imageURL) for i in entries])
     classes = Classes.named(labels([annotation.label for annotation in found]))
     return Rows(outlines.from_centres(cxcywh), classes, *owners([*map(len, groups)]), images)

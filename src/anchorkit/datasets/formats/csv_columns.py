@@ -31,7 +31,7 @@ _MAY_BE_HEADER = r"(?i)x[ _-]?(?:min|[01]|tl|c)|cx|left|cent|min[ _]?x|box[ _]?x
 _RETINANET_START = r'(?i)\.(?:jpe?g|png|bmp|tiff?|webp)"? ?[,;\t|]'
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     """Columns count from 0."""
 
     delimiter: str
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
     is_open_images: bool = False
 
 
-def find_layout(head: Sequence[str]) -> Layout:
+def find_layout(head: Sequence[str]) -> CsvLayout:
     """From the first lines of a file. Titles and empty rows may stand above the table."""
     for i, line in enumerate(head):
         try:
@@ -82,7 +82,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _from_header(line: str, index: int) -> Layout | None:
+def _from_header(line: str, index: int) -> CsvLayout | None:
     # Without the quotes and spaces, nothing but the separator is left to be taken for one.
     delimiter = _delimiter(re.sub(r"[^,;\t|]+", "a", line[:4_096]))
     names = [
@@ -109,7 +109,7 @@ def _from_header(line: str, index: int) -> Layout | None:
     if image is None:
         raise DatasetError(f"line {index + 1}: no column names the image; call it filename")
     classlike = " ".join(name for name in names if name.endswith(("class", "type", "label")))
-    return Layout(
+    return CsvLayout(
         delimiter,
         first_line=index + 1,
         width=len(names),
@@ -126,7 +126,7 @@ def _from_header(line: str, index: int) -> Layout | None:
     )
 
 
-def _headerless(head: Sequence[str], index: int, delimiter: str) -> Layout | None:
+def _headerless(head: Sequence[str], index: int, delimiter: str) -> CsvLayout | None:
     """keras-retinanet's `path,x1,y1,x2,y2,class`, unless a header of other names stands above."""
     cells = _cells(head[index], delimiter)
     above = [_cells(line, delimiter) for line in head[:index]]
@@ -140,4 +140,4 @@ def _headerless(head: Sequence[str], index: int, delimiter: str) -> Layout | Non
         return None
     if sum(re.fullmatch(r"[-+\d.,eE ]*", cell) is not None for cell in cells[1:5]) < 3:
         return None
-    return Layout(delimiter, index, 6, 6, 0, "corners", (1, 2, 3, 4), 5, has_header=False)
+    return CsvLayout(delimiter, index, 6, 6, 0, "corners", (1, 2, 3, 4), 5, has_header=False)

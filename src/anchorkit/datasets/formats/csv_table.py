@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from anchorkit.datasets.cleaning import look_like_fractions, refuse_sizes_as_corners
-from anchorkit.datasets.finding.layout import IMAGE_SUFFIXES
-from anchorkit.datasets.formats.csv_columns import LINES_SEARCHED, Layout, find_layout
+from anchorkit.datasets.formats.csv_columns import LINES_SEARCHED, CsvLayout, find_layout
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.numbers import columns, flags
 from anchorkit.datasets.parsing.text import quoted, utf8
-from anchorkit.datasets.rows import Batch, Classes, Fault, Rows, not_boxes, tidy_name
+from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, not_boxes, tidy_name
 from anchorkit.errors import DatasetError
+from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats, Ints
 
 _ROWS_AT_ONCE = 512
@@ -30,7 +30,7 @@ _MISREAD_SIDE_PX = 31
 _NOT_IMAGES = {"", "total", "totals", "grand total", "sum", "average", "filename", "imageid"}
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     data = utf8(batch.contents[0])
     stream = io.BytesIO(data)
     text = io.TextIOWrapper(stream, "utf-8", newline="")
@@ -53,7 +53,7 @@ def parse(batch: Batch) -> Rows:
     return table.rows()
 
 
-def _chunks(reader: Any, layout: Layout) -> Iterator[tuple[list[list[str]], Ints]]:
+def _chunks(reader: Any, layout: CsvLayout) -> Iterator[tuple[list[list[str]], Ints]]:
     """Records, and the line on which each starts."""
     first = layout.first_line + 1
     while records := [*islice(reader, _ROWS_AT_ONCE)]:
@@ -70,27 +70,27 @@ def _chunks(reader: Any, layout: Layout) -> Iterator[tuple[list[list[str]], Ints
 
 
 class _Marks:
-    """A number like 1,280 is in doubt until another one shows that its mark is a decimal one."""
+    """A number like 1,280 is ambiguous until another one shows that its mark is a decimal one."""
 
     def __init__(self) -> None:
-        self._unsettled = {".", ","}
-        self._doubts: dict[str, tuple[int, str]] = {}
+        self._undecided = {".", ","}
+        self._ambiguous: dict[str, tuple[int, str]] = {}
 
     def watch(self, cells: Sequence[str], lines: Ints) -> None:
         joined = "".join(cells)
-        for mark in [mark for mark in self._unsettled if mark in joined]:
+        for mark in [mark for mark in self._undecided if mark in joined]:
             for line, cell in zip(lines.tolist(), map(str.strip, cells), strict=True):
                 # With three digits before the mark it would be more pixels than images have.
                 if re.fullmatch(rf"[1-9]\d?[{mark}]\d{{3}}", cell):
-                    self._doubts.setdefault(mark, (line, cell))
+                    self._ambiguous.setdefault(mark, (line, cell))
                 elif re.fullmatch(rf"-?\d*[{mark}]\d+(?:[eE][-+]?\d+)?", cell):
-                    self._unsettled.remove(mark)
-                    self._doubts.pop(mark, None)
+                    self._undecided.remove(mark)
+                    self._ambiguous.pop(mark, None)
                     break
 
-    def refuse_doubts(self) -> None:
-        if self._doubts:
-            line, cell = min(self._doubts.values())
+    def refuse_ambiguous(self) -> None:
+        if self._ambiguous:
+            line, cell = min(self._ambiguous.values())
             raise DatasetError(
                 f"line {line}: the mark in {cell!r} may separate thousands or decimals; save the "
                 "numbers without thousands separators, or with other than three decimals"
@@ -100,14 +100,14 @@ class _Marks:
 class _Table:
     """Gathers records into columns."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: CsvLayout) -> None:
         self._layout = layout
         self._image_ids: dict[str, int] = {}
         self._label_ids: dict[str, int] = {}
         self._chunks: list[tuple[np.ndarray, ...]] = []
         self._sizes: list[tuple[Ints, Floats]] = []
         self._split_of: dict[int, str] = {}
-        self._faults: list[Fault] = []
+        self._problems: list[ParseProblem] = []
         self._sizes_match_boxes = layout.shape == "corners"
         self._has_groups = False
         self._marks = _Marks()
@@ -163,12 +163,12 @@ class _Table:
         reason = (
             f"expected {layout.last_named} cells, with an image's name among them; found {shown}"
         )
-        self._faults.append(Fault("bad_row", reason, place=line))
+        self._problems.append(ParseProblem("bad_row", reason, place=line))
         return False
 
     def rows(self) -> Rows:
         if not self._chunks:
-            cause = f" (line {f[0].place}: {f[0].reason})" if (f := self._faults) else ""
+            cause = f" (line {f[0].place}: {f[0].reason})" if (f := self._problems) else ""
             raise DatasetError(f"it has no rows of boxes{cause}")
         box, labels, image_index, lines, difficult = (
             np.concatenate(column, axis=-1) for column in zip(*self._chunks, strict=True)
@@ -179,14 +179,14 @@ class _Table:
             self._sizes.clear()
         images, new_index = self._images(look_like_fractions(box) or self._layout.is_open_images)
         if not ((images.wh > _MISREAD_SIDE_PX) & (images.wh < 1_000)).all():
-            self._marks.refuse_doubts()
+            self._marks.refuse_ambiguous()
         image_index = new_index[image_index]
         notes = [not_boxes("Groups and crowds")] * self._has_groups
         corners = _corners(box, self._layout, images, image_index, notes)
         used = np.bincount(labels, minlength=len(self._label_ids)) > 0
         named = Classes.named([label for label, i in self._label_ids.items() if used[i]])
         classes = named._replace(ids=named.ids[np.cumsum(used)[labels] - 1])
-        return Rows(corners, classes, image_index, lines, images, difficult, self._faults, notes)
+        return Rows(corners, classes, image_index, lines, images, difficult, self._problems, notes)
 
     def _images(self, in_fractions: bool) -> tuple[Images, Ints]:
         """Spellings that differ only in spaces or in how accents were saved name one image."""
@@ -213,7 +213,9 @@ def _ids(id_of: dict[str, int], keys: Sequence[str]) -> Ints:
     return np.fromiter(map(id_of.__getitem__, keys), np.intp, len(keys))
 
 
-def _corners(box: Floats, layout: Layout, images: Images, index: Ints, notes: list[str]) -> Floats:
+def _corners(
+    box: Floats, layout: CsvLayout, images: Images, index: Ints, notes: list[str]
+) -> Floats:
     if layout.shape == "corners":
         if not layout.has_header:
             refuse_sizes_as_corners(box)

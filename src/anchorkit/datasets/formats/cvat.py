@@ -11,40 +11,37 @@ from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.numbers import flags, number, numbers
 from anchorkit.datasets.parsing.text import utf8
-from anchorkit.datasets.rows import Batch, Classes, Rows, not_boxes, owners
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows, not_boxes, owners
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Floats, Ints
 
 _MOST_EMPTY_FRAMES = 1_000_000
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     root = _root(batch.contents[0])
-    tracks, pictures = root.findall("track"), root.findall("image")
-    shapes = [shape for group in tracks or pictures for shape in group[:]]
-    group_index, place = owners([*map(len, tracks or pictures)])
+    tracks, entries = root.findall("track"), root.findall("image")
+    shapes = [shape for group in tracks or entries for shape in group[:]]
+    group_index, place = owners([*map(len, tracks or entries)])
     if tracks:
         track_of = [tracks[i] for i in group_index.tolist()]
         images, image_index = _frames(root, track_of, shapes)
         labels = [track.get("label", "") for track in track_of]
     else:
-        names = [picture.get("name", "") for picture in pictures]
-        images = Images.of(names, _values(pictures, "width", "height").T)
-        images.splits[:] = [picture.get("subset") for picture in pictures]
+        names = [entry.get("name", "") for entry in entries]
+        images = Images.of(names, _values(entries, "width", "height").T)
+        images.splits[:] = [entry.get("subset") for entry in entries]
         images.splits[images.splits == "default"] = None
         image_index, labels = group_index, [shape.attrib.get("label", "") for shape in shapes]
 
-    corners, is_box = np.empty((4, len(shapes))), np.zeros(len(shapes), bool)
-    kinds = Classes.named([shape.tag for shape in shapes])
-    for i, kind in enumerate(kinds.names):
-        if kind in _HULLS:
-            at = np.flatnonzero(kinds.ids == i)
-            corners[:, at], is_box[at] = _HULLS[kind]([shapes[k] for k in at.tolist()]), True
+    kinds = [shape.tag for shape in shapes]
+    corners = outlines.by_kind(shapes, kinds, _HULLS)
+    is_box = np.fromiter(map(_HULLS.__contains__, kinds), bool, len(kinds))
     if tracks:  # `outside` marks where a track ends
         is_box &= ~flags([shape.get("outside") for shape in shapes])
     declared = [name.text or "" for name in root.iterfind("meta/*/labels/label/name")]
     rows = Rows(corners, Classes.named(labels, declared), image_index, place, images)
-    if {*kinds.names} & {"polyline", "points", "cuboid", "skeleton"}:
+    if {*kinds} & {"polyline", "points", "cuboid", "skeleton"}:
         rows.notes.append(not_boxes("Points, lines, cuboids and skeletons"))
     return rows.only(is_box)
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.rows import Batch, Classes, Rows
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows
 
 _NAMES = ("open", "short", "mousebite", "spur", "copper", "pin-hole")
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
     good = fields.count == 5
     good[good] = np.isin(fields.columns(good, 4, 5)[0], range(1, len(_NAMES) + 1))
@@ -21,5 +21,5 @@ def parse(batch: Batch) -> Rows:
     rows = fields.rows(
         good, values[:4], Classes.from_one(values[4].astype(np.intp), _NAMES), images
     )
-    rows.faults = fields.faults(good, "x1 y1 x2 y2 and a class from 1 to 6")
+    rows.problems = fields.problems(good, "x1 y1 x2 y2 and a class from 1 to 6")
     return rows

@@ -7,10 +7,10 @@ import numpy as np
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.rows import Batch, Classes, Rows
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
     good = (fields.count == 9) | (fields.count == 10)
     xy = fields.columns(good, 0, 8).T.reshape(-1, 2).T
@@ -25,5 +25,5 @@ def parse(batch: Batch) -> Rows:
     understood[~good] = [
         ":" in word or "acquisition" in word for word in fields.words(fields.first[~good])
     ]
-    rows.faults = fields.faults(understood, "four corners, a class and a difficulty")
+    rows.problems = fields.problems(understood, "four corners, a class and a difficulty")
     return rows

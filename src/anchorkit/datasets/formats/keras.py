@@ -11,15 +11,15 @@ from anchorkit.datasets.cleaning import refuse_sizes_as_corners
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.numbers import columns, numbers
 from anchorkit.datasets.parsing.text import lines, quoted
-from anchorkit.datasets.rows import Batch, Classes, Fault, Rows, owners
+from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, owners
 
 _FIRST_BOX = re.compile(r"\s[^\s,]*,[^\s,]*,")  # a path may hold spaces, and even a comma
 _IMAGE = re.compile(r"\.[A-Za-z]\w{1,3}\Z")
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     index_of: dict[str, int] = {}
-    boxes, entries, faults = [], [], []
+    boxes, entries, problems = [], [], []
     for number, text in enumerate(lines(batch.contents[0]), 1):
         if not text or text[0] == "#":
             continue
@@ -35,7 +35,7 @@ def parse(batch: Batch) -> Rows:
             entries.append((index_of.setdefault(name, len(index_of)), number, len(good)))
         for word in bad:
             reason = f"expected an image, then xmin,ymin,xmax,ymax,class; found {quoted(word)}"
-            faults.append(Fault("bad_row", reason, place=number))
+            problems.append(ParseProblem("bad_row", reason, place=number))
         boxes += good
 
     cells = ",".join(boxes).split(",") if boxes else []
@@ -44,11 +44,11 @@ def parse(batch: Batch) -> Rows:
     image_index, line_numbers, counts = np.array(entries, np.intp).reshape(-1, 3).T
     entry, _ = owners(counts)
     classes, images = _classes(cells[4::5], batch), Images.of([*index_of])
-    return Rows(corners, classes, image_index[entry], line_numbers[entry], images, None, faults)
+    return Rows(corners, classes, image_index[entry], line_numbers[entry], images, None, problems)
 
 
-def _classes(labels: list[str], batch: Batch) -> Classes:
+def _classes(labels: list[str], batch: LabelBatch) -> Classes:
     ids = numbers(labels)
     if ((ids >= 0) & (ids <= limits.CLASS_ID) & (ids == np.floor(ids))).all():
-        return Classes.numbered(ids.astype(np.intp), batch.source.legend.class_names)
+        return Classes.numbered(ids.astype(np.intp), batch.source.class_list.names)
     return Classes.named(labels)

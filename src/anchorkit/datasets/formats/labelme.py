@@ -14,7 +14,15 @@ from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, labels, tuples
 from anchorkit.datasets.parsing.numbers import flags
-from anchorkit.datasets.rows import FOREIGN, UNREADABLE, Batch, Classes, Fault, Rows, owners
+from anchorkit.datasets.rows import (
+    FOREIGN,
+    UNREADABLE,
+    Classes,
+    LabelBatch,
+    ParseProblem,
+    Rows,
+    owners,
+)
 from anchorkit.errors import DatasetError
 
 _WITHOUT_AREA = {"point", "points", "line", "linestrip"}
@@ -38,16 +46,16 @@ class _File(Record, rename="camel"):
 _DECODER = msgspec.json.Decoder(_File)
 
 
-def parse(batch: Batch) -> Rows:
-    files, faults = [], []
+def parse(batch: LabelBatch) -> Rows:
+    files, problems = [], []
     for i, content in enumerate(batch.contents):
         try:
             files.append(decode(content, _DECODER, "LabelMe"))
             if files[i].shapes is None:
-                faults.append(Fault(FOREIGN, 'it has no "shapes"', i))
+                problems.append(ParseProblem(FOREIGN, 'it has no "shapes"', i))
         except DatasetError as error:
             files.append(_File())
-            faults.append(Fault(UNREADABLE, str(error), i))
+            problems.append(ParseProblem(UNREADABLE, str(error), i))
     names = [str(file.image_path or stem) for file, stem in zip(files, batch.stems(), strict=True)]
     wh = attributes_of(files, "image_width", "image_height")
     images = Images.of(names, wh.T)
@@ -68,7 +76,7 @@ def parse(batch: Batch) -> Rows:
     classes = Classes.named(labels([shape.label for shape in shapes]))
     image_index, place = owners([len(file.shapes or ()) for file in files])
     difficult = flags([shape.difficult for shape in shapes])
-    rows = Rows(corners, classes, image_index, place, images, difficult, faults)
+    rows = Rows(corners, classes, image_index, place, images, difficult, problems)
     rows = rows.without(
         np.array([kind in _WITHOUT_AREA for kind in kinds], bool), "Points and lines"
     )
@@ -76,7 +84,7 @@ def parse(batch: Batch) -> Rows:
 
 
 def _embedded_wh(image_data: msgspec.Raw) -> tuple[float, float]:
-    """Older releases of LabelMe saved the picture, but not its size."""
+    """Older releases of LabelMe saved the image, but not its size."""
     try:
         return header_wh(io.BytesIO(base64.b64decode(msgspec.json.decode(image_data, type=str))))
     except (ValueError, msgspec.DecodeError, DatasetError):

@@ -13,7 +13,7 @@ from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.json_files import decode, tuples
 from anchorkit.datasets.parsing.numbers import columns, number
-from anchorkit.datasets.rows import Batch, Classes, Rows, not_boxes
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows, not_boxes
 from anchorkit.geometry.arrays import Floats
 
 _Object = dict[str, Any]
@@ -23,7 +23,7 @@ _DECODER: msgspec.json.Decoder[list[_Object] | _Object] = msgspec.json.Decoder(
 _SIZE = ("original_width", "original_height")
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     document = decode(batch.contents[0], _DECODER, "Label Studio")
     tasks = document if isinstance(document, list) else [document]
     index_of: dict[str, int] = {}

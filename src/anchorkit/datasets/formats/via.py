@@ -11,7 +11,7 @@ from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, labels
 from anchorkit.datasets.parsing.numbers import columns
-from anchorkit.datasets.rows import Batch, Classes, Rows, owners
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows, owners
 from anchorkit.geometry.arrays import Floats
 
 _CLASS_KEYS = ("class", "label", "category", "name", "type", "object")
@@ -52,7 +52,7 @@ _PROJECT = msgspec.json.Decoder(_Project)
 _ANYTHING: msgspec.json.Decoder[Any] = msgspec.json.Decoder()
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     data = batch.contents[0]
     if b"_via_img_metadata" in data.replace(b"\0", b""):  # in UTF-16 too
         files = _values(decode(data, _PROJECT, "a VIA 2 project").files)
@@ -61,14 +61,9 @@ def parse(batch: Batch) -> Rows:
     groups = [_values(file.regions or []) for file in files]
     regions = [region for group in groups for region in group]
     shapes = [region.shape_attributes or _Shape() for region in regions]
-    kinds = Classes.named(labels([shape.name for shape in shapes]))
-
-    corners, without_area = np.full((4, len(shapes)), np.nan), np.zeros(len(shapes), bool)
-    for number, kind in enumerate(kinds.names):
-        at = np.flatnonzero(kinds.ids == number)
-        without_area[at] = kind in ("point", "polyline")
-        if kind in _HULLS:
-            corners[:, at] = _HULLS[kind]([shapes[i] for i in at.tolist()])
+    kinds = labels([shape.name for shape in shapes])
+    corners = outlines.by_kind(shapes, kinds, _HULLS)
+    without_area = np.array([kind in ("point", "polyline") for kind in kinds], bool)
     attributes = [bytes(region.region_attributes) for region in regions]
     label_of = {text: _label(decode(text, _ANYTHING, "VIA")) for text in {*attributes}}
     classes = Classes.named([label_of[text] for text in attributes])

@@ -7,7 +7,7 @@ import numpy as np
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.rows import Batch, Classes, Rows
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows
 
 _NAMES = (
     *("pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle"),
@@ -16,7 +16,7 @@ _NAMES = (
 _IGNORED_REGION, _OTHERS = 0, 11
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
     good = fields.count == 8
     good[good] = np.isin(fields.columns(good, 5, 6)[0], range(_OTHERS + 1))
@@ -24,6 +24,6 @@ def parse(batch: Batch) -> Rows:
     score, number = values[4], values[5].astype(np.intp)
     corners = outlines.from_corner_and_size(values[:4])
     rows = fields.rows(good, corners, Classes.from_one(number, _NAMES), Images.of(batch.stems()))
-    rows.faults = fields.faults(good, "eight numbers, the sixth a class from 0 to 11")
+    rows.problems = fields.problems(good, "eight numbers, the sixth a class from 0 to 11")
     ignored = (score == 0) | (number == _IGNORED_REGION) | (number == _OTHERS)
     return rows.without(ignored, 'Ignored regions and the class "others"')

@@ -12,16 +12,16 @@ from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.numbers import columns, flags, numbers
 from anchorkit.datasets.parsing.xml_files import Element, column, parse_many, select
-from anchorkit.datasets.rows import FOREIGN, Batch, Classes, Fault, Rows, owners
+from anchorkit.datasets.rows import FOREIGN, Classes, LabelBatch, ParseProblem, Rows, owners
 from anchorkit.geometry.arrays import Floats
 
 _OBJECTS = "file/annotation/object"
 
 
-def parse(batch: Batch) -> Rows:
-    files, faults = parse_many(batch.contents)
+def parse(batch: LabelBatch) -> Rows:
+    files, problems = parse_many(batch.contents)
     if select(files, "count(file/annotation)") < len(batch.files):
-        faults += _lower_tags(files)
+        problems += _lower_tags(files)
     n_files = len(batch.files)
     names, widths, heights = (
         column(files, "file", n_files, f"*/{path}/text()[1]")
@@ -47,7 +47,7 @@ def parse(batch: Batch) -> Rows:
     if objects and objects[0].find("attributes") is not None:
         corners = outlines.turned(corners, _cvat_radians(objects))
     return Rows(
-        corners, Classes.named(labels), image_index, place, images, flags(difficult), faults
+        corners, Classes.named(labels), image_index, place, images, flags(difficult), problems
     )
 
 
@@ -55,9 +55,9 @@ def _objects(files: Element) -> list[Element]:
     """An `<object>` for each box, also where they came wrapped or several boxes shared one."""
     for extra in select(files, f"{_OBJECTS}/bndbox[position() > 1]")[::-1]:
         element = extra.getparent()
-        twin = element.makeelement("object")
-        twin.extend([*map(copy, select(element, "name|difficult")), extra])
-        element.addnext(twin)
+        own = element.makeelement("object")
+        own.extend([*map(copy, select(element, "name|difficult")), extra])
+        element.addnext(own)
     if not (objects := select(files, _OBJECTS)):
         etree.strip_tags(files, "objects")
     return objects or select(files, _OBJECTS)
@@ -69,16 +69,16 @@ def _cvat_radians(objects: list[Element]) -> Floats:
     return np.radians(np.nan_to_num(numbers([select(element, path) or 0 for element in objects])))
 
 
-def _lower_tags(files: Element) -> list[Fault]:
-    """Takes `<Annotation>` and its children as VOC too. Any other root is a fault."""
-    faults = []
+def _lower_tags(files: Element) -> list[ParseProblem]:
+    """Takes `<Annotation>` and its children as VOC too. Any other root is a problem."""
+    problems = []
     for i, root in ((i, file[0]) for i, file in enumerate(files) if len(file)):
         if root.tag.lower() != "annotation":
-            faults.append(Fault(FOREIGN, f"expected <annotation>, found <{root.tag}>", i))
+            problems.append(ParseProblem(FOREIGN, f"expected <annotation>, found <{root.tag}>", i))
         elif root.tag != "annotation":
             for element in root.iter("*"):
                 element.tag = element.tag.lower()
-    return faults
+    return problems
 
 
 def _other_outline(element: Element) -> Floats:

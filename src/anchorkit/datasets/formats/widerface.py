@@ -8,13 +8,13 @@ from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.fields import Fields
 from anchorkit.datasets.parsing.text import lines
-from anchorkit.datasets.rows import Batch, Classes, Fault, Rows
+from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows
 from anchorkit.errors import DatasetError
 
 _INVALID_FLAG = 7
 
 
-def parse(batch: Batch) -> Rows:
+def parse(batch: LabelBatch) -> Rows:
     text, fields = lines(batch.contents[0]), Fields(batch.contents)
     starts_number = ~np.isnan(fields.numbers(fields.first))
     is_count = starts_number & (fields.count == 1)
@@ -26,7 +26,7 @@ def parse(batch: Batch) -> Rows:
     names = [text[line - 1] for line in fields.line[is_name].tolist()]
     stated = fields.numbers(fields.first[np.flatnonzero(is_name) + 1])
 
-    faults = fields.faults(is_name | is_count | is_box, "x y w h and six flags")
+    problems = fields.problems(is_name | is_count | is_box, "x y w h and six flags")
     xywh = fields.columns(is_box, 0, 4)
     image_index = image_of_line[is_box]
     has_flags = fields.count[is_box] == 10
@@ -38,8 +38,10 @@ def parse(batch: Batch) -> Rows:
     )
     for i in np.flatnonzero((n_found > stated) | (n_lines < stated)).tolist():
         reason = f"{names[i]} is said to have {stated[i]:g} faces, but {n_found[i]} follow"
-        faults.append(Fault("bad_row", reason, place=int(fields.line[is_name][i])))
+        problems.append(ParseProblem("bad_row", reason, place=int(fields.line[is_name][i])))
 
     corners, classes = outlines.from_corner_and_size(xywh), Classes(0 * image_index, ["face"])
-    rows = Rows(corners, classes, image_index, fields.line[is_box], Images.of(names), None, faults)
+    rows = Rows(
+        corners, classes, image_index, fields.line[is_box], Images.of(names), None, problems
+    )
     return rows.only(is_face).without(invalid[is_face], "Faces marked invalid")

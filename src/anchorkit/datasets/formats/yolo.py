@@ -13,19 +13,19 @@ from anchorkit.datasets.files.tree import join
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.rows import Batch, Classes, Rows, owners
-from anchorkit.errors import DatasetError
+from anchorkit.datasets.rows import Classes, LabelBatch, Rows, owners
+from anchorkit.errors import DatasetError, argument
 from anchorkit.geometry.arrays import Bools, Floats
 
 _BOX_FIELDS = 5
 _POLYGON_FIELDS = 7
 _LINES_SAMPLED = 200
-_TELLING_POINTS = 12
-"""Fewer of a polygon's numbers may pass for scored keypoints by chance."""
+_MIN_SCORED_POINTS = 12
+"""Fewer of a polygon's numbers may look like scored keypoints by chance."""
 
 
-def parse(batch: Batch) -> Rows:
-    fields, values = Fields(batch.contents), batch.source.legend.keypoint_values
+def parse(batch: LabelBatch) -> Rows:
+    fields, values = Fields(batch.contents), batch.source.class_list.keypoint_values
     long = fields.count >= _POLYGON_FIELDS
     if values is not None:
         is_pose = np.isin(fields.count - _BOX_FIELDS, (values, values + 1))
@@ -35,23 +35,26 @@ def parse(batch: Batch) -> Rows:
     if long.any() and _are_poses(batch, fields, long):
         rows = _rows(batch, fields, np.zeros_like(long))
         rows.notes.append(
-            "Took the numbers after each box for keypoints; --format yolo-seg if not."
+            f"Read the numbers after each box as keypoints; use {argument('format', 'yolo-seg')} "
+            "if they are polygons."
         )
         return rows
     return _rows(batch, fields, long)
 
 
-def parse_outlines(batch: Batch) -> Rows:
+def parse_outlines(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
     return _rows(batch, fields, fields.count >= _POLYGON_FIELDS)
 
 
-def parse_poses(batch: Batch) -> Rows:
+def parse_poses(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
     return _rows(batch, fields, np.zeros(len(fields.count), bool))
 
 
-def _rows(batch: Batch, fields: Fields, is_polygon: Bools, allowed: Bools | bool = True) -> Rows:
+def _rows(
+    batch: LabelBatch, fields: Fields, is_polygon: Bools, allowed: Bools | bool = True
+) -> Rows:
     class_id = fields.numbers(fields.first)
     good = (fields.count >= _BOX_FIELDS) & allowed
     is_named = bool(np.isnan(class_id).all())
@@ -76,9 +79,9 @@ def _rows(batch: Batch, fields: Fields, is_polygon: Bools, allowed: Bools | bool
     if is_named and good.any():
         classes = Classes.named(fields.words(fields.first[good]))
     else:
-        classes = Classes.numbered(class_id[good].astype(np.intp), batch.source.legend.class_names)
+        classes = Classes.numbered(class_id[good].astype(np.intp), batch.source.class_list.names)
     rows = fields.rows(good, corners, classes, Images.of(batch.stems(), in_fractions=True))
-    rows.faults = fields.faults(good, "a class number, then cx cy w h or a polygon")
+    rows.problems = fields.problems(good, "a class number, then cx cy w h or a polygon")
     return rows
 
 
@@ -90,8 +93,8 @@ def _are_tracked(fields: Fields, long: Bools) -> bool:
     return bool((confidence <= 1).all() and (track == np.floor(track)).all() and track.max() >= 2)
 
 
-def _are_poses(batch: Batch, fields: Fields, long: Bools) -> bool:
-    """With no kpt_shape to say so. Pose lines are all of one length, which polygons seldom are."""
+def _are_poses(batch: LabelBatch, fields: Fields, long: Bools) -> bool:
+    """For labels without a kpt_shape. Pose lines all have one length; polygons seldom do."""
     lengths, lines_of_length = np.unique(fields.count[long], return_counts=True)
     if lines_of_length.max() < 0.9 * lines_of_length.sum():
         return False
@@ -99,7 +102,7 @@ def _are_poses(batch: Batch, fields: Fields, long: Bools) -> bool:
     sample = fields.count == length
     sample &= np.cumsum(sample) <= _LINES_SAMPLED
     values = fields.columns(sample, 1, length)
-    box, rest, in_doubt = values[:4], values[4:], False
+    box, rest, is_ambiguous = values[:4], values[4:], False
     if len(rest) % 3 < 2 and len(rest) >= 3:  # one more value is a confidence
         points = rest[: len(rest) // 3 * 3].reshape(-1, 3, rest.shape[1])
         xy, visibility = points[:, :2], points[:, 2]
@@ -107,16 +110,16 @@ def _are_poses(batch: Batch, fields: Fields, long: Bools) -> bool:
         are_flags = np.isin(visibility, (0, 1, 2)).all()
         if are_flags and ((visibility == 2).any() or _like_keypoints(box, xy, all_round=False)):
             return True
-        in_doubt = _like_keypoints(box, xy, all_round=True)
-        if in_doubt and visibility.size >= _TELLING_POINTS:
+        is_ambiguous = _like_keypoints(box, xy, all_round=True)
+        if is_ambiguous and visibility.size >= _MIN_SCORED_POINTS:
             return True
     xy = rest[: len(rest) // 2 * 2].reshape(-1, 2, rest.shape[1])
-    if in_doubt or _like_keypoints(box, xy, all_round=True):
+    if is_ambiguous or _like_keypoints(box, xy, all_round=True):
         file, line = batch.files[fields.file[sample][0]], fields.line[sample][0]
         raise DatasetError(
             f"{batch.source.tree.shown(join(batch.source.folder, file))}:{line}: the line may be a "
             "polygon, or a box and its keypoints; pass the data.yaml with kpt_shape, or "
-            "--format yolo-pose or yolo-seg"
+            f"{argument('format', 'yolo-pose')} or {argument('format', 'yolo-seg')}"
         )
     return False
 

@@ -14,7 +14,7 @@ import numpy as np
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.numbers import numbers
 from anchorkit.datasets.parsing.text import quoted, utf8
-from anchorkit.datasets.rows import FOREIGN, UNREADABLE, Classes, Fault, Rows
+from anchorkit.datasets.rows import FOREIGN, UNREADABLE, Classes, ParseProblem, Rows
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
@@ -34,7 +34,7 @@ class Fields:
     """
 
     def __init__(self, contents: Sequence[bytes]) -> None:
-        self._faults: list[Fault] = []
+        self._problems: list[ParseProblem] = []
         text = _joined(contents)
         if not text.isascii() or any(mark in text for mark in _UNTIDY):
             contents = [self._tidy(i, content) for i, content in enumerate(contents)]
@@ -42,8 +42,8 @@ class Fields:
         self._text = text
         self._bytes = np.frombuffer(text, np.uint8)
 
-        is_ink = self._bytes > ord(" ")
-        edges = np.flatnonzero(is_ink[1:] != is_ink[:-1]) + 1
+        in_field = self._bytes > ord(" ")
+        edges = np.flatnonzero(in_field[1:] != in_field[:-1]) + 1
         self._starts, self._ends = edges[0::2], edges[1::2]
         breaks = np.flatnonzero(self._bytes == ord("\n"))
         fields_before = np.searchsorted(self._starts, breaks)
@@ -78,10 +78,10 @@ class Fields:
         """Rows from the chosen lines, where each file labels one image."""
         return Rows(corners, classes, self.file[lines], self.line[lines], images)
 
-    def faults(self, understood: Bools, expected: str) -> list[Fault]:
+    def problems(self, understood: Bools, expected: str) -> list[ParseProblem]:
         """One for each other line, or for its whole file if that holds nothing like a record."""
         if understood.all():
-            return self._faults
+            return self._problems
         of_this_format = set(self.file[understood].tolist())
         bad = []
         for i in np.flatnonzero(~understood).tolist():
@@ -92,12 +92,12 @@ class Fields:
             if 2 * sum(not word.strip("+-.0123456789e") for word in words) > len(words):
                 of_this_format.add(file)
             reason = f"expected {expected}, found {quoted(' '.join(words))}"
-            bad.append(Fault("bad_row", reason, file, int(self.line[i])))
+            bad.append(ParseProblem("bad_row", reason, file, int(self.line[i])))
         foreign = {f.file: f for f in reversed(bad) if f.file not in of_this_format}
         return [
-            *self._faults,
-            *(fault for fault in bad if fault.file not in foreign),
-            *(fault._replace(code=FOREIGN) for fault in foreign.values()),
+            *self._problems,
+            *(problem for problem in bad if problem.file not in foreign),
+            *(problem._replace(code=FOREIGN) for problem in foreign.values()),
         ]
 
     def _tidy(self, file: int, content: bytes) -> bytes:
@@ -105,7 +105,7 @@ class Fields:
         try:
             text = utf8(content).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         except DatasetError as error:
-            self._faults.append(Fault(UNREADABLE, str(error), file))
+            self._problems.append(ParseProblem(UNREADABLE, str(error), file))
             return b""
         if b"#" in text:
             text = re.sub(rb"(?<!\S)#.*", b"", text)

@@ -19,12 +19,12 @@ _T = TypeVar("_T")
 
 
 class Record(msgspec.Struct, gc=False):
-    """Give leaves the type `Any`, so that one wrong value spoils its own row and not the file."""
+    """Give leaves the type `Any`, so that one wrong value drops its own row and not the file."""
 
 
 def decode(data: bytes, decoder: msgspec.json.Decoder[_T], what: str) -> _T:
     try:
-        for text in _ever_stricter(data):
+        for text in _normalised_forms(data):
             try:
                 return decoder.decode(text)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -34,7 +34,7 @@ def decode(data: bytes, decoder: msgspec.json.Decoder[_T], what: str) -> _T:
     raise DatasetError(f"not laid out as {what}: {reason}")
 
 
-def _ever_stricter(data: bytes) -> Iterator[bytes]:
+def _normalised_forms(data: bytes) -> Iterator[bytes]:
     """The file as it is, then as UTF-8, then without the NaN that Python writes and JSON lacks."""
     yield data
     yield (data := utf8(data))

@@ -29,7 +29,7 @@ def columns(*values: Sequence[Any]) -> Floats:
 
 
 def number(value: Any) -> float:
-    """A lone comma is a decimal mark. Marks between thousands are understood where unmistakable."""
+    """A lone comma is a decimal mark. Marks between thousands are understood if unambiguous."""
     if isinstance(value, str) and ("," in value or not value.isascii() or " " in value):
         value = value.strip().replace("\u2212", "-")
         if not value.replace(",", "", 1).lstrip("-").isdigit():

@@ -5,7 +5,8 @@ NaN and overflow pass through without a warning, for the cleaning step to report
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -51,3 +52,14 @@ def from_ellipses(centres_and_radii: Floats, radians: Floats) -> Floats:
     with np.errstate(all="ignore"):
         cxcywh = centres_and_radii * [[1], [1], [2], [2]]
     return turned(from_centres(cxcywh), radians, ellipse=True)
+
+
+def by_kind(
+    shapes: Sequence[Any], kinds: Sequence[str], hulls: Mapping[str, Callable[[list[Any]], Floats]]
+) -> Floats:
+    """The hull of each shape, by the function for its kind; NaN for a kind that has none."""
+    corners, kind_of = np.full((4, len(shapes)), np.nan), np.array(kinds, object)
+    for kind in hulls.keys() & kinds:
+        at = np.flatnonzero(kind_of == kind)
+        corners[:, at] = hulls[kind]([shapes[i] for i in at.tolist()])
+    return corners

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -11,12 +10,10 @@ from lxml import etree
 
 from anchorkit.datasets import limits
 from anchorkit.datasets.parsing.text import utf8
-from anchorkit.datasets.rows import UNREADABLE, Fault
+from anchorkit.datasets.rows import UNREADABLE, ParseProblem
 from anchorkit.errors import DatasetError
 
 Element: TypeAlias = Any
-
-_per_thread = threading.local()  # lxml lets one thread at a time use a parser or an XPath
 
 
 def _parse(data: bytes) -> Element:
@@ -39,7 +36,7 @@ def _parse(data: bytes) -> Element:
     return root
 
 
-def parse_many(contents: Sequence[bytes]) -> tuple[Element, list[Fault]]:
+def parse_many(contents: Sequence[bytes]) -> tuple[Element, list[ParseProblem]]:
     """One tree, `<files><file>...</file>...</files>`. An unreadable file's `<file>` is empty.
 
     One parse of the joined files costs less than one for each, and frees the interpreter longer.
@@ -52,32 +49,30 @@ def parse_many(contents: Sequence[bytes]) -> tuple[Element, list[Fault]]:
                 return files, []
         except etree.XMLSyntaxError:
             pass
-    files, faults = etree.Element("files"), []
+    files, problems = etree.Element("files"), []
     for i, content in enumerate(contents):
         file = etree.SubElement(files, "file")
         try:
             file.append(_parse(content))
         except DatasetError as error:
-            faults.append(Fault(UNREADABLE, str(error), i))
-    return files, faults
+            problems.append(ParseProblem(UNREADABLE, str(error), i))
+    return files, problems
 
 
 def select(element: Element, path: str) -> Any:
-    paths = vars(_per_thread).setdefault("paths", {})
-    if path not in paths:
-        paths[path] = etree.XPath(path, smart_strings=False, regexp=False)
-    return paths[path](element)
+    return element.xpath(path, smart_strings=False)
 
 
 def column(root: Element, owners: str, count: int, value: str) -> list[str]:
     """The text at `value` below each of the `count` elements at `owners`; "" where there is none.
 
-    `value` must select one node at most, or the column could slip against its owners.
+    `value` must select one node at most, or the column would not line up with its owners.
     """
     found: list[str] = select(root, f"{owners}/{value}")
     if len(found) in (0, count):
         return found or [""] * count
-    return [select(owner, f"string({value})") for owner in select(root, owners)]
+    text_of = etree.XPath(f"string({value})")
+    return [str(text_of(owner)) for owner in select(root, owners)]
 
 
 def _without_declaration(data: bytes) -> bytes:
@@ -87,13 +82,11 @@ def _without_declaration(data: bytes) -> bytes:
 
 
 def _parser() -> Any:
-    if not hasattr(_per_thread, "parser"):
-        # Not collect_ids=False: as a side effect, libxml2 would open the DTD that a file names.
-        _per_thread.parser = etree.XMLParser(
-            resolve_entities=False,
-            no_network=True,
-            remove_blank_text=True,
-            remove_comments=True,
-            remove_pis=True,
-        )
-    return _per_thread.parser
+    # Not collect_ids=False: as a side effect, libxml2 would open the DTD that a file names.
+    return etree.XMLParser(
+        resolve_entities=False,
+        no_network=True,
+        remove_blank_text=True,
+        remove_comments=True,
+        remove_pis=True,
+    )

@@ -1,33 +1,36 @@
-"""Where the image of a label lies."""
+"""Finds the image that a label belongs to."""
 
 from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from anchorkit.datasets.files.tree import folded, join
-from anchorkit.datasets.finding import layout
-from anchorkit.datasets.finding.splits import kind, split_in
-
-if TYPE_CHECKING:
-    from anchorkit.datasets.finding.source import Source
+from anchorkit.datasets.discovery import conventions
+from anchorkit.datasets.discovery.splits import kind, split_in
+from anchorkit.datasets.files.tree import Tree, folded, join
+from anchorkit.files import IMAGE_SUFFIXES
 
 
-class Pictures:
-    """Finds the images of one source by listing folders. It opens none of them."""
+@dataclass(eq=False, repr=False)
+class ImagePaths:
+    """Finds the images of the label `files` in `folder`. It lists folders, and opens no image."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._tree = source, source.tree
-        self._folders_for: dict[str, list[tuple[str, dict[str, str]]]] = {}
+    tree: Tree
+    folder: str
+    files: list[str]
+    per_image: bool
+    split: str | None
+    image_folder: str | None
+    _folders_for: dict[str, list[tuple[str, dict[str, str]]]] = field(default_factory=dict)
 
     def find(self, label_file: str, name: str) -> tuple[str, str] | None:
         """Folder and file name of the image of `label_file`, or the one the labels call `name`."""
         written_folder, _, base = name.replace("\\", "/").rpartition("/")
         key = folded(base)
         keys: tuple[str, ...] = (key, key.rpartition(".")[0])
-        if self._source.format.per_image:
+        if self.per_image:
             # The file's own name comes first: a name inside it is stale once both are renamed.
             stem = folded(label_file.rpartition(".")[0])
             keys = keys if stem in keys else (stem, *keys)
@@ -39,25 +42,23 @@ class Pictures:
         return None
 
     def may_exist(self) -> bool:
-        """False if looking for each image in turn would be in vain."""
-        return not self._source.format.per_image or bool(self._folders(""))
+        """False if looking for each image in turn cannot find any."""
+        return not self.per_image or bool(self._folders(""))
 
     def without_labels(self) -> list[str]:
         """The images, in the folder that this source labels, that have no label file."""
         return self._unpaired[0]
 
     def without_images(self) -> list[str]:
-        """The label files that have no image, if a folder of images goes with this source."""
-        if self._source.has_all_images:
-            return []
+        """The label files that have no image, if a folder of images goes with this self."""
         return [file for file in self._unpaired[1] if not self.find(file, file.rpartition(".")[0])]
 
     @cached_property
     def _unpaired(self) -> tuple[list[str], list[str]]:
-        indexes = (self._tree.listing(f).by_stem(layout.IMAGE_SUFFIXES) for f in self._paired)
+        indexes = (self.tree.listing(f).by_stem(IMAGE_SUFFIXES) for f in self._paired)
         if not (images := next(filter(None, indexes), None)):
             return [], []
-        labels = {folded(file.rpartition(".")[0]): file for file in self._source.files}
+        labels = {folded(file.rpartition(".")[0]): file for file in self.files}
         backgrounds = sorted(images[stem] for stem in images.keys() - labels.keys())
         all_paired = len(images) - len(backgrounds) == len(labels)
         return backgrounds, [] if all_paired else [labels[s] for s in labels.keys() - images.keys()]
@@ -65,32 +66,29 @@ class Pictures:
     def _folders(self, written: str) -> list[tuple[str, dict[str, str]]]:
         """The folders that a name in the folder `written` may mean, each with its images."""
         if written not in self._folders_for:
-            above = layout.upwards(self._source.folder, 2)[1:]
+            above = conventions.upwards(self.folder, 2)[1:]
             found = [
-                *(layout.locate(self._tree, written, [*self._near, *above]) if written else ()),
+                *(conventions.locate(self.tree, written, [*self._near, *above]) if written else ()),
                 *self._near,
             ]
             indexes = (
-                (f, self._tree.listing(f).by_name(layout.IMAGE_SUFFIXES))
-                for f in dict.fromkeys(found)
+                (f, self.tree.listing(f).by_name(IMAGE_SUFFIXES)) for f in dict.fromkeys(found)
             )
             self._folders_for[written] = [(folder, index) for folder, index in indexes if index]
         return self._folders_for[written]
 
     @cached_property
     def _paired(self) -> list[str]:
-        source = self._source
-        if source.image_folder is not None:
-            return [source.image_folder]
-        return [source.folder, *layout.twins(self._tree, source.folder, of_images=False)]
+        if self.image_folder is not None:
+            return [self.image_folder]
+        return [self.folder, *conventions.mirror_folders(self.tree, self.folder, of_images=False)]
 
     @cached_property
     def _near(self) -> list[str]:
-        source = self._source
-        above, name = posixpath.split(source.folder)
-        own_name = None if source.format.per_image else split_in(source.files[0])
-        split = source.split or own_name or split_in(name)
-        bases = [source.folder, *([above] if layout.holds_labels(name) else [])]
+        above, name = posixpath.split(self.folder)
+        own_name = None if self.per_image else split_in(self.files[0])
+        split = self.split or own_name or split_in(name)
+        bases = [self.folder, *([above] if conventions.holds_labels(name) else [])]
         found = [*self._paired]
         for base in bases:
             inner = [*self._inside(base, split)]
@@ -99,7 +97,7 @@ class Pictures:
 
     def _inside(self, folder: str, split: str | None) -> Iterator[str]:
         """Folders of images or of `split`. Another split may reuse the names, so it is avoided."""
-        for name in self._tree.listing(folder).folders:
+        for name in self.tree.listing(folder).folders:
             own = split_in(name)
-            if (split and kind(own) == kind(split)) if own else layout.holds_images(name):
+            if (split and kind(own) == kind(split)) if own else conventions.holds_images(name):
                 yield join(folder, name)

@@ -1,25 +1,22 @@
-"""Label files of one format in one folder, with what their surroundings say about them."""
+"""Label files of one format in one folder, and what the files near them say about them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+from anchorkit.datasets.discovery.class_names import ClassList, find_class_list
+from anchorkit.datasets.discovery.image_paths import ImagePaths
 from anchorkit.datasets.files.tree import Tree, join
-from anchorkit.datasets.formats import Format
+from anchorkit.datasets.formats import LabelFormat
 from anchorkit.errors import Problem
-
-if TYPE_CHECKING:
-    from anchorkit.datasets.finding.legend import Legend
-    from anchorkit.datasets.finding.pictures import Pictures
 
 
 @dataclass(eq=False, repr=False)
-class Source:
+class LabelSource:
     """Many files that label an image each, or one file that labels many."""
 
-    format: Format
+    format: LabelFormat
     tree: Tree
     folder: str
     files: list[str]
@@ -30,31 +27,30 @@ class Source:
     """Whether a list or a data.yaml named these files, rather than a search finding them."""
     image_folder: str | None = None
     has_all_images: bool = False
-    """Whether a list has shown already that none is missing."""
-    settings: str | None = None
+    """Whether it is already known, from a list, that no image is missing."""
+    description: str | None = None
     """The data.yaml or .data file that led here."""
     unlabelled: list[str] = field(default_factory=list)
     """Images that have no label file and count as backgrounds."""
     missing: list[Problem] = field(default_factory=list)
     """Entries of a list for which nothing was found."""
-    split_is_open: bool = False
-    """Whether only the file's contents can have the split that was asked for."""
+    split_in_contents: bool = False
+    """Whether the split that was asked for can only be named inside the file."""
 
     @property
     def path(self) -> str:
         return join(self.folder, self.files[0]) if len(self.files) == 1 else self.folder
 
     @cached_property
-    def pictures(self) -> Pictures:
-        from anchorkit.datasets.finding.pictures import Pictures
-
-        return Pictures(self)
+    def image_paths(self) -> ImagePaths:
+        per_image = self.format.per_image
+        return ImagePaths(
+            self.tree, self.folder, self.files, per_image, self.split, self.image_folder
+        )
 
     @cached_property
-    def legend(self) -> Legend:
-        from anchorkit.datasets.finding.legend import find_legend
-
-        return find_legend(self)
+    def class_list(self) -> ClassList:
+        return find_class_list(self.tree, self.folder, self.root, self.description)
 
     def problem(self, code: str, message: str, file: str, place: object = None) -> Problem:
         path = self.tree.shown(join(self.folder, file))

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from datasets_support import WRITERS, Picture, coco, jpeg, random_pictures, save, voc, yolo
+from datasets_support import WRITERS, LabelledImage, coco, jpeg, random_images, save, voc, yolo
 
 from anchorkit.datasets import read_boxes
 from anchorkit.errors import DatasetError
@@ -29,11 +29,13 @@ def test_the_training_split_is_the_default_and_is_named(tmp_path, folder):
     lay_out(tmp_path, {f"{folder.format(s)}/{s[:2]}.txt": BOX for s in ("train", "valid", "test")})
     boxes = read_boxes(tmp_path)
     assert boxes.image_names == ("tr",)
-    assert all(word in boxes.assumptions[0] for word in ("train", "left out", "valid", "--split"))
+    assert all(word in boxes.assumptions[0] for word in ("train", "left out", "valid", "split="))
     assert names(tmp_path, split="val") == "va"
-    assert names(tmp_path, split="train,test") == "te tr"
+    assert (
+        names(tmp_path, split="train,test") == names(tmp_path, split=["Train", "test"]) == "te tr"
+    )
     assert names(tmp_path, split="all") == "te tr va"
-    with pytest.raises(DatasetError, match=r"--split night.*it has test"):
+    with pytest.raises(DatasetError, match=r'split="night".*it has test'):
         read_boxes(tmp_path, split="night")
 
 
@@ -56,7 +58,7 @@ def test_side_files_that_hold_numbers(tmp_path):
 
 def test_files_that_label_the_same_images(tmp_path):
     def labels(*xs):
-        return coco([Picture("a", (100, 50), [(0, x, 0, x + 9, 9) for x in xs])])
+        return coco([LabelledImage("a", (100, 50), [(0, x, 0, x + 9, 9) for x in xs])])
 
     files = {"instances.json": labels(0, 10, 20), "keypoints.json": labels(10), "a.jpg": None}
     boxes = read_boxes(lay_out(tmp_path, files | {"captions.json": labels()}))
@@ -65,7 +67,9 @@ def test_files_that_label_the_same_images(tmp_path):
 
 
 def test_voc_image_sets(tmp_path):
-    files = {f"Annotations/{s}.xml": voc(Picture(s, (99, 99), [(0, 1, 1, 9, 9)])) for s in "abcd"}
+    files = {
+        f"Annotations/{s}.xml": voc(LabelledImage(s, (99, 99), [(0, 1, 1, 9, 9)])) for s in "abcd"
+    }
     lists = {"train": "b\na\na\n", "val": "c", "night": "d", "car_train": "a -1\nb  1\n"}
     lay_out(tmp_path, files | {f"ImageSets/Main/{name}.txt": ids for name, ids in lists.items()})
     assert names(tmp_path) == "a.jpg b.jpg"
@@ -123,7 +127,7 @@ def test_an_image_of_another_split_lends_no_size(tmp_path):
 
 @pytest.mark.parametrize("images", ["train2017", "images/train2017", "images", "annotations"])
 def test_where_the_images_of_a_single_file_lie(tmp_path, images):
-    labels = coco([Picture("a", (0, 0), [(0, 1, 1, 9, 9)])])
+    labels = coco([LabelledImage("a", (0, 0), [(0, 1, 1, 9, 9)])])
     lay_out(tmp_path, {"annotations/instances_train2017.json": labels, f"{images}/A.JPG": None})
     boxes = read_boxes(tmp_path / "annotations/instances_train2017.json")
     assert boxes.image_wh.tolist() == [[100, 50]]
@@ -143,23 +147,23 @@ def test_stray_files_are_passed_over_but_damaged_labels_are_reported(tmp_path):
 
 @pytest.mark.parametrize("other", ["yolo", "coco", "csv Open Images", "keras", "voc"])
 def test_a_second_copy_counts_once_but_other_data_of_the_same_names_counts(tmp_path, other):
-    pictures = random_pictures(0, 12)
-    n_boxes = sum(len(picture.boxes) for picture in pictures)
-    WRITERS["voc"](tmp_path / "one", pictures)
-    WRITERS[other](tmp_path / "two", pictures)
+    images = random_images(0, 12)
+    n_boxes = sum(len(image.boxes) for image in images)
+    WRITERS["voc"](tmp_path / "one", images)
+    WRITERS[other](tmp_path / "two", images)
     for paths in (tmp_path, [tmp_path / "two", tmp_path / "one"]):
         boxes = read_boxes(paths)
         assert (len(boxes), boxes.format, boxes.problems) == (n_boxes, "voc", ())
         assert "second copy" in boxes.assumptions[0]
     if other != "voc":
         assert read_boxes(tmp_path, format=other.split()[0]).format == other.split()[0]
-    different = random_pictures(1, 12)
+    different = random_images(1, 12)
     WRITERS[other](tmp_path / "two", different)
     assert len(read_boxes(tmp_path)) == n_boxes + sum(len(p.boxes) for p in different)
 
 
 def test_a_copy_in_another_format_does_not_bring_back_a_split_left_out(tmp_path):
-    a, b = (Picture(stem, (100, 50), [(0, 10, 10, 30, 30)]) for stem in "ab")
+    a, b = (LabelledImage(stem, (100, 50), [(0, 10, 10, 30, 30)]) for stem in "ab")
     files = {"yolo/data.yaml": "train: train/images\nval: val/images", "all.json": coco([a, b])}
     lay_out(
         tmp_path, files | {"yolo/train/labels/a.txt": yolo(a), "yolo/val/labels/b.txt": yolo(b)}
@@ -169,8 +173,8 @@ def test_a_copy_in_another_format_does_not_bring_back_a_split_left_out(tmp_path)
 
 
 def test_several_paths_in_any_order_and_unit(tmp_path):
-    picture = Picture("p", (200, 100), [(1, 0, 0, 50, 50)])
-    lay_out(tmp_path, {"x/p.xml": voc(picture), "y/q.txt": BOX, "y/classes.txt": "car"})
+    image = LabelledImage("p", (200, 100), [(1, 0, 0, 50, 50)])
+    lay_out(tmp_path, {"x/p.xml": voc(image), "y/q.txt": BOX, "y/classes.txt": "car"})
     for paths in (["x", "y"], ["y", "x", "x/p.xml"]):
         boxes = read_boxes([tmp_path / path for path in paths])
         assert boxes.wh_at(100, "stretch").tolist() == [[25, 50], [20, 20]]
@@ -179,7 +183,9 @@ def test_several_paths_in_any_order_and_unit(tmp_path):
 
 def test_choosing_classes(tmp_path):
     boxes = [(c, 0, 0, 10 + c, 10) for c in range(3)]
-    path = save(tmp_path / "set.json", coco([Picture("a", (99, 99), [*boxes, (2, 0, 0, 0, 0)])]))
+    path = save(
+        tmp_path / "set.json", coco([LabelledImage("a", (99, 99), [*boxes, (2, 0, 0, 0, 0)])])
+    )
     for classes in ("car", ["CAR"], [2], "2"):  # COCO's own number for it
         chosen = read_boxes(path, classes=classes)
         assert (chosen.wh.tolist(), chosen.class_id.tolist(), chosen.problems) == (
@@ -192,7 +198,9 @@ def test_choosing_classes(tmp_path):
 
 
 def test_skip_difficult(tmp_path):
-    text = voc(Picture("a", (99, 99), [(0, 0, 0, 10, 10), (0, 0, 0, 20, 20), (0, 0, 0, 30, 30)]))
+    text = voc(
+        LabelledImage("a", (99, 99), [(0, 0, 0, 10, 10), (0, 0, 0, 20, 20), (0, 0, 0, 30, 30)])
+    )
     text = text.replace("<difficult>0</difficult>", "", 1).replace("difficult>0", "difficult>1", 1)
     assert read_boxes(save(tmp_path / "a.xml", text), skip_difficult=True).wh[:, 0].tolist() == [
         10,
@@ -204,7 +212,7 @@ def test_strict_and_mostly_unusable(tmp_path):
     save(tmp_path / "a.txt", f"{BOX}\n0 0.5 0.5 0 0.2\n")
     (problem,) = read_boxes(tmp_path).problems
     assert (problem.code, problem.line) == ("zero_area", 3)
-    with pytest.raises(DatasetError, match=r"--strict.*a\.txt:3"):
+    with pytest.raises(DatasetError, match=r"strict=True.*a\.txt:3"):
         read_boxes(tmp_path, strict=True)
     save(tmp_path / "b.txt", "0 0.5 0.5\n")
     with pytest.raises(DatasetError, match="2 of 3 boxes are unusable"):
@@ -219,10 +227,10 @@ def test_strict_and_mostly_unusable(tmp_path):
         ("a\0b", {}, "null"),
         ([], {}, "expected the path"),
         (7, {}, "expected the path"),
-        ("a.txt", {"format": "xls"}, "--format is 'xls'; expected one of voc"),
+        ("a.txt", {"format": "xls"}, "format is 'xls'; expected one of voc"),
         ("a.txt", {"format": "coco"}, "a.txt: not valid JSON"),
-        ("a.txt", {"split": "val"}, "--split val: a.txt has no such split"),
-        ("notes.txt", {}, "notes.txt: it starts 'hello'.*--format"),
+        ("a.txt", {"split": "val"}, 'split="val": a.txt has no such split'),
+        ("notes.txt", {}, "notes.txt: it starts 'hello'.*format"),
         ("cut.json", {}, "cut.json: not valid JSON"),
         ("empty.xml", {}, "empty.xml: the file is empty"),
         ("model.yaml", {}, "model.yaml: it has no train entry"),

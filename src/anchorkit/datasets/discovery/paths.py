@@ -7,20 +7,22 @@ import posixpath
 import re
 
 from anchorkit.datasets import limits
+from anchorkit.datasets.discovery import conventions, splits
+from anchorkit.datasets.discovery.label_source import LabelSource
+from anchorkit.datasets.discovery.lists import listed_sources
+from anchorkit.datasets.discovery.recognise import recognise, suffix_of
 from anchorkit.datasets.files.tree import Disk, Tree, absolute
-from anchorkit.datasets.finding import layout, splits
-from anchorkit.datasets.finding.lists import listed_sources
-from anchorkit.datasets.finding.recognise import recognise, suffix_of
-from anchorkit.datasets.finding.source import Source
-from anchorkit.datasets.formats import BY_NAME, FORMATS, Format
+from anchorkit.datasets.formats import BY_NAME, FORMATS, LabelFormat
+from anchorkit.datasets.loading import parse
 from anchorkit.datasets.parsing.text import lines, quoted
-from anchorkit.datasets.rows import Batch
-from anchorkit.errors import DatasetError
+from anchorkit.datasets.rows import LabelBatch
+from anchorkit.errors import DatasetError, argument
+from anchorkit.files import IMAGE_SUFFIXES
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _COCO_RESULTS = rb'(?s)\s*\[\s*\{(?=.*"image_id").*"bbox"'
 _CAN_EXPLAIN = {".json": "coco", ".xml": "cvat", ".csv": "csv", ".tsv": "csv"}
-"""For a file of no known format: the parser whose complaint is likeliest to name the cause."""
+"""For a file of no known format: the parser whose error most likely names the cause."""
 
 
 def open_tree(disk: Disk, given: str) -> tuple[Tree, str]:
@@ -40,15 +42,15 @@ def open_tree(disk: Disk, given: str) -> tuple[Tree, str]:
 
 
 def find_sources(
-    tree: Tree, path: str, forced: Format | None, split: str | None
-) -> tuple[list[Source], list[str]]:
-    """The label files that `path` stands for, of which there are some, and notes for the user."""
+    tree: Tree, path: str, forced: LabelFormat | None, split: str | None
+) -> tuple[list[LabelSource], list[str]]:
+    """The label files that `path` stands for (at least one), and notes for the user."""
     if tree.is_folder(path):
         return _in_folder(tree, path, forced, split)
     if path.lower().endswith((".yaml", ".yml", ".data")):
-        from anchorkit.datasets.finding.projects import Project
+        from anchorkit.datasets.discovery.descriptions import Description
 
-        return Project(tree, path, forced).sources(split)
+        return Description(tree, path, forced).sources(split)
     folder, name = posixpath.split(path)
     format = None if forced and not forced.per_image else recognise(tree, path)
     if format is None and suffix_of(path) in (".csv", ".tsv"):
@@ -57,54 +59,60 @@ def find_sources(
     if format is None and re.match(_COCO_RESULTS, tree.head(path, 65_536)):
         format = BY_NAME["coco"]
     own = splits.split_in(name) or splits.split_in(posixpath.basename(folder))
-    is_open = own is None and any(f and f.may_name_splits for f in (forced, format))
-    if split is not None and not is_open:
+    in_contents = own is None and any(f and f.may_name_splits for f in (forced, format))
+    if split is not None and not in_contents:
         splits.choose([own], split, tree.shown(path))
-    is_text = suffix_of(path) not in (*_CAN_EXPLAIN, *layout.IMAGE_SUFFIXES)
+    is_text = suffix_of(path) not in (*_CAN_EXPLAIN, *IMAGE_SUFFIXES)
     may_be_list = format is None and is_text and (forced is None or forced.per_image)
     if may_be_list and (sources := listed_sources(tree, path, folder, forced)):
         return sources, []
     if format := forced or format:
         return [
-            Source(format, tree, folder, [name], folder, split_is_open=is_open, listed=True)
+            LabelSource(
+                format, tree, folder, [name], folder, split_in_contents=in_contents, listed=True
+            )
         ], []
     raise DatasetError(_why_unknown(tree, path))
 
 
 def _in_folder(
-    tree: Tree, path: str, forced: Format | None, split: str | None
-) -> tuple[list[Source], list[str]]:
-    from anchorkit.datasets.finding.folders import Search
+    tree: Tree, path: str, forced: LabelFormat | None, split: str | None
+) -> tuple[list[LabelSource], list[str]]:
+    from anchorkit.datasets.discovery.folders import FolderSearch
 
-    search = Search(tree, path, forced, split)
+    search = FolderSearch(tree, path, forced, split)
     sources, notes = search.run()
-    strays = search.unrecognised
+    unrecognised = search.unrecognised
     if sources:
-        strays = [file for file in strays if not layout.is_side_file(posixpath.basename(file))]
-        return sources, notes + [strays_note([*map(tree.shown, strays)])] * bool(strays)
-    # Pointed at the images, as a YOLO trainer is.
-    for twin in layout.twins(tree, path, of_images=True) if tree.on_disk else ():
-        sources, notes = Search(tree, twin, forced, split).run()
+        unrecognised = [
+            file for file in unrecognised if not conventions.is_side_file(posixpath.basename(file))
+        ]
+        return sources, notes + [unrecognised_note([*map(tree.shown, unrecognised)])] * bool(
+            unrecognised
+        )
+    # The user may have passed the images folder, as for a YOLO trainer.
+    for mirror in conventions.mirror_folders(tree, path, of_images=True) if tree.on_disk else ():
+        sources, notes = FolderSearch(tree, mirror, forced, split).run()
         if sources:
-            return sources, [f"Read the labels in {tree.shown(twin)}.", *notes]
+            return sources, [f"Read the labels in {tree.shown(mirror)}.", *notes]
     message = f"{tree.shown(path)}: no {f'{forced.name} ' if forced else ''}annotations were found"
-    if strays:
-        raise DatasetError(f"{message}. {_why_unknown(tree, min(strays, key=_unlikeness))}")
+    if unrecognised:
+        raise DatasetError(f"{message}. {_why_unknown(tree, min(unrecognised, key=_label_rank))}")
     if packed := [name for name in tree.listing(path).files if name.lower().endswith(_ARCHIVES)]:
         raise DatasetError(f"{message}; to read the archive {min(packed)} in it, pass that file")
     raise DatasetError(f"{message} in it; expected XML, JSON, CSV or text label files with boxes")
 
 
-def strays_note(paths: list[str]) -> str:
+def unrecognised_note(paths: list[str]) -> str:
     more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
-    return f"Passed over files that hold no labels of a known format: {', '.join(paths[:3])}{more}."
+    return f"Skipped files that hold no labels of a known format: {', '.join(paths[:3])}{more}."
 
 
-def _unlikeness(path: str) -> tuple[bool, bool, int]:
-    """Least for the file that was most likely meant to hold labels."""
+def _label_rank(path: str) -> tuple[bool, bool, int]:
+    """Lowest for the file that was most likely meant to hold labels."""
     folder, name = posixpath.split(path)
     is_aside = name.lower().startswith(("class", "readme", "licen"))
-    is_elsewhere = not layout.holds_labels(posixpath.basename(folder))
+    is_elsewhere = not conventions.holds_labels(posixpath.basename(folder))
     return is_aside, is_elsewhere, (".csv", ".tsv", ".xml", ".json", ".txt").index(suffix_of(path))
 
 
@@ -117,9 +125,9 @@ def _why_unknown(tree: Tree, path: str) -> str:
             return f"{tree.shown(path)}: the file is empty"
         reason = f"it starts {quoted(start)}, which is no known format, nor names any label file"
         if format := BY_NAME.get(_CAN_EXPLAIN.get(suffix_of(path), "")):
-            source = Source(format, tree, folder, [name], folder)
-            format.parse(Batch(source, [name], [tree.read(path, limits.LABEL_BYTES)]))
+            source = LabelSource(format, tree, folder, [name], folder)
+            parse(LabelBatch(source, [name], [tree.read(path, limits.LABEL_BYTES)]))
             reason = "its format was not recognised"
     except DatasetError as error:
         reason = str(error)
-    return f"{tree.shown(path)}: {reason}. --format names one of {', '.join(FORMATS)}"
+    return f"{tree.shown(path)}: {reason}. {argument('format')} names one of {', '.join(FORMATS)}"

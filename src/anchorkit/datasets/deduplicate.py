@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
+from anchorkit.datasets.discovery.label_source import LabelSource
 from anchorkit.datasets.files.tree import folded
-from anchorkit.datasets.finding.layout import IMAGE_SUFFIXES
-from anchorkit.datasets.finding.source import Source
 from anchorkit.datasets.formats import TABLE
 from anchorkit.datasets.rows import Rows
+from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats
 
 _NEIGHBOURS = 8
@@ -24,8 +24,8 @@ _CONVERSION_PX = 1.5
 _CONVERSION_FRACTION = 0.003
 
 
-class _Labelled:
-    def __init__(self, source: Source, rows: Rows) -> None:
+class _Part:
+    def __init__(self, source: LabelSource, rows: Rows) -> None:
         self.source, self.rows = source, rows
 
     @cached_property
@@ -47,12 +47,12 @@ class _Labelled:
         return [corners[owner == image][:_BOXES_COMPARED] for image in images]
 
 
-def drop_copies(parts: Sequence[tuple[Source, Rows]]) -> tuple[list[Rows], list[str]]:
-    """The rows of each source less the images that another has, in order, and notes on that."""
+def deduplicate(parts: Sequence[tuple[LabelSource, Rows]]) -> tuple[list[Rows], list[str]]:
+    """The rows of each source without the images that another has, in order, and notes on that."""
     kept, notes = {}, []
-    neighbours: defaultdict[str, list[_Labelled]] = defaultdict(list)
+    neighbours: defaultdict[str, list[_Part]] = defaultdict(list)
     for source, rows in sorted(parts, key=lambda p: (TABLE.index(p[0].format), -len(p[1]))):
-        this, keep = _Labelled(source, rows), np.ones(len(rows.images), bool)
+        this, keep = _Part(source, rows), np.ones(len(rows.images), bool)
         folders = dict.fromkeys(source.folder.split("/"))
         for other in dict.fromkeys(o for name in folders for o in neighbours[name][-_NEIGHBOURS:]):
             again = _copied(this, other)
@@ -70,7 +70,7 @@ def drop_copies(parts: Sequence[tuple[Source, Rows]]) -> tuple[list[Rows], list[
     return [kept[source] for source, _ in parts if source in kept], notes
 
 
-def _copied(this: _Labelled, other: _Labelled) -> list[int]:
+def _copied(this: _Part, other: _Part) -> list[int]:
     """The images of `this` that `other` labels too. Sharing a name alone proves nothing."""
     names = sorted(this.by_name.keys() & other.by_name.keys())
     mine, theirs = [this.by_name[n] for n in names], [other.by_name[n] for n in names]
@@ -94,7 +94,7 @@ def _copied(this: _Labelled, other: _Labelled) -> list[int]:
     return mine if agree else []
 
 
-def _mostly_agree(this: _Labelled, mine: list[int], other: _Labelled, theirs: list[int]) -> bool:
+def _mostly_agree(this: _Part, mine: list[int], other: _Part, theirs: list[int]) -> bool:
     """One file may repeat just a part of another, as COCO's keypoints repeat its people."""
     a, b = this.rows.images, other.rows.images
     n_matched = n_boxes = 0

@@ -1,18 +1,18 @@
-"""The format of a file, or of a folder's worth of files, from their first bytes."""
+"""The format of a file, or of the files in a folder, from their first bytes."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 
+from anchorkit.datasets.discovery.conventions import is_side_file
 from anchorkit.datasets.files.tree import Tree, join
-from anchorkit.datasets.finding.layout import is_side_file
-from anchorkit.datasets.formats import SUFFIXES, TABLE, Format
+from anchorkit.datasets.formats import SUFFIXES, TABLE, LabelFormat
 from anchorkit.datasets.parsing.text import utf8
 from anchorkit.errors import DatasetError
 
 _HEAD_BYTES = (2_048, 262_144)
-"""A short look settles nearly every file; the long one gets past a lengthy preamble."""
+"""The short read is enough for nearly every file. The long one gets past a long preamble."""
 _VOTES = 3
 
 
@@ -20,7 +20,7 @@ def suffix_of(path: str) -> str:
     return path[path.rfind(".") :].lower()
 
 
-def recognise(tree: Tree, path: str, formats: Sequence[Format] = TABLE) -> Format | None:
+def recognise(tree: Tree, path: str, formats: Sequence[LabelFormat] = TABLE) -> LabelFormat | None:
     suffix = suffix_of(path)
     formats = [f for f in formats if suffix in f.suffixes.split() or suffix not in SUFFIXES]
     for size in _HEAD_BYTES if formats else ():
@@ -49,9 +49,9 @@ def is_broken_json(tree: Tree, path: str) -> bool:
     return False
 
 
-def format_of_group(tree: Tree, folder: str, files: Sequence[str]) -> Format | None:
-    """The one-file-per-image format that the files have, by a vote of a few from all over."""
-    votes: Counter[Format] = Counter()
+def format_of_group(tree: Tree, folder: str, files: Sequence[str]) -> LabelFormat | None:
+    """The one-file-per-image format that the files have, by a vote among a few of them."""
+    votes: Counter[LabelFormat] = Counter()
     step = max(1, len(files) // _VOTES)
     for i in (i for start in range(step) for i in range(start, len(files), step)):
         if not is_side_file(files[i]) and (format := recognise(tree, join(folder, files[i]))):

@@ -5,53 +5,70 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from numbers import Integral
 from typing import TypeAlias
 
 import numpy as np
 
 from anchorkit.datasets import cleaning
 from anchorkit.datasets.boxes import Boxes
+from anchorkit.datasets.discovery import splits
+from anchorkit.datasets.discovery.paths import find_sources, open_tree, unrecognised_note
 from anchorkit.datasets.files.tree import Disk
-from anchorkit.datasets.finding import splits
-from anchorkit.datasets.finding.paths import find_sources, open_tree, strays_note
-from anchorkit.datasets.formats import BY_NAME, FORMATS, Format
+from anchorkit.datasets.formats import BY_NAME, FORMATS, LabelFormat
+from anchorkit.datasets.images import Progress
 from anchorkit.datasets.loading import Loaded, load
-from anchorkit.datasets.rows import Classes, Progress, Rows, tidy_name
-from anchorkit.errors import DatasetError, Problem
+from anchorkit.datasets.rows import Rows
+from anchorkit.errors import DatasetError, Problem, argument, require_type
 from anchorkit.geometry.resize import Size, size_wh
 
 AnyPath: TypeAlias = str | os.PathLike[str]
-
-_CLASSES_LISTED = 100
 
 
 def read_boxes(
     paths: AnyPath | Iterable[AnyPath],
     *,
     format: str | None = None,
-    split: str | None = None,
+    split: str | Iterable[str] | None = None,
     classes: str | int | Iterable[str | int] | None = None,
     skip_difficult: bool = False,
     image_size: Size | None = None,
     strict: bool = False,
     progress: Progress | None = None,
 ) -> Boxes:
-    """The cleaned boxes of one or more folders, archives, label files, lists or data.yaml files.
+    """Reads the boxes of a dataset, and repairs or drops those that are wrong.
 
-    `format` is one of `FORMATS`, and is otherwise recognised from the files. `split` is a name,
-    several joined by commas, or "all"; by default the training split is read. `classes` are names
-    or the dataset's own numbers. `image_size` serves images whose size neither the labels nor a
-    header give. `strict` makes any problem an error. `progress(done, total)` is called now and
-    then on long reads, from the calling thread; each stage of a read has a total of its own.
+    Args:
+        paths: One or more folders, archives, label files, lists of images or `data.yaml` files.
+        format: One of `anchorkit.datasets.FORMATS`. By default it is recognised from the files.
+        split: A name, several names (a list, or joined by commas), or `"all"`. By default the
+            training split is read.
+        classes: Keep only these classes. Give names, or the dataset's own numbers.
+        skip_difficult: Leave out the boxes that are marked difficult.
+        image_size: The size of images whose size is in neither the labels nor an image header.
+        strict: Make any problem in the labels an error.
+        progress: Called as `progress(done, total)` during long reads, from the calling thread.
+            Each stage of a read has its own total.
 
-    Boxes are in the order of their sorted paths, then as each file has them. Raises
-    `DatasetError` if the input is ambiguous, mostly unusable or without boxes.
+    Returns:
+        The boxes, ordered by the paths of their files, then as each file has them.
+
+    Raises:
+        DatasetError: If the labels are missing, ambiguous, mostly unusable or without boxes.
+        AnchorkitError: If an argument has the wrong type.
+
+    Example:
+        >>> boxes = ak.read_boxes("demo/labels")
+        >>> boxes.format, boxes.problems
+        ('voc', ())
     """
+    if progress is not None and not callable(progress):
+        raise DatasetError(f"{argument('progress')} is {progress!r}; expected a function")
+    for name, flag in (("skip_difficult", skip_difficult), ("strict", strict)):
+        require_type(name, flag, int | np.bool_ | None, "True or False")
     given = _as_paths(paths)
     what = ", ".join(given)
-    default_wh = None if image_size is None else size_wh(image_size, "--image-size")
-    split = (split or "").strip().lower() or None
+    default_wh = None if image_size is None else size_wh(image_size, "image_size")
+    split = _split_names(split)
     loaded, notes = _load(given, _format_named(format), split, progress)
     for part in loaded:
         notes += _choose_inside(part, split)
@@ -60,28 +77,29 @@ def read_boxes(
     bad_rows = [problem for part in loaded for problem in part.bad_rows]
     if bad_files:
         n_files = len(bad_files) + sum(part.n_good_files for part in loaded)
-        cleaning.refuse_leftovers(
+        cleaning.refuse_mostly_bad(
             what, len(bad_files), n_files, "files cannot be read", bad_files[0]
         )
-    if strays := [path for part in loaded for path in part.strays]:
-        notes.append(strays_note(strays))
+    if unrecognised := [path for part in loaded for path in part.unrecognised]:
+        notes.append(unrecognised_note(unrecognised))
     rows = _gather(loaded, default_wh, progress, notes, bad_files)
     if rows is None or not (len(rows) or bad_rows):
         raise DatasetError(" ".join([f"{what}: there are no boxes in it.", *notes]))
 
     chosen = np.ones(len(rows), bool)
-    if classes is not None:
-        chosen = np.isin(rows.classes.ids, _class_ids(classes, rows.classes))
     if skip_difficult and rows.difficult is not None:
         chosen &= ~rows.difficult
     rows, repairs = cleaning.clean(rows, chosen, bad_rows, what)
     if not len(rows):
-        raise DatasetError(f"{what}: no usable box is left by --classes and --skip-difficult")
-    problems = (*bad_files, *bad_rows, *repairs)
-    if strict:
-        cleaning.refuse_problems(problems)
+        raise DatasetError(f"{what}: no usable box is left by {argument('skip_difficult', True)}")
     formats = sorted({source.format.name for source in set(rows.images.sources)})
-    return Boxes("+".join(formats), problems, (*dict.fromkeys(notes),), rows, default_wh, strict)
+    problems = (*((problem, None) for problem in (*bad_files, *bad_rows)), *repairs)
+    boxes = Boxes("+".join(formats), (*dict.fromkeys(notes),), rows, problems, default_wh, strict)
+    if classes is not None:
+        boxes = boxes.only_classes(classes)
+    if strict:
+        cleaning.refuse_problems(boxes.problems)
+    return boxes
 
 
 def _as_paths(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
@@ -95,14 +113,23 @@ def _as_paths(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
     return given
 
 
-def _format_named(name: str | None) -> Format | None:
-    if name is not None and name.lower() not in BY_NAME:
-        raise DatasetError(f"--format is {name!r}; expected one of {', '.join(FORMATS)}")
-    return None if name is None else BY_NAME[name.lower()]
+def _split_names(split: str | Iterable[str] | None) -> str | None:
+    """In lower case and joined by commas."""
+    names = [*split] if isinstance(split, Iterable) and not isinstance(split, str) else [split]
+    for name in () if split is None else names:
+        require_type("split", name, str, "a name, or a list of names")
+    return ",".join(name.strip().lower() for name in names if name) or None
+
+
+def _format_named(name: str | None) -> LabelFormat | None:
+    if name is not None and str(name).lower() not in BY_NAME:
+        expected = f"expected one of {', '.join(FORMATS)}"
+        raise DatasetError(f"{argument('format')} is {name!r}; {expected}")
+    return None if name is None else BY_NAME[str(name).lower()]
 
 
 def _load(
-    given: Sequence[str], forced: Format | None, split: str | None, progress: Progress | None
+    given: Sequence[str], forced: LabelFormat | None, split: str | None, progress: Progress | None
 ) -> tuple[list[Loaded], list[str]]:
     sources, notes, disk = [], [], Disk()
     with ExitStack() as open_trees:
@@ -123,7 +150,7 @@ def _choose_inside(part: Loaded, wanted: str | None) -> list[str]:
         return []
     (rows,) = part.parts
     named = {text: (text or "").strip().lower() or None for text in set(rows.images.splits)}
-    if not (any(named.values()) or source.split_is_open):
+    if not (any(named.values()) or source.split_in_contents):
         return []
     chosen, notes = splits.choose({*named.values()}, wanted, source.tree.shown(source.path))
     part.parts[0] = rows.only_images(
@@ -151,17 +178,17 @@ def _gather(
         return None
     kept = [parts[0][1]]
     if len(parts) > 1:
-        from anchorkit.datasets.copies import drop_copies
+        from anchorkit.datasets.deduplicate import deduplicate
 
-        kept, skipped = drop_copies(parts)
+        kept, skipped = deduplicate(parts)
         notes += skipped
     if default_wh is None:
-        kept = [_without_lone_labels(rows, problems) for rows in kept]
+        kept = [_without_orphan_labels(rows, problems) for rows in kept]
     rows = Rows.join(kept)
     notes += rows.notes
 
-    # Fractions are clipped at 1, but pixels at the image's size. Were that left until a size is
-    # asked for, the number of boxes would depend on what had been asked before.
+    # Fractions are clipped at 1, but pixels at the image's size. If that waited until a size is
+    # needed, the number of boxes would depend on which results had been asked for before.
     images = rows.images
     unsized = ~images.in_fractions & ~images.has_size()
     if unsized.any():
@@ -170,25 +197,25 @@ def _gather(
         if count := np.count_nonzero(unsized & ~images.has_size()):
             notes.append(
                 f"The size of {count:,} images is unknown, so their boxes were not clipped at the "
-                "right and bottom; --image-size gives it."
+                f"right and bottom; {argument('image_size')} gives it."
             )
     return rows
 
 
-def _without_lone_labels(rows: Rows, problems: list[Problem]) -> Rows:
+def _without_orphan_labels(rows: Rows, problems: list[Problem]) -> Rows:
     """A YOLO trainer goes through the images, so it never sees the labels of a deleted one."""
     source = rows.images.sources[0] if len(rows) else None
     if source is None or not source.format.name.startswith("yolo"):
         return rows
-    if not (files := {*source.pictures.without_images()}):
+    if source.has_all_images or not (files := {*source.image_paths.without_images()}):
         return rows
-    lone = np.array([file in files for file in rows.images.files])
-    with_boxes = np.unique(rows.image_index[lone[rows.image_index]]).tolist()
-    if 2 * len(with_boxes) > len(np.unique(rows.image_index)):  # the images were left behind
-        return rows
+    is_orphan = np.array([file in files for file in rows.images.files])
+    with_boxes = np.unique(rows.image_index[is_orphan[rows.image_index]]).tolist()
+    if 2 * len(with_boxes) > len(np.unique(rows.image_index)):
+        return rows  # the labels were copied without their images
     reason = "its image was not found; its boxes were dropped"
     problems += [rows.images.problem(i, "no_image_size", reason) for i in with_boxes]
-    return rows.only_images(~lone)
+    return rows.only_images(~is_orphan)
 
 
 def _refuse_fractions_as_pixels(part: Loaded, rows: Rows) -> None:
@@ -197,26 +224,3 @@ def _refuse_fractions_as_pixels(part: Loaded, rows: Rows) -> None:
             f"{part.source.tree.shown(part.source.path)}: every coordinate is about 1 or less, "
             f"like a fraction of the image, but {part.source.format.name} labels are in pixels"
         )
-
-
-def _class_ids(wanted: str | int | Iterable[str | int], classes: Classes) -> list[int]:
-    """A name is tried as written, then as a number, then in any letter case."""
-    numbers = classes.numbers or dict(enumerate(classes.names))
-    ids = []
-    for item in [wanted] if isinstance(wanted, str | int | Integral) else wanted:
-        text = tidy_name(item)
-        name = text if isinstance(item, str) and text in classes.names else None
-        if name is None and text.isdecimal() and len(text) < 20:
-            name = numbers.get(int(text))
-        matches = [
-            i
-            for i, other in enumerate(classes.names)
-            if other == name or (name is None and other.casefold() == text.casefold())
-        ]
-        if not matches:
-            number_of = {name: number for number, name in numbers.items()}
-            there = [f"{number_of.get(name, '')} {name}".strip() for name in classes.names]
-            listed = ", ".join(there[:_CLASSES_LISTED]) + ", ..." * (len(there) > _CLASSES_LISTED)
-            raise DatasetError(f"--classes: there is no class {text!r}; there are {listed}")
-        ids += matches
-    return ids

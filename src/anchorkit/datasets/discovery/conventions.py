@@ -6,13 +6,9 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
+from anchorkit.datasets.discovery.splits import split_in
 from anchorkit.datasets.files.tree import Tree, folded, join
-from anchorkit.datasets.finding.splits import split_in
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".mpo"),
-    *(".ppm", ".pgm", ".gif", ".avif", ".jp2"),
-)
 _LABELS = r"label|annot|(?<![a-z])(?:anns?|xmls?|txts?|jsons?|gt)(?![a-z])|_not$|_split$"
 _IMAGES = r"image(?!sets)|img|picture|photo|frames|(?<![a-z])(?:jpe?gs?|pngs?|pics?)(?![a-z])"
 _SIDE_FILES = (
@@ -64,8 +60,8 @@ def _child(tree: Tree, folder: str, name: str) -> str | None:
 def locate(tree: Tree, written: str, bases: Sequence[str], keep: int = 1) -> Iterator[str]:
     """Where a path from a file may be now, the likeliest first.
 
-    It may be from another computer or another working folder, so ever more of its start is cut
-    off, down to its last `keep` parts. The part that names a split is never cut before a
+    It may be from another computer or another working folder, so more and more of its start is
+    cut off, down to its last `keep` parts. The part that names a split is never cut before a
     folder such as `images`, which every split has.
     """
     slashed = written.replace("\\", "/")
@@ -92,7 +88,7 @@ def _followed(tree: Tree, bases: Sequence[str], parts: Sequence[str]) -> Iterato
             yield found
 
 
-def twins(tree: Tree, folder: str, *, of_images: bool) -> Iterator[str]:
+def mirror_folders(tree: Tree, folder: str, *, of_images: bool) -> Iterator[str]:
     """Folders that mirror `folder`: `labels/train` for `images/train`, or the other way round."""
     is_own, is_other = (holds_images, holds_labels) if of_images else (holds_labels, holds_images)
     for level in upwards(folder, 3):
@@ -109,6 +105,6 @@ def twins(tree: Tree, folder: str, *, of_images: bool) -> Iterator[str]:
         # `labels_2` goes with `images_2` before it goes with `images`.
         others.sort(key=lambda other: (other[-2:] != name[-2:], len(other)))
         for other in others:
-            twin = join(above, other) + folder[len(level) :]
-            if tree.is_folder(twin):
-                yield twin
+            mirror = join(above, other) + folder[len(level) :]
+            if tree.is_folder(mirror):
+                yield mirror

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from anchorkit.datasets import limits
 from anchorkit.datasets.parsing.text import lines, utf8
 from anchorkit.errors import DatasetError
+from anchorkit.files import MAX_DEPTH, MAX_VALUES
 
 
 def parse_yaml(data: bytes) -> dict[str, Any]:
@@ -17,13 +17,13 @@ def parse_yaml(data: bytes) -> dict[str, Any]:
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     text = utf8(data)
     try:
-        _check_growth(yaml.parse(text, loader))
-        settings = yaml.load(text, loader)  # the base loader builds no Python objects from tags
+        _check_limits(yaml.parse(text, loader))
+        values = yaml.load(text, loader)  # the base loader builds no Python objects from tags
     except yaml.YAMLError as error:
         raise DatasetError(f"not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(settings, dict):
+    if not isinstance(values, dict):
         raise DatasetError("expected YAML with keys such as train and names")
-    return {key.strip().lower(): value for key, value in settings.items()}
+    return {key.strip().lower(): value for key, value in values.items()}
 
 
 def parse_darknet_data(data: bytes) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def class_names(names: object) -> list[str]:
     return [by_id.get(i, str(i)) for i in range(max(by_id, default=-1) + 1)]
 
 
-def _check_growth(events: Any) -> None:
+def _check_limits(events: Any) -> None:
     """Refuses deep nesting and alias bombs from the parser's events, before anything is built."""
     import yaml
 
@@ -64,9 +64,9 @@ def _check_growth(events: Any) -> None:
             size_of[anchor] = total - total_before
         elif isinstance(event, yaml.ScalarEvent) and event.anchor:
             size_of[event.anchor] = 1 + len(event.value) // 64
-        if len(still_open) > limits.NESTING:
-            raise DatasetError(f"its YAML nests past the limit of {limits.NESTING} levels")
-        if total > limits.YAML_VALUES:
+        if len(still_open) > MAX_DEPTH:
+            raise DatasetError(f"its YAML nests past the limit of {MAX_DEPTH} levels")
+        if total > MAX_VALUES:
             raise DatasetError(
-                f"with its aliases it expands past the limit of {limits.YAML_VALUES:,} YAML values"
+                f"with its aliases it expands past the limit of {MAX_VALUES:,} YAML values"
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from anchorkit.errors import DatasetError
+from anchorkit.errors import DatasetError, argument
 
 ALL = "all"
 _KINDS = {
@@ -24,7 +24,7 @@ def split_in(name: str) -> str | None:
 
 
 def kind(split: str) -> str:
-    """`val` for `valid` or `val2017`. A name of the dataset's own invention stays as it is."""
+    """`val` for `valid` or `val2017`. Any other name stays as it is."""
     return _KINDS.get(split.rstrip("0123456789"), split)
 
 
@@ -51,14 +51,15 @@ def choose(
     if wanted is None and not any(kind(split).startswith("train") for split in named):
         note += ", which names no training split"
     if others:
-        note += f"; left out: {', '.join(others)} (--split chooses, --split all reads all)"
+        how = f"{argument('split')} chooses, {argument('split', ALL)} reads all"
+        note += f"; left out: {', '.join(others)} ({how})"
     return chosen, [f"{note}."]
 
 
 def _default(splits: Collection[str | None]) -> set[str | None]:
     for training in ("train", "trainval"):
         if chosen := {split for split in splits if split and kind(split) == training}:
-            # A lone `train` among other folders may well be the class of that name.
+            # A lone `train` among other folders may be the class of that name.
             return set(splits) if {*splits} - chosen == {None} else {*chosen}
     return {None} if None in splits else set(splits)
 
@@ -71,6 +72,6 @@ def _asked_for(named: list[str], wanted: str, where: str) -> list[str]:
             matches = matches or [split for split in named if kind(split) == kind(name)]
         if not matches:
             there = f"it has {', '.join(named)}" if named else "it names no splits"
-            raise DatasetError(f"--split {name}: {where} has no such split; {there}")
+            raise DatasetError(f"{argument('split', name)}: {where} has no such split; {there}")
         chosen += matches
     return chosen

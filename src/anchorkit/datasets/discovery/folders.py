@@ -7,31 +7,32 @@ import re
 from dataclasses import replace
 from itertools import takewhile
 
-from anchorkit.datasets.files.tree import Tree, join
-from anchorkit.datasets.finding import layout, splits
-from anchorkit.datasets.finding.legend import settings_files
-from anchorkit.datasets.finding.lists import listed_sources
-from anchorkit.datasets.finding.projects import Project
-from anchorkit.datasets.finding.recognise import format_of_group, is_broken_json, recognise
-from anchorkit.datasets.finding.source import Source
-from anchorkit.datasets.finding.walk import WalkError, walk
-from anchorkit.datasets.formats import SUFFIXES, TABLE, Format
-from anchorkit.errors import DatasetError
+from anchorkit.datasets.discovery import conventions, splits
+from anchorkit.datasets.discovery.class_names import description_files
+from anchorkit.datasets.discovery.descriptions import Description
+from anchorkit.datasets.discovery.label_source import LabelSource
+from anchorkit.datasets.discovery.lists import listed_sources
+from anchorkit.datasets.discovery.recognise import format_of_group, is_broken_json, recognise
+from anchorkit.datasets.files.tree import Tree, WalkError, join, walk
+from anchorkit.datasets.formats import SUFFIXES, TABLE, LabelFormat
+from anchorkit.errors import DatasetError, argument
 
 
-class Search:
+class FolderSearch:
     """One search of `root`. Afterwards, `unrecognised` holds the files of no known format."""
 
-    def __init__(self, tree: Tree, root: str, forced: Format | None, wanted: str | None) -> None:
+    def __init__(
+        self, tree: Tree, root: str, forced: LabelFormat | None, wanted: str | None
+    ) -> None:
         self._tree, self._root, self._forced, self._wanted = tree, root, forced, wanted
         self._notes: list[str] = []
         self._is_divided = wanted is not None
         self.unrecognised: list[str] = []
 
-    def run(self) -> tuple[list[Source], list[str]]:
+    def run(self) -> tuple[list[LabelSource], list[str]]:
         """The sources of the chosen splits, and what to tell the user."""
-        described: list[Source] = []
-        found: list[Source] = []
+        described: list[LabelSource] = []
+        found: list[LabelSource] = []
         closed: set[str] = set()
         for folder in walk(self._tree, self._root, closed):
             if sources := self._described_in(folder):
@@ -42,7 +43,7 @@ class Search:
                     found += self._lists_in(folder)
             else:
                 found += self._labels_in(folder) + self._lists_in(folder)
-        found = self._without_by_products(found, described)
+        found = self._without_trainer_outputs(found, described)
         self._name_splits(found, described)
         # A description may point outside its own folder. What it covers is not read beside it.
         homes = {source.folder for source in described}
@@ -52,21 +53,21 @@ class Search:
             found = [source for source in found if source.split]
             self._notes.append(
                 f"Left out labels outside any split, such as {self._tree.shown(unsplit[0].path)} "
-                "(--split all reads them)."
+                f"({argument('split', splits.ALL)} reads them)."
             )
         return described + self._choose(found, described), self._notes
 
-    def _described_in(self, folder: str) -> list[Source]:
+    def _described_in(self, folder: str) -> list[LabelSource]:
         """What a data.yaml or .data file here names, if it leads to labels."""
         if self._forced is not None and not self._forced.name.startswith("yolo"):
             return []
-        for path in settings_files(self._tree, folder):
+        for path in description_files(self._tree, folder):
             try:
-                project = Project(self._tree, path, self._forced)
-                if project.splits:
-                    sources, notes = project.sources(self._wanted)
+                description = Description(self._tree, path, self._forced)
+                if description.splits:
+                    sources, notes = description.sources(self._wanted)
                     self._notes += notes
-                    self._is_divided |= len(project.splits) > 1
+                    self._is_divided |= len(description.splits) > 1
                     return sources
             except WalkError:
                 raise
@@ -75,7 +76,7 @@ class Search:
                     self._notes.append(f"Searched the folder instead of following {error}.")
         return []
 
-    def _labels_in(self, folder: str) -> list[Source]:
+    def _labels_in(self, folder: str) -> list[LabelSource]:
         tree, forced, sources = self._tree, self._forced, []
         for suffix in SUFFIXES:
             files = tree.listing(folder).by_suffix.get(suffix)
@@ -84,10 +85,10 @@ class Search:
             if forced is None:
                 format = format_of_group(tree, folder, files)
             else:
-                is_group = forced.per_image and not all(map(layout.is_side_file, files))
+                is_group = forced.per_image and not all(map(conventions.is_side_file, files))
                 format = forced if is_group else None
             if format:
-                sources.append(Source(format, tree, folder, files, self._root))
+                sources.append(LabelSource(format, tree, folder, files, self._root))
                 continue
             singles = {name: self._single(folder, name, files) for name in files}
             sibling = next(filter(None, singles.values()), None)
@@ -96,39 +97,43 @@ class Search:
                 if source is not None:
                     sources.append(source)
                 elif sibling and suffix == ".json" and is_broken_json(tree, path):
-                    sources.append(Source(sibling.format, tree, folder, [name], self._root))
+                    sources.append(LabelSource(sibling.format, tree, folder, [name], self._root))
                 elif tree.head(path, 64).strip():
                     self.unrecognised.append(path)
         return sources
 
-    def _single(self, folder: str, name: str, group: list[str]) -> Source | None:
+    def _single(self, folder: str, name: str, group: list[str]) -> LabelSource | None:
         tree, forced, path = self._tree, self._forced, join(folder, name)
         format = recognise(tree, path, [forced] if forced else TABLE)
         if format is None and len(group) == 1 and not name.lower().endswith(".txt"):
             format = forced
         if format is None:
             return None
-        source = Source(format, tree, folder, [name], self._root)
+        source = LabelSource(format, tree, folder, [name], self._root)
         # A file of anchors, or a training log, is a row of numbers too.
-        is_aside = format.name == "yolo" and layout.is_side_file(name) and not splits.split_in(name)
-        return None if is_aside and not source.pictures.find(name, name) else source
+        is_aside = (
+            format.name == "yolo" and conventions.is_side_file(name) and not splits.split_in(name)
+        )
+        return None if is_aside and not source.image_paths.find(name, name) else source
 
-    def _without_by_products(self, found: list[Source], described: list[Source]) -> list[Source]:
+    def _without_trainer_outputs(
+        self, found: list[LabelSource], described: list[LabelSource]
+    ) -> list[LabelSource]:
         """A trainer's log or predictions look like YOLO labels, but have no images beside them."""
 
-        def is_suspect(source: Source) -> bool:
+        def may_be_output(source: LabelSource) -> bool:
             folders = source.folder[len(self._root) :].lower().split("/")
-            is_loose = len(source.files) == 1 and not any(map(layout.holds_labels, folders))
+            is_loose = len(source.files) == 1 and not any(map(conventions.holds_labels, folders))
             return source.format.name == "yolo" and (is_loose or "runs" in folders)
 
-        suspects = {s for s in found if not s.listed and is_suspect(s) and not _has_images(s)}
-        others = [source for source in found if source not in suspects]
-        if not suspects or not (described or any(map(_has_images, others))):
+        outputs = {s for s in found if not s.listed and may_be_output(s) and not _has_images(s)}
+        others = [source for source in found if source not in outputs]
+        if not outputs or not (described or any(map(_has_images, others))):
             return found
-        self.unrecognised += [join(s.folder, s.files[0]) for s in found if s in suspects]
+        self.unrecognised += [join(s.folder, s.files[0]) for s in found if s in outputs]
         return others
 
-    def _name_splits(self, found: list[Source], described: list[Source]) -> None:
+    def _name_splits(self, found: list[LabelSource], described: list[LabelSource]) -> None:
         """By the first name that sets a source apart: a top folder `test_data` is no split."""
         paths = {
             source: source.folder[len(self._root) :].split("/")
@@ -146,7 +151,7 @@ class Search:
             for source in searched:
                 source.split = _first_split([*reversed(paths[source][:n_shared]), *own])
 
-    def _lists_in(self, folder: str) -> list[Source]:
+    def _lists_in(self, folder: str) -> list[LabelSource]:
         """Lists that are named after a split, such as train.txt or 2007_val.txt."""
         files = self._tree.listing(folder).by_suffix.get(".txt", [])
         asked = [name.strip() for name in (self._wanted or "").split(",")]
@@ -164,7 +169,7 @@ class Search:
                     sources.append(source)
         return sources
 
-    def _choose(self, found: list[Source], described: list[Source]) -> list[Source]:
+    def _choose(self, found: list[LabelSource], described: list[LabelSource]) -> list[LabelSource]:
         if not found:
             return []
         listed = {source.folder for source in found if source.listed}
@@ -180,15 +185,15 @@ class Search:
         # A description has chosen already, but its other splits may lie among those found.
         there = {source.split for source in (*found, *described)}
         if there == {None} and all(source.format.may_name_splits for source in found):
-            return [replace(source, split_is_open=True) for source in found]
+            return [replace(source, split_in_contents=True) for source in found]
         chosen, notes = splits.choose(there, self._wanted, where)
         self._notes += notes
         return [source for source in found if source.split in chosen]
 
 
-def _has_images(source: Source) -> bool:
+def _has_images(source: LabelSource) -> bool:
     """Labels in pixels count as having them."""
-    return source.format.name != "yolo" or any(source.pictures.find(f, f) for f in source.files)
+    return source.format.name != "yolo" or any(source.image_paths.find(f, f) for f in source.files)
 
 
 def _first_split(names: list[str]) -> str | None:
