@@ -19,7 +19,7 @@ from anchorkit.configs import Augmentation, config_for_head
 from anchorkit.detector.augmentation import Scale
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-from pictures import SCALE_JITTER, Pictures, read_pictures
+from image_data import SCALE_JITTER, ImageData, read_images
 from train import train
 
 SIZE = 320
@@ -28,7 +28,7 @@ FLAVOURS = ("v3", "v5")
 CHOICES = ("stock", "k-medians", "YOLOv5's refit", "tune")
 
 
-def anchor_sets(data: Pictures, flavour: str, setting: Setting) -> tuple[dict, str]:
+def anchor_sets(data: ImageData, flavour: str, setting: Setting) -> tuple[dict, str]:
     """Nine anchors for each choice, fitted to the training images only; and `check`'s verdict."""
     training, stock = data.split()[0], coco_head(flavour, len(data.class_names))
     low, high = np.split(np.concatenate(training.labels)[:, 1:], 2, axis=1)
@@ -48,7 +48,7 @@ def anchor_sets(data: Pictures, flavour: str, setting: Setting) -> tuple[dict, s
     return {choice: anchors.round(2) for choice, anchors in sets.items()}, tuned.verdict
 
 
-def trained_map(data: Pictures, run: dict, runs_file: Path) -> float:
+def trained_map(data: ImageData, run: dict, runs_file: Path) -> float:
     """mAP50-95 in percent."""
     runs_file.touch()
     for done in map(json.loads, runs_file.read_text().splitlines()):
@@ -93,7 +93,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with setting_from(arguments) as setting:
         data = {
-            name: read_pictures(ak.read_boxes(setting.unpacked(name), split="all"), SIZE)
+            name: read_images(ak.read_boxes(setting.unpacked(name), split="all"), SIZE)
             for name in DATASETS
         }
         cases = {

@@ -1,11 +1,11 @@
-"""COCO's mean average precision of a model on held-out pictures."""
+"""COCO's mean average precision of a model on held-out images."""
 
 from __future__ import annotations
 
 import numpy as np
 import torch
 from faster_coco_eval import COCO, COCOeval_faster
-from pictures import Pictures, as_tensor
+from image_data import ImageData, as_tensor
 from tiny_net import TinyNet
 
 import anchorkit as ak
@@ -14,7 +14,7 @@ BATCH_SIZE = 16
 
 
 @torch.no_grad()
-def predict(model: TinyNet, data: Pictures) -> list[ak.Detections]:
+def predict(model: TinyNet, data: ImageData) -> list[ak.Detections]:
     model.eval()
     device = next(model.parameters()).device
     found = []
@@ -26,7 +26,7 @@ def predict(model: TinyNet, data: Pictures) -> list[ak.Detections]:
     return found
 
 
-def mean_average_precision(found: list[ak.Detections], data: Pictures) -> tuple[float, float]:
+def mean_average_precision(found: list[ak.Detections], data: ImageData) -> tuple[float, float]:
     """mAP50 and mAP50-95, as fractions."""
     detections = _coco_boxes([np.column_stack([f.class_id, f.xyxy, f.confidence]) for f in found])
     if not detections:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from evaluation import mean_average_precision, predict
-from pictures import SCALE_JITTER, Pictures, augmented_batch, generated_shapes, read_pictures
+from image_data import SCALE_JITTER, ImageData, augmented_batch, generated_shapes, read_images
 from tiny_net import STRIDES, TinyNet, save
 
 import anchorkit as ak
@@ -35,7 +35,7 @@ class Result(NamedTuple):
     map50_95: float
 
 
-def fit_head(data: Pictures, flavour: str) -> ak.Head:
+def fit_head(data: ImageData, flavour: str) -> ak.Head:
     """Anchors for the boxes as augmentation leaves them, each on the level for its size."""
     rng = np.random.default_rng(0)
     wh = rng.choice(data.split()[0].box_wh_px, 20_000)
@@ -57,7 +57,7 @@ def fit_head(data: Pictures, flavour: str) -> ak.Head:
 
 
 def train(
-    data: Pictures,
+    data: ImageData,
     head: ak.Head,
     steps: int,
     seed: int = 0,
@@ -103,7 +103,7 @@ def replicate(model: TinyNet) -> torch.nn.Module:
 def backward(
     model: torch.nn.Module,
     criterion: YoloLoss,
-    data: Pictures,
+    data: ImageData,
     seeds: np.ndarray,
     seen: int,
     mixed_precision: bool = True,
@@ -165,7 +165,7 @@ def main() -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.data:
-        data = read_pictures(ak.read_boxes(args.data), args.size or 320)
+        data = read_images(ak.read_boxes(args.data), args.size or 320)
     else:
         data = generated_shapes(args.size or 160)
     head = fit_head(data, args.flavour)

@@ -50,9 +50,9 @@ def write_cfg(path, net="", yolo=""):
 
 def red_square(size_wh=(192, 96), xyxy=(80, 32, 96, 48)):
     """By default letterboxed at half size, 8 pixels down, onto the cell in column 5 and row 3."""
-    picture = Image.new("RGB", size_wh)
-    picture.paste((255, 0, 0), xyxy)
-    return picture
+    image = Image.new("RGB", size_wh)
+    image.paste((255, 0, 0), xyxy)
+    return image
 
 
 RED_SQUARE_BOX = [78, 26, 98, 54]  # twice the anchor 10x14, about (88, 40)

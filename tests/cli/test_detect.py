@@ -9,7 +9,7 @@ from models_support import RED_SQUARE_BOX, raw_outputs, red_square, write_onnx, 
 from PIL import Image
 
 from anchorkit.cli import detect, main
-from anchorkit.head.layouts import Layout
+from anchorkit.head.layouts import OutputLayout
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -75,7 +75,7 @@ def test_an_input_is_never_overwritten(output):
     [
         ("m.onnx", "at least one image"),
         ("m.onnx none.jpg", "none.jpg: No such file"),
-        ("m.onnx a/red.png m.onnx", "not a picture"),
+        ("m.onnx a/red.png m.onnx", "not an image"),
         ("a/red.png m.onnx", "expected a checkpoint or an ONNX export"),
         ("m.onnx a b -o one.jpg", "name a folder"),
         ("m.onnx a -o m.onnx", "expected a folder, or one of"),
@@ -90,4 +90,4 @@ def test_bad_input(arguments, message):
 
 def test_every_layout_is_offered():
     option = next(each for each in detect.command.params if each.name == "layout")
-    assert tuple(option.type.choices) == get_args(Layout)
+    assert tuple(option.type.choices) == get_args(OutputLayout)

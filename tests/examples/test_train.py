@@ -4,12 +4,16 @@ import sys
 
 import numpy as np
 import pytest
+
+pytest.importorskip("torch", reason="the tests of the example need the `example` extra")
+pytest.importorskip("faster_coco_eval", reason="the tests of the example need the `example` extra")
+
 import torch
 import torch.distributed as dist
 import train
 from evaluation import mean_average_precision
+from image_data import as_tensor, augmented_batch, generated_shapes, read_images
 from layer_support import detection_rows
-from pictures import as_tensor, augmented_batch, generated_shapes, read_pictures
 from PIL import Image
 from tiny_net import TinyNet, load
 
@@ -86,7 +90,7 @@ def test_boxes_stay_on_their_objects_through_reading_and_augmentation(tmp_path):
         pixels[h // 5 : h // 2, w // 10 : w // 2] = 255
         Image.fromarray(pixels).save(tmp_path / "images" / f"{index}.png")
         (tmp_path / "labels" / f"{index}.txt").write_text("0 0.3 0.35 0.4 0.3\n")
-    images, targets = augmented_batch(read_pictures(ak.read_boxes(tmp_path), 96), np.arange(20))
+    images, targets = augmented_batch(read_images(ak.read_boxes(tmp_path), 96), np.arange(20))
     assert len(targets) > 12
     for image, _, *box in targets.tolist():
         rows, columns = np.nonzero(images[int(image), 0].numpy() > 128)

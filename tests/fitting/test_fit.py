@@ -118,6 +118,46 @@ def test_any_kind_of_number_serves_and_is_left_alone(dtype):
     assert fit.mean_iou == pytest.approx((3 + 200 / 220) / 4)
 
 
+def all_results(wh, weights, image_index):
+    anchors, options = [[10, 10], [40, 50]], {"weights": weights}
+    swept = ak.sweep(wh, [2, 3], image_index=image_index, **options)
+    return [
+        ak.fit(wh, 3, **options).anchors.tolist(),
+        [each.anchors.tolist() for each in swept.fits],
+        swept.held_out_iou,
+        ak.mean_iou(wh, anchors, **options),
+        ak.ratio_score(wh, anchors, **options),
+        ak.upper_bound(wh, 2, **options),
+    ]
+
+
+def test_masked_rows_are_left_out():
+    wh, weights, images = (
+        np.ma.array(cloud(60)),
+        np.ma.array(np.arange(1.0, 61)),
+        np.arange(60) // 4,
+    )
+    wh[:5, 0], wh[5], weights[6:10] = 1e6, np.nan, -1
+    wh[:5, 0] = wh[5] = weights[6:10] = np.ma.masked
+    expected = all_results(wh.data[10:], weights.data[10:], images[10:])
+    assert all_results(wh, weights, images) == expected
+    assert all_results(wh, weights, np.ma.masked_less(images, 2)) == expected
+    assert ak.mean_iou([[1, 1]], np.ma.masked_equal([[1, 1], [2, 2]], 1)) == pytest.approx(0.25)
+    with pytest.raises(ak.AnchorkitError, match="image_index is masked"):
+        ak.sweep(wh, [2], image_index=np.ma.masked_equal(images, 7))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tensor_may_need_gradients(dtype):
+    torch = pytest.importorskip("torch")
+    wh = torch.tensor(cloud(60), dtype=getattr(torch, dtype), requires_grad=True)
+    weights, images = torch.arange(1.0, 61, requires_grad=True), torch.arange(60) // 4
+    arrays = wh.detach().float().numpy(), weights.detach().numpy(), images.numpy()
+    assert all_results(wh, weights, images) == all_results(*arrays)
+    with pytest.raises(ak.AnchorkitError, match="not an array of numbers"):
+        ak.fit(list(wh))
+
+
 GOOD = [[1, 2], [3, 4], [5, 6]]
 
 
@@ -128,7 +168,12 @@ GOOD = [[1, 2], [3, 4], [5, 6]]
         ([1, 2], {}, r"shape \(2,\)"),
         ([[1, 2, 3]], {}, r"shape \(1, 3\)"),
         ([[1, 2], [3]], {}, "not an array of numbers"),
-        ([["a", "b"]], {}, "expected real numbers"),
+        ([["a", "b"]], {}, "not an array of numbers"),
+        ([[1j, 2]], {}, "expected real numbers"),
+        (None, {}, r"shape \(\)"),
+        (np.ma.masked_all((3, 2)), {}, "all boxes are masked"),
+        (np.ma.masked_equal([[0, 0], [1, 2], [1, -2]], 0), {}, "row 2 .*positive"),
+        (GOOD, {"k": True}, "k is True"),
         ([[1, 2], [np.nan, 2]], {}, r"row 1 .*nan"),
         ([[1, 2], [1, np.inf]], {}, r"row 1 .*inf"),
         ([[1, 2], [1, 2], [1, 0]], {}, r"row 2 .*positive"),

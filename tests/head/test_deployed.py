@@ -168,9 +168,9 @@ def test_made_up_and_untrained_outputs_raise_no_false_alarm():
 def test_rows_that_are_not_what_the_layout_says():
     case = golden("v5_basic")
     rows = case.head.decode(case.raw)
-    with pytest.raises(AnchorkitError, match="pass layout='decoded_fractions'"):
+    with pytest.raises(AnchorkitError, match='pass layout="decoded_fractions"'):
         case.head.detect(rows / [96, 96, 96, 96, 1, 1, 1, 1, 1])
-    with pytest.raises(AnchorkitError, match="pass layout='decoded'"):
+    with pytest.raises(AnchorkitError, match='pass layout="decoded"'):
         case.head.detect(rows, layout="decoded_fractions", input_size=96)
     with pytest.raises(AnchorkitError, match="each level's raw output"):
         case.head.detect(np.concatenate([x.reshape(2, -1, 9) for x in deployed(case, "nasc")], 1))
@@ -179,7 +179,7 @@ def test_rows_that_are_not_what_the_layout_says():
 def test_shapes_that_fit_two_layouts_are_refused():
     head = Head("v2", anchors=COCO_ANCHORS[:2], strides=[32], classes=1)
     outputs = random_outputs(np.random.default_rng(0), head, 1, (384, 384))
-    with pytest.raises(AnchorkitError, match="pass layout='nchw' or layout='nhwc'"):
+    with pytest.raises(AnchorkitError, match='pass layout="nchw" or layout="nhwc"'):
         head.detect(outputs)
     assert len(head.detect(outputs, layout="nchw")) == 1
 
@@ -203,7 +203,7 @@ def test_a_wrong_class_count_names_the_right_one(name, layout):
         (lambda x: [each.tolist() for each in x], {}, "expected NumPy arrays or torch tensors"),
         (lambda x: np.zeros((1, 84, 8400)), {}, "anchor-free"),
         (lambda x: np.zeros((1, 567, 85)), {}, "classes=80 would fit"),
-        (lambda x: [each.astype(np.int8) for each in x], {}, "pass quantization="),
+        (lambda x: [each.astype(np.int8) for each in x], {}, "pass quantization with"),
         (list, {"quantization": [(0.1, 0)] * 2}, "each of the 3 outputs"),
         (list, {"quantization": [(-128, 0.004)] * 3}, "a positive scale, then a whole number"),
         (list, {"input_size": 128}, "grids make 96x96"),
@@ -221,7 +221,7 @@ def test_flattened_grids_need_the_input_size():
     case = golden("v5_basic")
     with pytest.raises(AnchorkitError, match="pass input_size="):
         case.detect(deployed(case, "nasc"))
-    with pytest.raises(AnchorkitError, match="do not fit input_size"):
+    with pytest.raises(AnchorkitError, match="do not fit the input size"):
         case.detect(deployed(case, "nasc"), input_size=128)
 
 

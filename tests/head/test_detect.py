@@ -114,3 +114,11 @@ def test_placement(convention, resized_wh, offset_xy):
     assert (place.resized_wh, place.offset_xy) == (resized_wh, offset_xy)
     assert place._replace(letterbox=False).resized_wh == (416, 416)
     assert place._replace(image_wh=(5000, 1)).resized_wh == (416, 1)
+
+
+@given(st.tuples(*[st.integers(1, 5000)] * 2), st.tuples(*[st.integers(1, 2000)] * 2))
+def test_darknets_letterbox_is_its_integer_division(image_wh, input_wh):
+    (w, h), (input_w, input_h) = image_wh, input_wh
+    expected = min(input_w, w * input_h // h), min(input_h, h * input_w // w)
+    placement = Placement("darknet", image_wh, input_wh, letterbox=True)
+    assert placement.resized_wh == tuple(max(side, 1) for side in expected)

@@ -18,7 +18,7 @@ def head(flavour="v3", **options):
     )
 
 
-def test_anchors_are_dealt_from_the_finest_stride_whatever_the_order():
+def test_anchors_are_split_from_the_finest_stride_whatever_the_order():
     made = head(strides=[16, 32, 8])
     assert made.masks == ((3, 4, 5), (6, 7, 8), (0, 1, 2))
     assert made.level_anchors[2].tolist() == [[10, 13], [16, 30], [33, 23]]
@@ -51,7 +51,7 @@ def test_a_head_is_a_value():
         ({"masks": [[0], [], [2]]}, "not empty"),
         ({"masks": [0, 1, 2]}, "a list of anchor indices"),
         ({"scale_x_y": 1.1}, "v3 fixes it at 1"),
-        ({"flavour": "v4", "scale_x_y": [1.1, 1.2]}, "one a level"),
+        ({"flavour": "v4", "scale_x_y": [1.1, 1.2]}, "one per level"),
         ({"new_coords": True}, "belongs to v4"),
         ({"softmax": True}, "belongs to v2"),
         ({"flavour": "v2"}, "v2 has one level"),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from models_support import FIELDS, INPUT_WH, RED_SQUARE_BOX, raw_outputs, write_yaml
+from PIL import Image
 
 import anchorkit as ak
 from anchorkit.inference import detect_files, dumps
@@ -39,7 +40,7 @@ def boxes(run):
     ],
 )
 @pytest.mark.parametrize("classes", [2, 80])
-def test_layout_and_sigmoid_are_settled(save, image, yaml, change, layout, activated, classes):
+def test_layout_and_sigmoid_are_found(save, image, yaml, change, layout, activated, classes):
     path = save(map(change, raw_outputs()[::-1]))
     run = detect_files(path, image, config=write_yaml(yaml, classes=classes), size=INPUT_WH)
     assert (run.layout, run.activated) == (layout, activated)
@@ -58,7 +59,7 @@ def test_quantised_outputs(save, image, yaml):
     path = save((x / s + z).astype(np.int8) for x, (s, z) in zip(raw_outputs(), pairs, strict=True))
     run = detect_files(path, image, config=yaml, quantization=pairs)
     np.testing.assert_allclose(boxes(run), [RED_SQUARE_BOX])
-    with pytest.raises(ak.AnchorkitError, match="--quantization"):
+    with pytest.raises(ak.AnchorkitError, match="pass quantization"):
         detect_files(path, config=yaml)
 
 
@@ -69,7 +70,7 @@ def test_decoded_rows_need_no_anchors_but_the_right_size(save, image, yaml, as_f
     path = save([rows, *raw_outputs()])
     run = detect_files(path, image, size=INPUT_WH)
     np.testing.assert_allclose(boxes(run), [RED_SQUARE_BOX], atol=1e-3)
-    with pytest.raises(ak.AnchorkitError, match=r"360 rows.*--size"):
+    with pytest.raises(ak.AnchorkitError, match=r"360 rows.*pass the size"):
         detect_files(path, image, config=yaml)
 
 
@@ -95,6 +96,19 @@ def test_a_batch_takes_its_own_images(save, image, yaml):
     assert [len(found.detections) for found in run.found] == [0, 1]
     with pytest.raises(ak.AnchorkitError, match="batch of 2"):
         detect_files(path, image, config=yaml)
+
+
+@pytest.mark.parametrize("name", ["source", "images", "config", "names", "output"])
+def test_an_argument_that_is_not_a_path(save, name):
+    with pytest.raises(ak.AnchorkitError, match=f"{name} is a float; expected a path"):
+        detect_files(**{"source": save(raw_outputs()), name: 1.5})
+
+
+def test_boxes_are_drawn_from_python(save, image, yaml, tmp_path):
+    run = detect_files(save(raw_outputs()), image, config=yaml, output=tmp_path / "drawn")
+    assert run.drawn == (tmp_path / "drawn" / "red.png",)
+    with Image.open(run.drawn[0]) as drawing:
+        assert drawing.getpixel(RED_SQUARE_BOX[2:]) != (0, 0, 0)
 
 
 def test_a_pickle_is_never_loaded(tmp_path, yaml):

@@ -50,7 +50,7 @@ def test_a_cut_graph_takes_the_anchors_of_a_config(path, image, yaml, style):
     assert_finds(run)
     assert run.activated == (style == "sigmoid")
     assert "AutoAnchor" in run.assumptions[0]
-    with pytest.raises(ak.ModelError, match=r"no anchors.*--config"):
+    with pytest.raises(ak.ModelError, match=r"no anchors.*as config"):
         detect_files(path, image)
 
 
@@ -109,7 +109,7 @@ def test_an_input_of_bytes_with_the_channels_last(path, image):
     assert_finds(detect_files(graph.save(path, [1, 64, 96, 3], {rows: 3}, None, np.uint8), image))
 
 
-def test_the_size_of_a_free_input(path, image, yaml):
+def test_the_size_of_a_dynamic_input(path, image, yaml):
     write_onnx(path, "nchw", free=True)
     assert_finds(detect_files(path, image, config=yaml, size="96x64"))
     assert "The input is" in detect_files(path, image, config=yaml).assumptions[0]

@@ -10,7 +10,7 @@ from models_support import ANCHORS, STRIDES
 import anchorkit as ak
 from anchorkit.models import read_model
 
-torch = pytest.importorskip("torch")
+torch = pytest.importorskip("torch", reason="the checkpoints are written with the `torch` extra")
 
 from models_support_torch import Network, write_checkpoint  # noqa: E402
 

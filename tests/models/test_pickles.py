@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anchorkit as ak
-from anchorkit.models import looks_like_model, pickles, read_model
+from anchorkit.models import looks_like_model, read_model
+from anchorkit.models.checkpoint import pickles
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -111,3 +112,10 @@ def test_what_does_not_look_like_a_model(tmp_path):
     (tmp_path / "run.pt").mkdir()
     names = "run.pt", "yolov5s.yaml", "data.tar", "best.pt.txt"
     assert not any(looks_like_model(tmp_path / name) for name in names)
+
+
+@pytest.mark.parametrize("read", [read_model, ak.read_head])
+@pytest.mark.parametrize("value", [None, 3, b"best.pt", ["best.pt"], {"model": None}])
+def test_only_a_path_is_taken(read, value):
+    with pytest.raises(ak.AnchorkitError, match="expected the path of a trained model"):
+        read(value)

@@ -1,6 +1,5 @@
 from importlib.util import find_spec
 
+# Without torch, each test module skips itself.
 if find_spec("torch"):
     from layer_support_torch import device  # noqa: F401
-else:
-    collect_ignore_glob = ["test_*.py"]

@@ -1,4 +1,8 @@
 import numpy as np
+import pytest
+
+pytest.importorskip("torch", reason="the tests of the loss need the `torch` extra")
+
 import torch
 from layer_support import every_golden, golden, sorted_rows
 from layer_support_torch import assert_golden_loss, evaluate, leaves
@@ -37,7 +41,7 @@ def test_matches_and_ignored_slots(name, device):
     starts = np.cumsum([0, *slot_counts(case.head, case.input_wh)])
     width, height = np.array(case.input_wh)[:, None] // case["strides"][level]
     key = image * starts[-1] + starts[level] + (anchor * height + row) * width + column
-    got = [values[matched.live].cpu() for values in (matched.key, matched.target)]
+    got = [values[matched.active].cpu() for values in (matched.key, matched.target)]
     assert sorted_rows(*got) == sorted_rows(key, target)
     want = [flags.reshape(len(flags), -1) for flags in case.per_level("ignore")]
     np.testing.assert_array_equal(ignored.cpu(), np.concatenate(want, 1))

@@ -5,6 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
+
+pytest.importorskip("torch", reason="the tests of the loss need the `torch` extra")
+
 import torch
 from layer_support import every_golden, golden, random_outputs, random_targets
 from layer_support_torch import (

@@ -3,6 +3,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+
+pytest.importorskip("torch", reason="the tests of the loss need the `torch` extra")
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +14,7 @@ from layer_support_torch import assert_same_gradients, evaluate, fix_shapes, lea
 
 from anchorkit import AnchorkitError, Head, read_config
 from anchorkit.nn import YoloLoss, overlaps
-from anchorkit.nn.settings import DARKNET_IOU_GAIN, MAX_IOU_WEIGHT
+from anchorkit.nn.hyperparameters import DARKNET_IOU_GAIN, MAX_IOU_WEIGHT
 
 each_flavour = pytest.mark.parametrize(
     "name", ["v2_stock_voc", "v3_stock", "v4_stock_ciou", "v4_ciou_new_coords", "v5_stock"]
@@ -137,6 +140,17 @@ def test_a_hyp_files_gains_are_scaled_as_yolov5_scales_them():
     assert YoloLoss.from_config(hyp, box=1).settings.box == 1
 
 
+def test_another_class_count_changes_the_head_and_v5s_class_gain():
+    hyp = config("v5_weights_two_levels", cls=0.4)
+    criterion = YoloLoss.from_config(hyp, classes=20)
+    assert criterion.head == replace(hyp.head, classes=20)
+    assert criterion.settings.cls == pytest.approx(0.4 * 20 / 80 * 3 / 2)
+    with pytest.raises(AnchorkitError, match="classes is 0"):
+        YoloLoss.from_config(hyp, classes=0)
+    with pytest.raises(AnchorkitError, match="expected the result of read_config"):
+        YoloLoss.from_config("yolov5s.yaml")
+
+
 def test_a_cfgs_iou_normalizer_is_converted_only_for_an_iou_loss():
     stock = {"iou_loss": "ciou", "iou_thresh": 0.213, "ignore_thresh": 0.7, "max_delta": [5] * 3}
     from_cfg = YoloLoss.from_config(config("v4_iou", iou_normalizer=0.07, **stock))
@@ -165,7 +179,7 @@ def test_a_stock_config_gives_the_default_loss(name, shared):
         ("v5_basic", {"ignore_thresh": 0.7}, "v5 loss has no setting 'ignore_thresh'; it takes"),
         ("v4_iou", {"max_delta": 5}, "no setting 'max_delta'"),
         ("v4_iou", {"iou_loss": "siou"}, "iou_loss is 'siou'"),
-        ("v4_iou", {"obj_normalizer": [1, 2]}, "one a level"),
+        ("v4_iou", {"obj_normalizer": [1, 2]}, "one per level"),
         ("v3_basic", {"ignore_thresh": -1}, "ignore_thresh is -1"),
     ],
 )

@@ -10,7 +10,6 @@ import click
 
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit
-from anchorkit.report.blocks import Text, counted
 
 _LAYOUTS = ["nchw", "nhwc", "nahwc", "nhwac", "nasc", "decoded", "decoded_fractions"]
 _ACTIVATED = {"true": True, "false": False, "except_wh": "except_wh"}
@@ -27,13 +26,13 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
 @click.command("detect")
 @click.argument("paths", nargs=-1, required=True, type=options.PATH, metavar="MODEL IMAGE...")
 @click.option("--config", type=options.PATH, help="Config or checkpoint that holds the anchors.")
-@click.option("-o", "--output", type=options.PATH, help="Draw the boxes: a picture or a folder.")
+@click.option("-o", "--output", type=options.PATH, help="Draw the boxes: an image or a folder.")
 @click.option("--names", type=options.PATH, help="Class names, one a line.")
 @click.option(
     "--conf",
     "conf_thresh",
     type=click.FloatRange(0, 1),
-    help="Least confidence.  [default: 0.25; 0.5 for v2 and v3]",
+    help="Minimum confidence.  [default: 0.25; 0.5 for v2 and v3]",
 )
 @click.option(
     "--nms",
@@ -43,7 +42,7 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
     show_default=True,
     help="Overlap above which a box is dropped.",
 )
-@click.option("--size", metavar="N|WxH", help="Input size, where the model leaves it free.")
+@click.option("--size", metavar="N|WxH", help="Input size, if the model does not fix it.")
 @click.option(
     "--resize",
     type=click.Choice(["letterbox", "stretch"], case_sensitive=False),
@@ -67,9 +66,7 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
     help="For integer outputs: once for all, or once for each in their order.",
 )
 @options.as_json
-def command(
-    paths: tuple[Path, ...], output: Path | None, activated: Any, as_json: bool, **settings: Any
-) -> None:
+def command(paths: tuple[Path, ...], activated: Any, as_json: bool, **settings: Any) -> None:
     """Run an ONNX model on images, or decode outputs saved on a board.
 
     MODEL is an ONNX file, or the .npy or .npz files of one batch's outputs, for which the images
@@ -77,18 +74,11 @@ def command(
     """
     from anchorkit.inference import detect_files
     from anchorkit.inference.dumps import is_dump
-    from anchorkit.inference.pictures import picture_paths
     from anchorkit.report.detections import run_blocks, run_payload
-    from anchorkit.report.drawing import drawing_paths, save_drawing
     from anchorkit.report.progress import progress
 
     sources = list(takewhile(is_dump, paths)) or [paths[0]]
-    images = picture_paths(paths[len(sources) :])
-    targets = drawing_paths(output, images, keep=sources) if output else []
+    settings["activated"] = _ACTIVATED.get(activated)
     with progress("Detecting") as update:
-        settings["activated"] = _ACTIVATED.get(activated)
-        run = detect_files(sources, images, progress=update, **settings)
-    for found, target in zip(run.found, targets, strict=False):
-        save_drawing(found, run.class_names, target)
-    wrote = [Text(f"Drew {counted(len(targets), 'picture')}: {output}")] if targets else []
-    emit(as_json, {**run_payload(run), "drawn": targets}, [*run_blocks(run), *wrote])
+        run = detect_files(sources, paths[len(sources) :], progress=update, **settings)
+    emit(as_json, run_payload(run), run_blocks(run))

@@ -1,4 +1,4 @@
-"""Box sizes in, anchors out. Knows nothing of files."""
+"""Box sizes in, anchors out. Reads no files."""
 
 from anchorkit.fitting.bound import upper_bound
 from anchorkit.fitting.fitter import Fit, fit

@@ -1,7 +1,7 @@
-"""Stand a bounded number of weighted sizes in for any number of boxes.
+"""Summarises any number of boxes as a bounded number of weighted sizes.
 
-Both steps replace boxes of like size by their mean. `binned` is one cheap pass over the boxes;
-`coarsened` works on its result and spends more care where few sizes must speak for many.
+Both steps replace boxes of similar size by their mean. `binned` is one cheap pass over the boxes;
+`coarsened` works on its result and is more exact where few sizes represent many boxes.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ _ROUNDING_VARIANCE = 1e-10
 def binned(sizes: Sizes) -> Sizes:
     """The occupied cells of a grid on log(w), log(h).
 
-    The grid's lines crowd where the boxes do, so a tight clump is resolved as well as a wide cloud.
-    The order of the boxes does not matter: a cell adds up float32 values of like size in float64,
-    which is exact.
+    The grid is denser where the boxes are, so it resolves a tight cluster as well as a wide one.
+    The order of the boxes does not matter: a cell adds up float32 values of similar size in
+    float64, which is exact.
     """
     first, last = _ticks(np.array([sizes.wh.min(), sizes.wh.max()], np.float32))
     tick_weights = np.zeros((2, last - first + 1))
@@ -55,8 +55,8 @@ def coarsened(sizes: Sizes, counts: Sequence[int]) -> list[Sizes]:
 def partitions(sizes: Sizes, counts: Sequence[int]) -> Iterator[Ints]:
     """For each of the rising `counts`, the cell of each size among at most that many cells.
 
-    Starting from one cell, those that misplace their boxes most are halved. Unlike a grid's, such
-    cells do not line up, so they offer an anchor no false ridge to settle on.
+    Starting from one cell, those with the largest error are halved. Unlike a grid's cells, these
+    do not line up, so they add no false ridges to the score.
     """
     log_wh = np.log(sizes.wh.T, dtype=np.float64)
     moments = (sizes.weights, *(log_wh * sizes.weights), *(log_wh**2 * sizes.weights))

@@ -1,12 +1,12 @@
-"""A ceiling on the mean IoU of any k anchors.
+"""An upper bound on the mean IoU of any k anchors.
 
 Give each box a price v >= 0, and call mean(max(0, IoU(box, a) - v)) the surplus of an anchor a.
 A box's IoU is at most its price plus its surplus under its best anchor. So, whatever the prices,
 
     mean IoU of k anchors <= mean(v) + k * (the highest surplus of any anchor).
 
-This module looks for prices that make that small; they need not be the best. The rigour lies in
-`surplus.py`, which bounds the surplus over every possible anchor, on the true boxes.
+This module looks for prices that make that small; they need not be the best. The proof is in
+`branch_and_bound.py`, which bounds the surplus of every possible anchor on the true boxes.
 """
 
 from __future__ import annotations
@@ -28,13 +28,28 @@ _STEPS = 200
 # Both in units of the boxes' mean shortfall from an IoU of 1.
 _SOFTNESS, _RATE = 0.02, 0.01
 _MOMENTUM = 0.9
-# What the search for the highest surplus may add to the bound. Its time goes with the number of
-# boxes over the slack, so very many boxes get more.
+# What the search for the highest surplus may add to the bound. Its time is proportional to the
+# number of boxes divided by the slack, so very many boxes get more.
 _SLACK, _SLACK_PER_BOX, _MAX_SLACK = 3e-4, 4e-9, 2e-3
 
 
 def upper_bound(wh: ArrayLike, k: int = 9, *, weights: ArrayLike | None = None) -> float:
-    """A number that the mean IoU of no k anchors on the (n, 2) boxes can exceed."""
+    """A proven upper bound on the mean IoU that any k anchors can reach on the boxes.
+
+    Args:
+        wh: As for `fit`, and so are `k` and `weights`.
+
+    Returns:
+        A number of at most 1. It has some slack, so anchors that reach it need not exist.
+
+    Raises:
+        AnchorkitError: If a size is not positive and finite, or k is out of range.
+
+    Example:
+        >>> wh = [[10, 10], [10, 20], [80, 40]]
+        >>> ak.fit(wh, k=2).mean_iou <= ak.upper_bound(wh, k=2) < 1
+        True
+    """
     k, sizes = checked_count(k), checked_sizes(wh, weights).distinct()
     if len(sizes) <= k:
         return 1.0
@@ -52,14 +67,14 @@ def upper_bound(wh: ArrayLike, k: int = 9, *, weights: ArrayLike | None = None) 
 def _prices(sizes: Sizes, anchor_wh: Floats) -> tuple[Floats, Floats]:
     """Prices that keep the bound low over many candidate anchors, and the best candidate.
 
-    Gradient descent with momentum, on a soft maximum of the surpluses that hardens as it goes.
+    Gradient descent with momentum, on a soft maximum of the surpluses that gets sharper.
     """
     k = len(anchor_wh)
     candidate_wh = np.vstack([anchor_wh, _candidates(sizes.wh)])
     iou = shape_iou(sizes.wh, candidate_wh[:, None])
-    served, _ = IOU.nearest(sizes.wh, anchor_wh)
-    shortfall = max(1 - float((served * sizes.shares).sum()), 1e-4)
-    prices = np.maximum(served - shortfall / 2, 0)
+    covered, _ = IOU.nearest(sizes.wh, anchor_wh)
+    shortfall = max(1 - float((covered * sizes.shares).sum()), 1e-4)
+    prices = np.maximum(covered - shortfall / 2, 0)
     best = (np.inf, prices, anchor_wh[0])
     velocity, paid = np.zeros_like(prices), np.empty_like(iou)
     for heat in np.geomspace(1, 0.02, _STEPS).tolist():
@@ -69,8 +84,8 @@ def _prices(sizes: Sizes, anchor_wh: Floats) -> tuple[Floats, Floats]:
         if bound < best[0]:
             best = (bound, prices, candidate_wh[totals.argmax()])
         odds = np.exp((totals - totals.max()) * (k / (_SOFTNESS * heat * shortfall)))
-        rivals = np.flatnonzero(odds > 1e-4)
-        demand = k * (odds[rivals] @ (iou[rivals] > prices)) / odds[rivals].sum()
+        top = np.flatnonzero(odds > 1e-4)
+        demand = k * (odds[top] @ (iou[top] > prices)) / odds[top].sum()
         velocity = _MOMENTUM * velocity + (_RATE * heat * shortfall) * (demand - 1)
         prices = np.clip(prices + velocity, 0, 1)
     return best[1:]

@@ -79,7 +79,7 @@ def k_means(
 
 
 def _assign(sizes: Sizes, centre_wh: Floats, similarity: Similarity) -> Ints:
-    """Each box's cluster. A cluster left empty takes the worst-served box that can be spared."""
+    """Each box's cluster. A cluster left empty takes the worst-covered box of a larger one."""
     k = len(centre_wh)
     best, cluster = np.empty(len(sizes)), np.empty(len(sizes), np.uint16)
     for start in range(0, len(sizes), BLOCK_PAIRS // k):

@@ -10,7 +10,7 @@ import numpy as np
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.geometry.shapes import shape_iou, shape_ratio
 
-# Box-anchor pairs per NumPy call: enough to bury the call's overhead, few enough to stay in cache.
+# Box-anchor pairs per NumPy call: enough to hide the call's overhead, few enough to stay in cache.
 BLOCK_PAIRS = 1 << 16
 
 
@@ -43,7 +43,7 @@ def best_anchor(similarity: Floats) -> tuple[Floats, Ints]:
     """Max and argmax over the k axis of a positive (..., k, n) array, which is overwritten."""
     k = similarity.shape[-2]
     # argmax over a short axis is many times slower than max. Positive floats order as their bits
-    # do, so the index can ride through max in the last few of them.
+    # do, so the index can be stored in the last few bits.
     bits = similarity.view(f"i{similarity.itemsize}")
     index_mask = (1 << (k - 1).bit_length()) - 1
     bits |= index_mask

@@ -1,4 +1,4 @@
-"""Finish one set of anchors by trial, for what slopes cannot see.
+"""Improves one set of anchors by local search, where gradients do not help.
 
 Whole-pixel labels make the score bumpy, and boxes as wide as their image make cliffs in the ratio
 score.
@@ -14,7 +14,7 @@ from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
 
 _COMPASS = np.array([[1, 0], [1, 1], [0, 1], [-1, 1], [-1, 0], [-1, -1], [0, -1], [1, -1]])
-# In log sizes. Staying put comes first, so that it wins a tie.
+# In log sizes. No move comes first, so that it wins a tie.
 _MOVES = np.vstack([[0, 0], _COMPASS, _COMPASS * 0.45, _COMPASS * 0.2]).astype(np.float32)
 _REACHES = (0.1, 0.01)
 _MAX_ROUNDS = 6
@@ -61,7 +61,7 @@ def _try_peaks(sizes: Sizes, anchor_wh: Floats, objective: Objective) -> Floats:
 def _try_moves(
     sizes: Sizes, anchor_wh: Floats, objective: Objective, reach: float
 ) -> tuple[Floats, float]:
-    """Every anchor takes the move that serves its own boxes best. Returns them and the gain."""
+    """Every anchor takes the move that is best for its own boxes. Returns them and the gain."""
     similarity, anchor = objective.nearest(sizes.wh, anchor_wh)
     factors = np.exp(_MOVES * (reach * (1 - float((similarity * sizes.shares).sum()))))
     by_anchor = np.argsort(anchor.astype(np.uint16), kind="stable")

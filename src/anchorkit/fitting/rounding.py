@@ -1,4 +1,4 @@
-"""Shorten anchors for print, as far as it costs nothing."""
+"""Rounds anchors for printing, as far as the score allows."""
 
 from __future__ import annotations
 

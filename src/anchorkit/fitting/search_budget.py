@@ -19,14 +19,14 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Effort:
-    """Stages on ever finer summaries, scaled for nine anchors."""
+class SearchBudget:
+    """Stages on finer and finer summaries, scaled for nine anchors."""
 
     stages: tuple[Stage, ...]
     polish: bool = False
 
 
-THOROUGH = Effort(
+THOROUGH = SearchBudget(
     (
         Stage(sizes=350, sets=28, rounds=2, steps=9, reach=0.35),
         Stage(sizes=1200, sets=12, rounds=2, steps=10, reach=0.2),
@@ -35,8 +35,8 @@ THOROUGH = Effort(
     ),
     polish=True,
 )
-# Enough when the best set of k - 1 anchors is there to start from.
-ONWARD = Effort(
+# Enough when the best set of k - 1 anchors is the start.
+ONWARD = SearchBudget(
     (
         Stage(sizes=350, sets=14, rounds=1, steps=8, reach=0.35),
         Stage(sizes=1600, sets=3, rounds=0, steps=12, reach=0.15),
@@ -44,4 +44,4 @@ ONWARD = Effort(
     )
 )
 # Enough for estimates, and for a few anchors on a smooth cloud of boxes.
-ROUGH = Effort((Stage(sizes=400, sets=4, rounds=0, steps=12, reach=0.3),))
+ROUGH = SearchBudget((Stage(sizes=400, sets=4, rounds=0, steps=12, reach=0.3),))

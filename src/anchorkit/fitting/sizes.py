@@ -1,11 +1,10 @@
-"""Box sizes with their weights, checked once at the entrance."""
+"""Box sizes with their weights, and the checks of a caller's arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Floats
+from anchorkit.geometry.checks import has_mask, real_array, whole_number
 
 MAX_ANCHORS = 1024
 # The search works in float32, which holds the area of any two sides in this range.
@@ -21,7 +21,7 @@ MIN_SIDE, MAX_SIDE = 1e-18, 1e18
 
 @dataclass(frozen=True)
 class Sizes:
-    """`wh` is (n, 2) in any unit; `weights` (n,) says how many boxes each row stands for."""
+    """`wh` is (n, 2) in any unit; `weights` (n,) says how many boxes each row represents."""
 
     wh: NDArray[Any]
     weights: NDArray[Any]
@@ -65,25 +65,11 @@ def _merge(keys: NDArray[Any], weights: Floats) -> tuple[NDArray[Any], Floats]:
     return unique[totals > 0], totals[totals > 0].astype(np.float64)
 
 
-def checked_sizes(wh: ArrayLike, weights: ArrayLike | None = None) -> Sizes:
-    """The caller's arrays, not copied if they are NumPy arrays of numbers."""
-    sides = checked_sides(wh, "boxes")
-    if weights is None:
-        return Sizes(sides, np.broadcast_to(1.0, len(sides)))
-    counts = _numbers(weights, "weights")
-    if counts.shape != (len(sides),):
-        raise AnchorkitError(
-            f"weights have shape {counts.shape}; expected one for each box, ({len(sides)},)"
-        )
-    _require_range(counts, 0, MAX_SIDE, "weights", "a finite weight of 0 or more")
-    if not counts.any():
-        raise AnchorkitError("all weights are 0, so there are no boxes")
-    return Sizes(sides, counts)
-
-
-def checked_sides(wh: ArrayLike, name: str) -> NDArray[Any]:
-    """An (n, 2) array of positive widths and heights; `name` is what an error calls them."""
-    sides = _numbers(wh, name)
+def checked_sizes(wh: ArrayLike, weights: ArrayLike | None = None, name: str = "boxes") -> Sizes:
+    """The rows that are not masked. Plain NumPy arrays of numbers are not copied."""
+    if hasattr(wh, "wh_at"):
+        raise AnchorkitError("expected an array of sizes; for a dataset pass boxes.wh_at(size)")
+    sides = real_array(name, wh, masked=1)
     if sides.size == 0:
         raise AnchorkitError(f"there are no {name}")
     if sides.ndim != 2 or sides.shape[1] != 2:
@@ -92,33 +78,38 @@ def checked_sides(wh: ArrayLike, name: str) -> NDArray[Any]:
         )
     expected = f"a positive, finite width and height ({MIN_SIDE:g} to {MAX_SIDE:g})"
     _require_range(sides, MIN_SIDE, MAX_SIDE, name, expected)
-    return sides
+    sizes = Sizes(sides, _checked_weights(weights, len(sides)))[unmasked_rows(wh, weights)]
+    if not len(sizes):
+        raise AnchorkitError(f"all {name} are masked")
+    if weights is not None and not sizes.weights.any():
+        raise AnchorkitError("all weights are 0, so there are no boxes")
+    return sizes
+
+
+def unmasked_rows(*arrays: Any) -> Any:
+    """An index of the rows that have no masked item in any of the arrays."""
+    masks = [np.ma.getmaskarray(each) for each in arrays if has_mask(each)]
+    return ~np.column_stack(masks).any(axis=1) if masks else slice(None)
 
 
 def checked_count(k: object) -> int:
-    if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= int(k) <= MAX_ANCHORS:
-        raise AnchorkitError(f"k is {k!r}; expected from 1 to {MAX_ANCHORS:,} anchors")
-    return int(k)
+    return whole_number("k", k, 1, MAX_ANCHORS)
 
 
 def checked_seed(seed: object) -> int:
-    if not isinstance(seed, Integral) or int(seed) < 0:
-        raise AnchorkitError(f"seed is {seed!r}; expected a whole number, 0 or more")
-    return int(seed)
+    return whole_number("seed", seed, 0)
 
 
-def _numbers(values: ArrayLike, name: str) -> NDArray[Any]:
-    if hasattr(values, "wh_at"):
-        raise AnchorkitError("expected an array of sizes; for a dataset pass boxes.wh_at(size)")
-    try:
-        array = np.asarray(values)
-        # SQL drivers and data frames hand over Decimals and nullable columns as objects.
-        array = array.astype(np.float64) if array.dtype == object else array
-    except (TypeError, ValueError) as error:
-        raise AnchorkitError(f"{name} are not an array of numbers: {error}") from error
-    if array.dtype.kind not in "fiub":
-        raise AnchorkitError(f"{name} are of type {array.dtype}; expected real numbers")
-    return array
+def _checked_weights(weights: ArrayLike | None, n_boxes: int) -> NDArray[Any]:
+    if weights is None:
+        return np.broadcast_to(1.0, n_boxes)
+    counts = real_array("weights", weights, masked=0)
+    if counts.shape != (n_boxes,):
+        raise AnchorkitError(
+            f"weights have shape {counts.shape}; expected one for each box, ({n_boxes},)"
+        )
+    _require_range(counts, 0, MAX_SIDE, "weights", "a finite weight of 0 or more")
+    return counts
 
 
 def _require_range(values: NDArray[Any], low: float, high: float, name: str, expected: str) -> None:

@@ -1,1 +1,1 @@
-"""Formulas on sizes and boxes. Each stands once and serves every layer above."""
+"""Formulas on sizes and boxes. Each is written once, and all other packages use it."""

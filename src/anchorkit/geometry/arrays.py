@@ -1,6 +1,6 @@
 """Lets one formula take NumPy arrays and torch tensors.
 
-The two libraries spell nearly every function that the formulas need alike. The rest is here.
+Most functions that the formulas need have the same name in both libraries. The rest are here.
 """
 
 from __future__ import annotations

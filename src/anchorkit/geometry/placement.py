@@ -1,12 +1,14 @@
-"""Where a picture goes in a network's input, and the way back to its own pixels."""
+"""Where an image goes in a network's input, and the way back to the image's pixels."""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from anchorkit.geometry.arrays import Floats, clip
+from anchorkit.geometry.resize import resize_scale
 
 Convention: TypeAlias = Literal["darknet", "v5"]
 
@@ -24,21 +26,19 @@ class Placement(NamedTuple):
     letterbox: bool
 
     @property
-    def picture_wh(self) -> tuple[float, float]:
-        """The input pixels that the trainer takes the picture to cover when it maps boxes back.
+    def content_wh(self) -> tuple[float, float]:
+        """The image's size in input pixels, as the trainer uses it to map boxes back.
 
         Darknet rounds the shorter side down. YOLOv5 keeps its fraction.
         """
         if not self.letterbox:
             return self.input_wh
-        (image_w, image_h), (input_w, input_h) = self.image_wh, self.input_wh
-        w = min(input_w, image_w * input_h / image_h)
-        h = min(input_h, image_h * input_w / image_w)
+        w, h = _letterboxed_wh(self.image_wh, self.input_wh)
         return (w, h) if self.convention == "v5" else (max(int(w), 1), max(int(h), 1))
 
     @property
     def resized_wh(self) -> tuple[int, int]:
-        w, h = self.picture_wh
+        w, h = self.content_wh
         return max(round(w), 1), max(round(h), 1)
 
     @property
@@ -55,11 +55,18 @@ class Placement(NamedTuple):
     def to_image(self, xyxy_px: Floats) -> Floats:
         """(n, 4) corners in input pixels as pixels of the image. YOLOv5 clips them to it.
 
-        Both trainers undo exactly half the padding, though they pasted at a whole pixel.
+        Both trainers subtract exactly half the padding, although they paste at a whole pixel.
         """
-        (w, h), (image_w, image_h) = self.picture_wh, self.image_wh
+        (w, h), (image_w, image_h) = self.content_wh, self.image_wh
         pad_xy = (self.input_wh[0] - w) / 2, (self.input_wh[1] - h) / 2
         rows = pad_xy * 2, (image_w / w, image_h / h) * 2, (image_w, image_h) * 2
         pad, scale, limit = np.array(rows, dtype=xyxy_px.dtype)
         xyxy = (xyxy_px - pad) * scale
         return np.minimum(clip(xyxy, 0.0), limit) if self.convention == "v5" else xyxy
+
+
+@lru_cache(maxsize=64)
+def _letterboxed_wh(image_wh: tuple[int, int], input_wh: tuple[int, int]) -> tuple[float, float]:
+    w, h = (resize_scale(np.array(image_wh), input_wh, "letterbox") * image_wh).tolist()
+    # Removes float error, which would make Darknet round 415.99999999999994 down.
+    return round(w, 9), round(h, 9)

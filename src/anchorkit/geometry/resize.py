@@ -19,13 +19,14 @@ MAX_SIDE_PX = 1_000_000
 
 
 def size_wh(size: Size, name: str = "size") -> tuple[int, int]:
-    """`size` as (width, height). `name` is what an error calls it."""
+    """`size` as (width, height). `name` is the argument's name, for errors."""
     if isinstance(size, str):
         words = [word.strip() for word in size.lower().split("x")]
         sides = [int(word) if word.isdecimal() and len(word) < 10 else 0 for word in words]
     else:
-        sides = np.ravel(np.asarray(size, dtype=object)).tolist()
-    in_range = all(isinstance(side, Integral) and 0 < side <= MAX_SIDE_PX for side in sides)
+        # A tuple skips NumPy, since `Head.detect` calls this for every image.
+        sides = list(size) if type(size) is tuple else np.ravel(np.array(size, object)).tolist()
+    in_range = all(isinstance(side, (int, Integral)) and 0 < side <= MAX_SIDE_PX for side in sides)
     if len(sides) not in (1, 2) or not in_range:
         raise AnchorkitError(
             f"{argument(name)} is {size!r}; expected whole pixels from 1 to {MAX_SIDE_PX:,}, "
@@ -37,7 +38,7 @@ def size_wh(size: Size, name: str = "size") -> tuple[int, int]:
 def resize_scale(image_wh: Floats | Ints, input_wh: tuple[int, int], resize: Resize) -> Floats:
     """Input pixels per image pixel on each axis, in the shape (..., 2) of `image_wh`.
 
-    `letterbox` keeps the aspect and pads, `stretch` fills the input, `none` leaves the image be.
+    `letterbox` keeps the aspect and pads, `stretch` fills the input, `none` does not resize.
     """
     require_choice("resize", resize, get_args(Resize))
     scale = np.asarray(input_wh, dtype=np.float64) / image_wh

@@ -1,28 +1,24 @@
-"""Notices outputs that are not what the caller says: a sigmoid applied twice, or not at all."""
+"""Checks output values against the caller's options: is the sigmoid missing, or applied twice?"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from anchorkit.errors import AnchorkitError
+from anchorkit.errors import AnchorkitError, argument
 from anchorkit.geometry.arrays import Floats, to_numpy
-from anchorkit.head.outputs import OBJECTNESS, Outputs
-
-if TYPE_CHECKING:
-    from anchorkit.head.head import Head
+from anchorkit.head.outputs import OBJECTNESS, Activated, Outputs
+from anchorkit.head.spec import HeadSpec
 
 _SAMPLE_CELLS = 32
 _SLACK = 0.05  # probabilities that were once quantised can miss 0 and 1
 _TWICE_LOW, _TWICE_HIGH = 0.495, 0.736  # the sigmoids of 0 and 1, give or take an 8-bit step
-_MAX_FRACTION = 2.0  # a decoded centre may lie a little outside the input
+MAX_FRACTION = 2.0  # a decoded centre may lie a little outside the input
 
 
-def check_activation(head: Head, outputs: Outputs) -> None:
+def check_activation(head: HeadSpec, outputs: Outputs) -> None:
     """Raises if the first image's values contradict `activated` or the layout.
 
-    A few slots nearly always settle it. Only if they look wrong are all the slots consulted.
+    A few slots are nearly always enough. All slots are checked only if these look wrong.
     """
     first = outputs.levels[0]
     if not len(first.stored):
@@ -32,9 +28,11 @@ def check_activation(head: Head, outputs: Outputs) -> None:
     if outputs.activated or outputs.decoded:
         fields = first.real(sample)
         # Quantised background is one flat value, which alone would prove nothing.
-        suspect = _looks_squashed(fields[OBJECTNESS:]) or _probability_fault(head, outputs, fields)
-        if suspect and (fault := _probability_fault(head, outputs, _all_slots(outputs))):
-            raise AnchorkitError(fault)
+        suspect = _looks_activated_twice(fields[OBJECTNESS:]) or _probability_problem(
+            head, outputs, fields
+        )
+        if suspect and (problem := _probability_problem(head, outputs, _all_slots(outputs))):
+            raise AnchorkitError(problem)
     elif min(first.real(sample[OBJECTNESS]).tolist()) >= -_SLACK:
         _check_logits(_all_slots(outputs))
 
@@ -45,53 +43,58 @@ def _all_slots(outputs: Outputs) -> Floats:
 
 
 def _check_logits(fields: Floats) -> None:
-    """Raises on a trained model's probabilities: centres about the middle, and mostly background.
+    """Raises on a trained model's probabilities: centres near 0.5, and mostly background.
 
-    Logits made up for a test, such as zeros or uniform noise, lack one or the other.
+    Synthetic logits, such as zeros or uniform noise, do not show both signs.
     """
     in_range = _within_unit(fields[:2]) and _within_unit(fields[OBJECTNESS:])
     if in_range and fields[:2].mean() > 0.25 and fields[OBJECTNESS].mean() < 0.4:
-        option = "True" if _within_unit(fields[2:4]) else "'except_wh'"
+        fix = _pass_activated(True if _within_unit(fields[2:4]) else "except_wh")
         raise AnchorkitError(
             "every score in the outputs lies between 0 and 1, so the model has applied the "
-            f"sigmoid, and a second one would spoil them; pass activated={option}"
+            f"sigmoid already; {fix}"
         )
 
 
-def _probability_fault(head: Head, outputs: Outputs, fields: Floats) -> str | None:
+def _probability_problem(head: HeadSpec, outputs: Outputs, fields: Floats) -> str | None:
     """What is wrong with `fields` (5 + classes, slots) as activated or decoded values."""
     objectness = fields[OBJECTNESS].tolist()
     low, high = min(objectness), max(objectness)
     if low < -_SLACK or high > 1 + _SLACK:
-        fix = "pass each level's raw output instead" if outputs.decoded else "pass activated=False"
+        fix = "pass each level's raw output instead" if outputs.decoded else _pass_activated(False)
         return f"objectness runs from {low:.3g} to {high:.3g}, so no sigmoid was applied; {fix}"
-    if _TWICE_LOW <= low < high and _looks_squashed(fields[OBJECTNESS:]):
+    if _TWICE_LOW <= low < high and _looks_activated_twice(fields[OBJECTNESS:]):
         return (
             "every score in the outputs lies between 0.5 and 0.73, so a sigmoid was applied "
             "twice; remove one from the model or from the code that runs it"
         )
-    return _box_fault(head, outputs, fields)
+    return _box_problem(head, outputs, fields)
 
 
-def _box_fault(head: Head, outputs: Outputs, fields: Floats) -> str | None:
+def _box_problem(head: HeadSpec, outputs: Outputs, fields: Floats) -> str | None:
     if outputs.decoded:
-        reach = max(fields[0].tolist())
-        if outputs.layout == "decoded" and 0 < reach <= _MAX_FRACTION:
-            return "the boxes are fractions of the input; pass layout='decoded_fractions'"
-        if outputs.layout == "decoded_fractions" and reach > _MAX_FRACTION:
-            return "the boxes are in pixels; pass layout='decoded'"
+        largest_x = max(fields[0].tolist())
+        if outputs.layout == "decoded" and 0 < largest_x <= MAX_FRACTION:
+            return f"the boxes are input fractions; pass {argument('layout', 'decoded_fractions')}"
+        if outputs.layout == "decoded_fractions" and largest_x > MAX_FRACTION:
+            return f"the boxes are in pixels; pass {argument('layout', 'decoded')}"
         return None
     sizes_activated = _within_unit(fields[2:4])
     if outputs.activated != "except_wh" and not sizes_activated:
-        return "w and h lie outside 0 to 1, so they had no sigmoid; pass activated='except_wh'"
+        return f"w and h lie outside 0 to 1, so they had no sigmoid; {_pass_activated('except_wh')}"
     if outputs.activated == "except_wh" and sizes_activated and fields[2:4].std() > _SLACK:
-        return "w and h all lie between 0 and 1, so they had the sigmoid too; pass activated=True"
+        return f"w and h lie between 0 and 1, so they had the sigmoid too; {_pass_activated(True)}"
     if head.softmax and abs(fields[5:].sum(axis=0).mean() - 1) > 0.25:
         return "the class scores do not add up to 1, so the head's softmax was not applied"
     return None
 
 
-def _looks_squashed(scores: Floats) -> bool:
+def _pass_activated(value: Activated) -> str:
+    # The command's option takes a value, which `argument` would leave out for True.
+    return f"pass {argument('activated')}={value!r}"
+
+
+def _looks_activated_twice(scores: Floats) -> bool:
     return bool(scores.min() >= _TWICE_LOW and scores.max() <= _TWICE_HIGH)
 
 

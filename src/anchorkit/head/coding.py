@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anchorkit.geometry.arrays import Array, clip, namespace, sigmoid
 
 MAX_SIZE_LOGIT = 20.0
-"""exp(20) is 5e8 anchors: past any real box, and float32 can still square the result."""
+"""exp(20) is 5e8 times the anchor: larger than any real box, and float32 can still square it."""
 
 _EDGE = 2.0**-24  # the gap between 1 and the float32 below it
 
@@ -54,9 +54,8 @@ def encode_box(centre_px: Array, wh_px: Array, slots: Slots, squared: bool) -> t
     xp = namespace(wh_px)
     offset = centre_px / slots.stride - slots.cell_xy
     factor = wh_px / slots.anchor_wh_px
-    return (offset - 0.5) / slots.scale_x_y + 0.5, xp.sqrt(factor) / 2 if squared else xp.log(
-        factor
-    )
+    size = xp.sqrt(factor) / 2 if squared else xp.log(factor)
+    return (offset - 0.5) / slots.scale_x_y + 0.5, size
 
 
 def small_box_weight(wh_fraction: Array) -> Array:

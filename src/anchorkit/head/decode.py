@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,12 +21,10 @@ from anchorkit.head.activation import check_activation
 from anchorkit.head.coding import Slots, activated_size_factor, decode_box, size_factor
 from anchorkit.head.grid import make_grid
 from anchorkit.head.outputs import OBJECTNESS, Outputs
-
-if TYPE_CHECKING:
-    from anchorkit.head.head import Head
+from anchorkit.head.spec import HeadSpec
 
 
-def decode(head: Head, outputs: Outputs) -> Array:
+def decode(head: HeadSpec, outputs: Outputs) -> Array:
     like = outputs.levels[0].stored
     xp = namespace(like)
     if not is_tensor(like):  # looking at a tensor's values would stall its device, or an export
@@ -42,13 +39,12 @@ def decode(head: Head, outputs: Outputs) -> Array:
         size = outputs.input_wh
         table = (
             make_grid(head, size, like).slot_table if is_tensor(like) else slot_table(head, size)
-        )
-        table = table[:, None]
+        )[:, None]
     box = boxes_px(head, outputs, fields, probabilities, table)
     return permute(xp.concatenate([*box, probabilities[OBJECTNESS:]]), (1, 2, 0))
 
 
-def activate(head: Head, outputs: Outputs, fields: Array) -> Array:
+def activate(head: HeadSpec, outputs: Outputs, fields: Array) -> Array:
     """`fields` (5 + classes, ...) after the sigmoid, or for the classes the softmax."""
     if outputs.activated or outputs.decoded:
         return clip(fields, 0.0, 1.0)
@@ -58,7 +54,7 @@ def activate(head: Head, outputs: Outputs, fields: Array) -> Array:
 
 
 def boxes_px(
-    head: Head, outputs: Outputs, fields: Array, probabilities: Array, table: Array | None
+    head: HeadSpec, outputs: Outputs, fields: Array, probabilities: Array, table: Array | None
 ) -> tuple[Array, Array]:
     """Centres and sizes (2, ...) in input pixels. Decoded rows need no `table` of slots."""
     if table is None:
@@ -75,5 +71,5 @@ def boxes_px(
 
 
 @lru_cache(maxsize=16)
-def slot_table(head: Head, input_wh: tuple[int, int]) -> Floats:
+def slot_table(head: HeadSpec, input_wh: tuple[int, int]) -> Floats:
     return make_grid(head, input_wh, like=np.empty(0)).slot_table

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Floats, Ints, is_tensor, namespace, permute, to_numpy
 from anchorkit.geometry.boxes import corners
+from anchorkit.geometry.resize import size_wh
 from anchorkit.head.activation import check_activation
 from anchorkit.head.decode import activate, boxes_px, slot_table
 from anchorkit.head.nms import Overlap, nms
-from anchorkit.head.outputs import OBJECTNESS, Level, Outputs, pixel_size
-
-if TYPE_CHECKING:
-    from anchorkit.head.head import Head
+from anchorkit.head.outputs import OBJECTNESS, LevelOutput, Outputs
+from anchorkit.head.spec import HeadSpec
 
 NmsKind: TypeAlias = Literal["default", "greedynms", "diounms"]
 
@@ -26,14 +26,30 @@ V5_MAX_CANDIDATES = 30_000
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """One image's n detections, by falling confidence."""
+    """The n detections of one image, by falling confidence. `len()` gives n.
 
-    xyxy: Floats  # (n, 4) corners in pixels
-    confidence: Floats  # (n,) objectness times class probability
-    class_id: Ints  # (n,)
+    Attributes:
+        xyxy: (n, 4) corners in pixels.
+        confidence: (n,) objectness times class probability.
+        class_id: (n,) counted from 0.
+
+    Example:
+        >>> found = ak.Detections(np.array([[1.0, 2, 3, 4]]), np.array([0.9]), np.array([7]))
+        >>> list(found.rows())
+        [(7, 0.9, [1.0, 2.0, 3.0, 4.0])]
+    """
+
+    xyxy: Floats
+    confidence: Floats
+    class_id: Ints
 
     def __len__(self) -> int:
         return len(self.confidence)
+
+    def rows(self) -> Iterator[tuple[int, float, list[float]]]:
+        """The class id, confidence and corners of each detection, as Python numbers."""
+        columns = self.class_id.tolist(), self.confidence.tolist(), self.xyxy.tolist()
+        return zip(*columns, strict=True)
 
 
 class DetectSettings(NamedTuple):
@@ -46,10 +62,10 @@ class DetectSettings(NamedTuple):
 
 
 def detect(
-    head: Head, outputs: Outputs, image_wh: Any, settings: DetectSettings
+    head: HeadSpec, outputs: Outputs, image_wh: Any, settings: DetectSettings
 ) -> list[Detections]:
     if is_tensor(outputs.levels[0].stored):
-        outputs = outputs._replace(levels=[_in_numpy_if_free(level) for level in outputs.levels])
+        outputs = outputs._replace(levels=[_as_numpy_view(level) for level in outputs.levels])
     check_activation(head, outputs)
     n_images = len(outputs.levels[0].stored)
     found = []
@@ -58,8 +74,8 @@ def detect(
         placement = head.placement(size, outputs.input_wh, settings.letterbox) if size else None
         nms_boxes = boxes
         if head.flavour != "v5" and settings.overlap.beta is not None:
-            # Darknet measures distances in fractions of the picture, not in pixels.
-            w, h = placement.picture_wh if placement else outputs.input_wh
+            # Darknet measures distances in fractions of the image, not in pixels.
+            w, h = placement.content_wh if placement else outputs.input_wh
             nms_boxes = boxes * np.array([[h / w], [1]], dtype=boxes.dtype)
         group = np.zeros_like(class_id) if settings.agnostic else class_id
         kept = nms(nms_boxes, group, settings.overlap, settings.max_det)
@@ -69,15 +85,15 @@ def detect(
     return found
 
 
-def _in_numpy_if_free(level: Level) -> Level:
-    """Other tensors stay where they are, and only objectness and the likely slots are fetched."""
+def _as_numpy_view(level: LevelOutput) -> LevelOutput:
+    """A tensor that NumPy cannot view stays on its device. Only a small part is copied later."""
     tensor = level.stored
-    is_free = tensor.is_cpu and tensor.dtype != namespace(tensor).bfloat16
-    return level._replace(stored=to_numpy(tensor)) if is_free else level
+    has_view = tensor.is_cpu and tensor.dtype != namespace(tensor).bfloat16
+    return level._replace(stored=to_numpy(tensor)) if has_view else level
 
 
 def _candidates(
-    head: Head, outputs: Outputs, image: int, settings: DetectSettings
+    head: HeadSpec, outputs: Outputs, image: int, settings: DetectSettings
 ) -> tuple[Floats, Floats, Ints]:
     """Corners (2, 2, n) in input pixels, scores and classes of all that pass, best first."""
     slot, fields = _likely_slots(outputs, image, settings.conf_thresh)
@@ -102,7 +118,7 @@ def _likely_slots(outputs: Outputs, image: int, conf_thresh: float) -> tuple[Int
 
     A score cannot exceed the objectness, so the other slots are never converted or decoded.
     """
-    floor = conf_thresh * (1 - 1e-5)  # lets in what float32 might round over the threshold
+    floor = conf_thresh * (1 - 1e-5)  # includes values that float32 may round above the threshold
     if not (outputs.activated or outputs.decoded):
         floor = math.log(max(floor, 1e-300) / (1 - floor))
     slots, rows, start = [], [], 0
@@ -134,4 +150,4 @@ def _image_sizes(image_wh: Any, n_images: int) -> list[tuple[int, int] | None]:
             f"image_wh has {len(sizes)} sizes for {n_images} images; expected a (width, height) "
             "for each, or one for all"
         )
-    return [pixel_size(size, "image_wh") for size in sizes]
+    return [size_wh(size, "image_wh") for size in sizes]

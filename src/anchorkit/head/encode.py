@@ -1,9 +1,8 @@
-"""From targets to the slots that learn them."""
+"""Assigns ground-truth boxes to slots, and computes the labels of those slots."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,38 +12,50 @@ from anchorkit.geometry.arrays import Array, Floats, Ints
 from anchorkit.geometry.checks import numbers
 from anchorkit.head.coding import Slots, encode_box, logit, small_box_weight
 from anchorkit.head.grid import Grid, make_grid
-
-if TYPE_CHECKING:
-    from anchorkit.head.head import Head
+from anchorkit.head.spec import HeadSpec
 
 PADDING = -1
-"""The image number of a row of targets that stands for nothing."""
+"""The image index that marks a row of targets as padding."""
 
-# Augmentation leaves boxes a little outside the input. Past sqrt(2), 2 - w * h turns negative.
+# Augmentation leaves boxes a little outside the input. Above sqrt(2), 2 - w * h turns negative.
 _CENTRE_SLACK = 0.01
 _MAX_SIZE = 1.4
 
 
 @dataclass(frozen=True, eq=False)
 class Matches:
-    """M pairs of a slot and a target, ordered by level and anchor.
+    """The M positives that `Head.encode` found, ordered by level and anchor.
 
-    Of several matches on one slot, the later one is the one that a trainer lets win.
+    If several targets match one slot, the trainers use the last one.
+
+    Attributes:
+        target: (M,) the row of `targets`.
+        image: (M,) that row's image.
+        level: (M,) an index into the head's strides.
+        anchor: (M,) a position in that level's mask.
+        row: (M,) the cell's row.
+        column: (M,) the cell's column.
+        slot: (M,) the same place as a row of `Head.decode`.
+        labels: (M, 4) what the loss compares with x, y, w and h.
+        raw: (M, 4) the tx, ty, tw, th that decode to the target.
+        weight: (M,) Darknet's box weight, 2 - w * h.
     """
 
-    target: Ints  # (M,) row of `targets`
+    target: Ints
     image: Ints
-    level: Ints  # index into the head's strides
-    anchor: Ints  # position in that level's mask
+    level: Ints
+    anchor: Ints
     row: Ints
     column: Ints
-    slot: Ints  # the same place as a row of `Head.decode`
-    labels: Floats  # (M, 4) what the loss compares with x, y, w and h
-    raw: Floats  # (M, 4) the tx, ty, tw, th that decode to the target
-    weight: Floats  # (M,) 2 - w * h
+    slot: Ints
+    labels: Floats
+    raw: Floats
+    weight: Floats
 
 
-def encode(head: Head, targets: Array, input_wh: tuple[int, int], rule: ShapeAssigner) -> Matches:
+def encode(
+    head: HeadSpec, targets: Array, input_wh: tuple[int, int], rule: ShapeAssigner
+) -> Matches:
     targets = numbers("targets", targets).astype(np.float32)
     targets = targets if targets.size else targets.reshape(0, 6)
     check_targets(targets, head.classes)
@@ -76,8 +87,8 @@ def encode(head: Head, targets: Array, input_wh: tuple[int, int], rule: ShapeAss
 def match_table(rule: ShapeAssigner, targets: Array, grid: Grid) -> tuple[Array, Array]:
     """Each slot that a target could match, and whether it does. Both are (planes, cells, targets).
 
-    The shape does not depend on the targets' values, and flat order is the trainers' order among
-    the matches of any one slot.
+    The shape does not depend on the targets' values, and the matches of one slot come in the
+    trainers' order when the table is flattened.
     """
     passes = rule.matches(targets[:, 4:] * grid.input_wh, grid.anchors).T[grid.plane_anchor, None]
     cell, used = rule.positive_cells(targets[:, 2:4], grid.plane_wh[:, None])
@@ -113,9 +124,9 @@ def check_targets(targets: Floats, classes: int, n_images: float = np.inf) -> No
     check_target_shape(targets)
     with np.errstate(invalid="ignore"):
         valid = np.stack(valid_fields(targets, classes, n_images), 1)
-    faults = np.argwhere(~valid & (targets[:, :1] != PADDING))
-    if len(faults):
-        row, field = faults[0]
+    invalid = np.argwhere(~valid & (targets[:, :1] != PADDING))
+    if len(invalid):
+        row, field = invalid[0]
         image, class_id, *box = (f"{value:g}" for value in targets[row])
         last_image = f"to {n_images - 1} " if n_images < np.inf else ""
         messages = (

@@ -1,15 +1,13 @@
-"""A head laid over an input of one size, as tables that let all levels be handled in one pass."""
+"""Tables of a head's slots for one input size, so that all levels are handled in one pass."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Array, arange, astype, constant, namespace
-
-if TYPE_CHECKING:
-    from anchorkit.head.head import Head
+from anchorkit.head.spec import HeadSpec
 
 
 class Grid(NamedTuple):
@@ -27,7 +25,7 @@ class Grid(NamedTuple):
     slot_table: Array  # (6, S) float32, for `Slots.from_table`
 
 
-def make_grid(head: Head, input_wh: tuple[int, int], like: Array) -> Grid:
+def make_grid(head: HeadSpec, input_wh: tuple[int, int], like: Array) -> Grid:
     """The tables, of the kind of `like` and on its device."""
     xp = namespace(like)
     level = constant([level for level, mask in enumerate(head.masks) for _ in mask], "int64", like)
@@ -56,7 +54,7 @@ def make_grid(head: Head, input_wh: tuple[int, int], like: Array) -> Grid:
     )
 
 
-def slot_counts(head: Head, input_wh: tuple[int, int]) -> list[int]:
+def slot_counts(head: HeadSpec, input_wh: tuple[int, int]) -> list[int]:
     """The slots of one image on each level."""
     return [
         len(mask) * (input_wh[0] // stride) * (input_wh[1] // stride)
@@ -64,7 +62,7 @@ def slot_counts(head: Head, input_wh: tuple[int, int]) -> list[int]:
     ]
 
 
-def check_input_size(head: Head, input_wh: tuple[int, int]) -> None:
+def check_input_size(head: HeadSpec, input_wh: tuple[int, int]) -> None:
     if any(side % stride for side in input_wh for stride in head.strides):
         raise AnchorkitError(
             f"input_size is {input_wh[0]}x{input_wh[1]}; expected sides that are multiples of "
@@ -72,7 +70,7 @@ def check_input_size(head: Head, input_wh: tuple[int, int]) -> None:
         )
 
 
-def input_size_of(head: Head, grids_hw: Sequence[Sequence[int]]) -> tuple[int, int]:
+def input_size_of(head: HeadSpec, grids_hw: Sequence[Sequence[int]]) -> tuple[int, int]:
     """The input's width and height, from each level's rows and columns."""
     sizes = [
         (w * stride, h * stride) for (h, w), stride in zip(grids_hw, head.strides, strict=True)
@@ -89,7 +87,7 @@ def input_size_of(head: Head, grids_hw: Sequence[Sequence[int]]) -> tuple[int, i
     return sizes[0]
 
 
-def check_channels(head: Head, channels: Sequence[int]) -> None:
+def check_channels(head: HeadSpec, channels: Sequence[int]) -> None:
     """Raises unless each level has 5 + classes channels for each of its anchors."""
     for count, mask, stride in zip(channels, head.masks, head.strides, strict=True):
         expected = len(mask) * (5 + head.classes)

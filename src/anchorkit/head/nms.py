@@ -9,24 +9,24 @@ import numpy as np
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.boxes import BoxPairs, corners
 
-_BLOCK = 128  # boxes settled together; memory is this times the number kept
+_BLOCK = 128  # boxes compared together; memory is this times the number kept
 _EARLIER = np.triu(np.ones((_BLOCK, _BLOCK), dtype=bool), 1)
 
 
 class Overlap(NamedTuple):
-    """Two boxes clash if their IoU, less `centre_distance ** beta` if given, exceeds `thresh`."""
+    """Boxes conflict if their IoU, minus `centre_distance ** beta` if given, exceeds `thresh`."""
 
     thresh: float
     beta: float | None = None
 
-    def clash(self, a: Floats, b: Floats) -> Bools:
+    def conflict(self, a: Floats, b: Floats) -> Bools:
         pairs = BoxPairs(a, b)
         if self.beta is None:
             return pairs.iou > self.thresh
         return pairs.iou - pairs.centre_distance() ** self.beta > self.thresh
 
     def cores(self, boxes: Floats) -> Floats:
-        """The boxes shrunk so far that two which clash still touch.
+        """The boxes, shrunk only so far that two which conflict still touch.
 
         An IoU above t needs, on each axis, an overlap above t / (1 + t) of the two sides' sum.
         """
@@ -38,7 +38,7 @@ class Overlap(NamedTuple):
 def nms(boxes: Floats, group: Ints, overlap: Overlap, limit: int | None = None) -> Ints:
     """Indices, rising, of the first `limit` boxes that survive.
 
-    `boxes` is (2, 2, n) corners, best first. A box is dropped if it clashes with an earlier
+    `boxes` is (2, 2, n) corners, best first. A box is dropped if it conflicts with an earlier
     survivor of its group.
     """
     # No box depends on a later one, so with a limit the first few usually suffice.
@@ -57,17 +57,19 @@ def _survivors(boxes: Floats, group: Ints, overlap: Overlap) -> Ints:
     boxes, group = boxes.take(order, axis=2), group[order]
     cores = overlap.cores(boxes)
     kept = []
-    rivals = order[:0]  # the boxes kept so far in the group that the next block may continue
+    earlier = order[:0]  # the boxes kept so far in the group that the next block may continue
     for start in range(0, len(group), _BLOCK):
         block = np.arange(start, min(start + _BLOCK, len(group)))
-        rivals = rivals[group[rivals] == group[start]]
-        if len(rivals):
+        earlier = earlier[group[earlier] == group[start]]
+        if len(earlier):
             same_group = block[group[block] == group[start]]
-            new, old = _touching(cores.take(same_group, axis=2), cores.take(rivals, axis=2))
-            clash = overlap.clash(boxes.take(block[new], axis=2), boxes.take(rivals[old], axis=2))
-            block = np.delete(block, new[clash])
+            new, old = _touching(cores.take(same_group, axis=2), cores.take(earlier, axis=2))
+            conflict = overlap.conflict(
+                boxes.take(block[new], axis=2), boxes.take(earlier[old], axis=2)
+            )
+            block = np.delete(block, new[conflict])
         kept.append(block[_block_survivors(boxes.take(block, axis=2), group[block], overlap)])
-        rivals = np.concatenate([rivals, kept[-1]])
+        earlier = np.concatenate([earlier, kept[-1]])
     return np.sort(order[np.concatenate(kept)])
 
 
@@ -81,9 +83,9 @@ def _touching(a: Floats, b: Floats) -> tuple[Ints, Ints]:
 def _block_survivors(boxes: Floats, group: Ints, overlap: Overlap) -> Ints:
     count = len(group)
     first, second = ((group[:, None] == group) & _EARLIER[:count, :count]).nonzero()
-    clash = overlap.clash(boxes.take(first, axis=2), boxes.take(second, axis=2))
+    conflict = overlap.conflict(boxes.take(first, axis=2), boxes.take(second, axis=2))
     alive = bytearray(b"\1") * count
-    for better, worse in zip(first[clash].tolist(), second[clash].tolist(), strict=True):
+    for better, worse in zip(first[conflict].tolist(), second[conflict].tolist(), strict=True):
         if alive[better]:
             alive[worse] = False
     return np.frombuffer(alive, dtype=bool).nonzero()[0]

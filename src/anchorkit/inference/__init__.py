@@ -1,6 +1,6 @@
-"""Joins trained models and configs: where they differ, and what a model finds in pictures."""
+"""Runs trained models on images, and compares them with configs."""
 
-from anchorkit.inference.comparing import compare
-from anchorkit.inference.running import Found, Run, detect_files
+from anchorkit.inference.comparison import compare
+from anchorkit.inference.running import DetectionRun, ImageDetections, detect_files
 
-__all__ = ["Found", "Run", "compare", "detect_files"]
+__all__ = ["DetectionRun", "ImageDetections", "compare", "detect_files"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from anchorkit.errors import ModelError
 from anchorkit.geometry.arrays import Array
-from anchorkit.models.reading import naming
+from anchorkit.models.loader import errors_about
 
 MAX_BYTES = 1 << 30
 MAX_TENSORS = 64
@@ -31,7 +31,7 @@ def read_dumps(paths: Sequence[Path]) -> list[Array]:
     """Every array, in the order of the files and of each one's members. Nothing is unpickled."""
     arrays: list[Array] = []
     for path in paths:
-        with naming(path):
+        with errors_about(path):
             arrays += map(_checked, _load(path))
     return arrays
 
@@ -67,5 +67,5 @@ def _checked(array: object) -> Array:
             "runtime reports before you save it"
         )
     if not np.isfinite(array).all():
-        raise ModelError("it holds NaN or infinity, so the port went wrong before the decoding")
+        raise ModelError("it holds NaN or infinity, so the conversion or the input is wrong")
     return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -1,4 +1,4 @@
-"""An ONNX export in onnxruntime."""
+"""Runs an ONNX export in onnxruntime."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from PIL import Image
 from anchorkit.errors import ModelError
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import Placement
-from anchorkit.inference.pictures import network_input
-from anchorkit.models.graph import ImageInput, onnx_errors, open_session
-from anchorkit.models.reading import naming
+from anchorkit.inference.images import network_input
+from anchorkit.models.loader import errors_about
+from anchorkit.models.onnx.graph import ImageInput, onnx_errors, open_session
 
 MAX_INPUT_VALUES = 1 << 28
 
@@ -29,26 +29,26 @@ class Network:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with naming(path):
+        with errors_about(path):
             with onnx_errors():
                 self._session = open_session(path)
             inputs = self._session.get_inputs()
-            self._image = ImageInput.from_shapes([each.shape for each in inputs])
+            self._input = ImageInput.from_shapes([each.shape for each in inputs])
             if inputs[0].type not in _INPUT_TYPES:
                 raise ModelError(f"its input is a {inputs[0].type}; expected floats or uint8")
         self._name, self._dtype = inputs[0].name, _INPUT_TYPES[inputs[0].type]
 
-    def run(self, picture: Image.Image, placement: Placement) -> list[Floats]:
-        """The outputs for a batch of this one picture."""
-        shape = self._image.shape(placement.input_wh)
-        with naming(self._path):
+    def run(self, image: Image.Image, placement: Placement) -> list[Floats]:
+        """The outputs for a batch of this one image."""
+        shape = self._input.shape(placement.input_wh)
+        with errors_about(self._path):
             if np.prod(shape, dtype=float) > MAX_INPUT_VALUES:
                 raise ModelError(f"an input of shape {shape} is too large to run")
-            is_grey = self._image.channels == 1
-            pixels = network_input(picture.convert("L") if is_grey else picture, placement)
+            is_grey = self._input.channels == 1
+            pixels = network_input(image.convert("L") if is_grey else image, placement)
             if self._dtype is np.uint8:
                 pixels = (pixels * 255).round()
-            pixels = pixels if self._image.channels_last else pixels.transpose(2, 0, 1)
+            pixels = pixels if self._input.channels_last else pixels.transpose(2, 0, 1)
             batch = np.ascontiguousarray(np.broadcast_to(pixels, shape), dtype=self._dtype)
             with onnx_errors():
                 outputs = self._session.run(None, {self._name: batch})

@@ -9,11 +9,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.errors import ModelError, Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.head import Flavour, Head
 
-Format: TypeAlias = Literal["checkpoint", "state_dict", "torchscript", "onnx"]
+ModelFormat: TypeAlias = Literal["checkpoint", "state_dict", "torchscript", "onnx"]
 
 MAX_CLASSES = 100_000
 MAX_NAME_LENGTH = 200
@@ -24,20 +25,24 @@ _FLOAT16_STEP = 2.0**-10
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A trained detector, without its weights.
+    """What a trained file says about its detector. It holds no weights.
 
-    head: None if the file holds no anchors, as in a graph cut at the convolutions. A problem with
-        the code `no_anchors` then says why.
-    strides: finest first.
-    classes: None if the file does not say.
-    class_names: one for each class, or empty.
-    input_size: (w, h) of an export's input, or of a checkpoint's training. None if it is not fixed
-        or not recorded.
-    assumptions: a sentence for each thing that the file does not say.
+    Attributes:
+        path: The file that was read.
+        format: `"checkpoint"`, `"state_dict"`, `"torchscript"` or `"onnx"`.
+        head: None if the file holds no anchors, as in a graph cut at the convolutions. A problem
+            with the code `no_anchors` then says why.
+        strides: Finest first.
+        classes: The number of classes. None if the file does not say.
+        class_names: One for each class, or empty.
+        input_size: (w, h) of an export's input, or of a checkpoint's training. None if it is
+            dynamic or not recorded.
+        problems: What is unusual or wrong in the file.
+        assumptions: A sentence for each thing that the file does not say.
     """
 
     path: Path
-    format: Format
+    format: ModelFormat
     head: Head | None
     strides: tuple[int, ...]
     classes: int | None
@@ -47,7 +52,14 @@ class Model:
     assumptions: tuple[str, ...] = ()
 
     def require_head(self) -> Head:
-        """`head`, or a ModelError that says why there is none."""
+        """The model's head, for callers that cannot work without one.
+
+        Returns:
+            `head`.
+
+        Raises:
+            ModelError: If the file holds no anchors. The message says why.
+        """
         if self.head is None:
             raise ModelError(" ".join(str(p) for p in self.problems if p.code == "no_anchors"))
         return self.head
@@ -57,15 +69,13 @@ def head_from_levels(
     flavour: Flavour, anchors_px: Sequence[Floats], strides: Sequence[int], **options: Any
 ) -> Head:
     """From an (A, 2) array for each stride."""
-    ends = np.cumsum([len(level) for level in anchors_px])
-    masks = [row.tolist() for row in np.split(np.arange(ends[-1]), ends[:-1])]
-    return Head(
-        flavour, anchors=np.concatenate(anchors_px), strides=strides, masks=masks, **options
-    )
+    masks = consecutive_masks([len(level) for level in anchors_px])
+    anchors = np.concatenate(anchors_px)
+    return Head(flavour, anchors=anchors, strides=strides, masks=masks, **options)
 
 
 def same_anchors(first: Floats, second: Floats) -> bool:
-    """Whether two arrays are equal but for the rounding of float16, in which trainers save."""
+    """Whether two arrays are equal, apart from rounding to float16, which trainers save in."""
     return first.shape == second.shape and np.allclose(first, second, rtol=_FLOAT16_STEP, atol=0)
 
 

@@ -15,14 +15,14 @@ from anchorkit.head.grid import Grid
 from anchorkit.head.outputs import OBJECTNESS
 
 
-class Batch(NamedTuple):
+class LossBatch(NamedTuple):
     """N images of S slots each, and T rows of targets."""
 
     head: Head
     grid: Grid
     input_wh: tuple[int, int]
     levels: Sequence[Tensor]  # (N, anchors, 5 + classes, cells) views of the outputs
-    targets: Tensor  # (T, 6); a row that is not real holds a harmless box
+    targets: Tensor  # (T, 6); a row that is not real holds a dummy box
     real: Tensor  # (T,)
 
     @property
@@ -53,7 +53,7 @@ def shapes_may_vary(tensor: Tensor) -> bool:
 
 
 def read_logits(
-    batch: Batch, image: Tensor, slot: Tensor, counts: Sequence[int], first_dense: int
+    batch: LossBatch, image: Tensor, slot: Tensor, counts: Sequence[int], first_dense: int
 ) -> tuple[Tensor, Tensor]:
     """In float32: a few fields of all slots (fields, N, S), and M whole slots (M, fields).
 

@@ -16,22 +16,22 @@ from torch.nn.functional import cross_entropy
 from anchorkit.head import BestShape, ShapeAssigner
 from anchorkit.head.coding import encode_box, small_box_weight
 from anchorkit.head.encode import match_table
-from anchorkit.nn.batch import Batch
+from anchorkit.nn.batch import LossBatch
+from anchorkit.nn.hyperparameters import V2Settings, V3Settings, V4Settings
 from anchorkit.nn.logistic import binary_cross_entropy, smoothed
 from anchorkit.nn.matched import Matched, collect_matches
 from anchorkit.nn.overlaps import best_target, decoded_boxes, overlaps_any_target
-from anchorkit.nn.settings import V2Settings, V3Settings, V4Settings
 
 _PRIOR_SCALE = 0.01
 _CLASS_GATE_LOGIT = math.log(0.25 / 0.75)
 
 
-class Assignment(NamedTuple):
+class SlotAssignment(NamedTuple):
     matched: Matched
     ignored: Tensor  # (N, S) slots without an objectness term
 
 
-def assign_v2(batch: Batch, settings: V2Settings, prior: bool) -> Assignment:
+def assign_v2(batch: LossBatch, settings: V2Settings, prior: bool) -> SlotAssignment:
     boxes, rule = decoded_boxes(batch), BestShape()
     slot, passes = match_table(rule, batch.targets, batch.grid)
     if not settings.bias_match:
@@ -39,12 +39,12 @@ def assign_v2(batch: Batch, settings: V2Settings, prior: bool) -> Assignment:
         predicted_wh = (high - low).permute(2, 1, 0)  # (T, anchors, 2)
         passes = rule.matches(batch.target_boxes_px()[2:].T, predicted_wh).T[:, None]
     matched = collect_matches(batch, slot, passes, dense_boxes=prior)
-    return Assignment(
+    return SlotAssignment(
         matched, overlaps_any_target(batch, boxes, settings.thresh) & ~matched.positive
     )
 
 
-def assign_v3(batch: Batch, settings: V3Settings, rule: ShapeAssigner) -> Assignment:
+def assign_v3(batch: LossBatch, settings: V3Settings, rule: ShapeAssigner) -> SlotAssignment:
     """v4's too."""
     boxes = decoded_boxes(batch)
     taken = best_target(batch, boxes, settings.truth_thresh) if settings.truth_thresh < 1 else None
@@ -53,10 +53,10 @@ def assign_v3(batch: Batch, settings: V3Settings, rule: ShapeAssigner) -> Assign
     if isinstance(settings, V4Settings):
         top_class = [level.detach()[:, :, 5:].amax(2).flatten(1) for level in batch.levels]
         ignored = ignored & (torch.cat(top_class, 1).float() > _CLASS_GATE_LOGIT)
-    return Assignment(matched, ignored)
+    return SlotAssignment(matched, ignored)
 
 
-def v2_parts(batch: Batch, settings: V2Settings, prior: bool) -> list[Tensor]:
+def v2_parts(batch: LossBatch, settings: V2Settings, prior: bool) -> list[Tensor]:
     matched, ignored = assign_v2(batch, settings, prior)
     iou = matched.box_pairs(squared_sizes=False).iou
     box = _coordinate_error(batch, matched, squared_centre=True) * matched.is_last
@@ -77,7 +77,7 @@ def v2_parts(batch: Batch, settings: V2Settings, prior: bool) -> list[Tensor]:
     return [box, obj.sum(), settings.class_scale * (cls * matched.is_last).sum(), matched.mean(iou)]
 
 
-def v3_parts(batch: Batch, settings: V3Settings) -> list[Tensor]:
+def v3_parts(batch: LossBatch, settings: V3Settings) -> list[Tensor]:
     matched, ignored = assign_v3(batch, settings, BestShape())
     iou = matched.box_pairs(squared_sizes=False).iou
     box = _coordinate_error(batch, matched, squared_centre=False) * matched.is_last
@@ -86,7 +86,7 @@ def v3_parts(batch: Batch, settings: V3Settings) -> list[Tensor]:
     return [box.sum(), obj.sum(), cls.sum(), matched.mean(iou)]
 
 
-def v4_parts(batch: Batch, settings: V4Settings, rule: ShapeAssigner) -> list[Tensor]:
+def v4_parts(batch: LossBatch, settings: V4Settings, rule: ShapeAssigner) -> list[Tensor]:
     matched, ignored = assign_v3(batch, settings, rule)
     squared = batch.head.new_coords
     classes, pairs = _slot_classes(matched), matched.box_pairs(squared)
@@ -102,14 +102,14 @@ def v4_parts(batch: Batch, settings: V4Settings, rule: ShapeAssigner) -> list[Te
         matched.class_logits, smoothed(classes, settings.label_smooth_eps), squared
     )
     return [
-        settings.iou_normalizer * (box * matched.live).sum(),
+        settings.iou_normalizer * (box * matched.active).sum(),
         batch.weighted_sum(obj, settings.obj_normalizer),
         (cls.sum(1) * matched.is_last).sum(),
         matched.mean(pairs.iou),
     ]
 
 
-def _coordinate_error(batch: Batch, matched: Matched, squared_centre: bool) -> Tensor:
+def _coordinate_error(batch: LossBatch, matched: Matched, squared_centre: bool) -> Tensor:
     """(M,): `delta_yolo_box` as a loss, with its weight 2 - w * h."""
     squared_sizes = batch.head.squared_sizes
     centre, size = matched.box_logits.chunk(2)
@@ -125,7 +125,7 @@ def _slot_classes(matched: Matched) -> Tensor:
     n_rows, n_classes = matched.class_logits.shape
     place = matched.last * n_classes + matched.class_id
     votes = matched.class_logits.new_zeros(n_rows * n_classes)
-    return votes.index_add_(0, place, matched.live.float()).clamp(max=1).view(n_rows, n_classes)
+    return votes.index_add_(0, place, matched.active.float()).clamp(max=1).view(n_rows, n_classes)
 
 
 def _logistic_error(logits: Tensor, labels: Tensor, squared: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""`YoloLoss`: checks what it is given, then runs the flavour's loss eagerly or as a graph."""
+"""`YoloLoss`: checks its arguments, then runs the flavour's loss eagerly or as a graph."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from anchorkit.head.encode import (
     valid_fields,
 )
 from anchorkit.head.grid import Grid, check_channels, input_size_of, make_grid
-from anchorkit.nn.batch import Batch
+from anchorkit.nn.batch import LossBatch
 from anchorkit.nn.darknet import v2_parts, v3_parts, v4_parts
-from anchorkit.nn.settings import (
+from anchorkit.nn.hyperparameters import (
     LossConfig,
     V2Settings,
     V4Settings,
@@ -41,25 +41,45 @@ _MIN_COMPILED_ROWS = 64
 
 
 class Loss(NamedTuple):
-    """Float32 scalars on the outputs' device. `total` is `box + obj + cls`."""
+    """The loss of one batch, as float32 scalars on the outputs' device.
+
+    Attributes:
+        total: `box + obj + cls`. Call `backward` on this.
+        box: The box term.
+        obj: The objectness term.
+        cls: The class term.
+        iou: The mean IoU of the positives' boxes with their ground truth; 0 without a positive.
+            It has no gradient.
+    """
 
     total: Tensor
     box: Tensor
     obj: Tensor
     cls: Tensor
-    iou: Tensor  # of the matches' decoded boxes and targets, on average; 0 without a match
+    iou: Tensor
 
 
 class YoloLoss(torch.nn.Module):
-    """The loss of `head`'s flavour. It grows in proportion to the batch size.
+    """The loss of YOLOv2, v3, v4 or v5. As in the trainers, it grows with the batch size.
 
     Args:
         head: The anchors, levels and flavour.
-        compile: The GPU switch: run through `torch.compile` and, on CUDA, replay a CUDA graph.
+        compile: For a GPU: run through `torch.compile` and, on CUDA, replay a CUDA graph.
         distributed: Take v5's means over the batches of all processes, so that their losses add up
-            to one process's on the whole batch. Every process must then make every call. The other
-            flavours are sums, and add up in any case.
-        settings: The trainer's own, by its names. The rest take the flavour's stock values.
+            to the loss of the whole batch. Every process must then make every call. The other
+            flavours are sums, which add up in any case.
+        **settings: The trainer's settings, by its own names. The others take the stock values.
+
+    Raises:
+        AnchorkitError: If the flavour has no such setting, or a value is out of range.
+
+    Example:
+        >>> import torch
+        >>> from anchorkit.nn import YoloLoss
+        >>> criterion = YoloLoss(ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1))
+        >>> loss = criterion([torch.zeros(1, 6, 2, 2)], targets=[])
+        >>> round(loss.total.item(), 3)  # four background slots, each with a loss of log(2)
+        2.773
     """
 
     def __init__(
@@ -83,13 +103,31 @@ class YoloLoss(torch.nn.Module):
         self._grids: dict[tuple[torch.device, tuple[int, int]], Grid] = {}
 
     @classmethod
-    def from_config(cls, config: LossConfig, **overrides: Any) -> YoloLoss:
-        """The loss that a trainer's config describes. `overrides` are as for the constructor.
+    def from_config(
+        cls, config: LossConfig, *, classes: int | None = None, **overrides: Any
+    ) -> YoloLoss:
+        """Makes the loss that a trainer's config describes.
 
-        v5's gains are scaled as its trainer scales them, and Darknet's `iou_normalizer` becomes a
-        weight that suits a true gradient.
+        v5's gains are scaled as its trainer scales them. Darknet's `iou_normalizer` is converted
+        to a weight that suits a true gradient.
+
+        Args:
+            config: From `read_config`.
+            classes: The number of classes, instead of the config's. v5's `cls` gain follows it.
+            **overrides: Arguments of `YoloLoss`. They replace the config's values.
+
+        Returns:
+            The loss. Its `head` decodes the model's outputs.
+
+        Raises:
+            ConfigError: If the config has no YOLO head with known anchors and classes.
+
+        Example:
+            >>> from anchorkit.nn import YoloLoss
+            >>> YoloLoss.from_config(ak.read_config("demo/model.yaml"), classes=2).head.classes
+            2
         """
-        head, settings = config_settings(config)
+        head, settings = config_settings(config, classes)
         return cls(head, **{**settings, **overrides})
 
     def forward(self, outputs: Sequence[Tensor], targets: Any, seen: int = PRIOR_IMAGES) -> Loss:
@@ -102,6 +140,12 @@ class YoloLoss(torch.nn.Module):
                 image is -1 is padding. On the CPU they are checked at every call. On a GPU they
                 are checked at the first, and later a bad row makes the loss NaN.
             seen: v2 only: the number of images trained on so far.
+
+        Returns:
+            The total, its three terms, and the mean IoU of the positives.
+
+        Raises:
+            AnchorkitError: If the outputs do not fit the head, or a target is out of range.
         """
         outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
         input_wh = _input_size(self.head, outputs)
@@ -117,7 +161,7 @@ class YoloLoss(torch.nn.Module):
         return Loss(terms[0], terms[1], terms[2], terms[3], terms[4].detach())
 
     def _padded(self, targets: Tensor) -> Tensor:
-        """At least one row; under the switch a power of two of them, so that graphs are few."""
+        """At least one row; with `compile` a power of two, so that few graphs are needed."""
         n_rows = max(len(targets), 1)
         if self.compiled:
             n_rows = max(1 << (n_rows - 1).bit_length(), _MIN_COMPILED_ROWS)
@@ -126,7 +170,7 @@ class YoloLoss(torch.nn.Module):
         return torch.cat([targets, targets.new_full((n_rows - len(targets), 6), PADDING)])
 
     def _checked_grid(self, output: Tensor, targets: Tensor, input_wh: tuple[int, int]) -> Grid:
-        """The tables for this size and device. Checks the targets where that stalls nothing."""
+        """The tables for this size and device. Checks the targets if no GPU must wait for that."""
         if torch.compiler.is_compiling():
             return make_grid(self.head, input_wh, like=output)
         key = output.device, input_wh
@@ -139,7 +183,7 @@ class YoloLoss(torch.nn.Module):
 
     def _terms(self, outputs: list[Tensor], targets: Tensor, grid: Grid, prior: bool) -> Tensor:
         """The five fields of `Loss`."""
-        batch, sound = make_batch(self.head, outputs, targets, grid)
+        batch, valid = make_batch(self.head, outputs, targets, grid)
         settings, rule = self.settings, self.rule
         if isinstance(settings, V2Settings):
             parts = v2_parts(batch, settings, prior)
@@ -150,12 +194,12 @@ class YoloLoss(torch.nn.Module):
         else:
             parts = v3_parts(batch, settings)
         box, obj, cls, iou = parts
-        return torch.stack([box + obj + cls, box, obj, cls, iou]) * torch.where(sound, 1, math.nan)
+        return torch.stack([box + obj + cls, box, obj, cls, iou]) * torch.where(valid, 1, math.nan)
 
 
 def make_batch(
     head: Head, outputs: Sequence[Tensor], targets: Tensor, grid: Grid
-) -> tuple[Batch, Tensor]:
+) -> tuple[LossBatch, Tensor]:
     """The batch, and whether every row of `targets` is in range or is padding."""
     valid = torch.stack(valid_fields(targets, head.classes, len(outputs[0]))).all(0)
     real = is_real(targets) & valid
@@ -165,15 +209,15 @@ def make_batch(
         else raw.flatten(2, 3).mT
         for raw, mask in zip(outputs, head.masks, strict=True)
     ]
-    harmless = torch.where(real[:, None], targets, 0.5)
-    batch = Batch(head, grid, _input_size(head, outputs), levels, harmless, real)
+    safe_targets = torch.where(real[:, None], targets, 0.5)
+    batch = LossBatch(head, grid, _input_size(head, outputs), levels, safe_targets, real)
     return batch, (valid | (targets[:, 0] == PADDING)).all()
 
 
 @cache
 def _compiled_terms() -> Callable[..., Tensor]:
-    # It is one graph in any case. With `fullgraph`, a run that met more kinds of input than the
-    # compiler's cache holds would stop, where this goes on eagerly.
+    # It is one graph in any case. With `fullgraph`, a run would stop if it had more kinds of input
+    # than the compiler's cache holds. Without it, the run continues eagerly.
     return torch.compile(YoloLoss._terms, mode="reduce-overhead")
 
 
@@ -186,7 +230,7 @@ def _target_tensor(targets: Any) -> Tensor:
 
 
 def _input_size(head: Head, outputs: Sequence[Tensor]) -> tuple[int, int]:
-    """The input's width and height, once the outputs' shapes are seen to fit the head."""
+    """Checks the outputs' shapes against the head, and returns the input's width and height."""
     fits = len(outputs) == len(head.masks) and all(
         isinstance(raw, Tensor)
         and (raw.ndim == 4 or (raw.ndim == 5 and raw.shape[1] == len(mask)))

@@ -10,17 +10,17 @@ from torch import Tensor
 from anchorkit.geometry.boxes import BoxPairs, corners
 from anchorkit.head.coding import Slots, decode_box, size_factor
 from anchorkit.head.outputs import OBJECTNESS
-from anchorkit.nn.batch import Batch, read_logits, shapes_may_vary
+from anchorkit.nn.batch import LossBatch, read_logits, shapes_may_vary
 
 NO_TARGET = -1
 _IOU_EPS = 1e-7
 
 
 class Matched(NamedTuple):
-    """M rows, level by level. Where shapes are fixed, rows that are not `live` fill the table."""
+    """M rows, level by level. Where shapes are fixed, rows that are not `active` fill the table."""
 
     counts: list[int]  # rows on each level
-    live: Tensor  # (M,)
+    active: Tensor  # (M,)
     is_last: Tensor  # (M,) whether the row is its slot's last match
     last: Tensor  # (M,) the row that is
     key: Tensor  # (M,) the slot's place in a flattened (N, S)
@@ -48,11 +48,11 @@ class Matched(NamedTuple):
         return BoxPairs(corners(centre / stride, size / stride), target, _IOU_EPS)
 
     def mean(self, values: Tensor) -> Tensor:
-        return (values.detach() * self.live).sum() / self.live.sum().clamp(min=1)
+        return (values.detach() * self.active).sum() / self.active.sum().clamp(min=1)
 
 
 def collect_matches(
-    batch: Batch,
+    batch: LossBatch,
     slot: Tensor,
     passes: Tensor,
     slot_target: Tensor | None = None,
@@ -66,7 +66,7 @@ def collect_matches(
     groups = _by_level(batch, slot, passes, slot_target)
     counts = [group.shape[1] for group in groups]
     slot, target = torch.cat(groups, 1)
-    live, target = target != NO_TARGET, target.clamp(min=0)
+    active, target = target != NO_TARGET, target.clamp(min=0)
     image, class_id = batch.targets[:, :2].long()[target].T
     n_slots = batch.grid.slot_table.shape[1]
     key = image * n_slots + slot
@@ -74,7 +74,7 @@ def collect_matches(
     # A maximum does not depend on the order of the writes, as an assignment's winner would.
     row = torch.arange(len(key), device=key.device)
     last_row = key.new_full((batch.n_images * n_slots,), -1)
-    last_row = last_row.scatter_reduce(0, key, torch.where(live, row, -1), "amax")
+    last_row = last_row.scatter_reduce(0, key, torch.where(active, row, -1), "amax")
     last = last_row[key]
 
     first_dense = 0 if dense_boxes else OBJECTNESS
@@ -82,7 +82,7 @@ def collect_matches(
     box_logits, _, class_logits = logits.split_with_sizes([4, 1, batch.head.classes], 1)
     return Matched(
         counts=counts,
-        live=live,
+        active=active,
         is_last=last == row,
         last=last.clamp(min=0),
         key=key,
@@ -98,7 +98,7 @@ def collect_matches(
 
 
 def _by_level(
-    batch: Batch, slot: Tensor, passes: Tensor, slot_target: Tensor | None
+    batch: LossBatch, slot: Tensor, passes: Tensor, slot_target: Tensor | None
 ) -> list[Tensor]:
     """For each level, a (2, rows) table of slot and target, in the order that decides "last"."""
     target = torch.arange(len(batch.targets), device=slot.device)

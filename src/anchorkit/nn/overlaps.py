@@ -9,14 +9,14 @@ from torch import Tensor
 
 from anchorkit.geometry.boxes import BoxPairs, corners
 from anchorkit.head.coding import Slots, decode_box, size_factor
-from anchorkit.nn.batch import Batch, shapes_may_vary
+from anchorkit.nn.batch import LossBatch, shapes_may_vary
 from anchorkit.nn.matched import NO_TARGET
 
 _PAIRS_AT_ONCE = 2**22  # about 300 MB of temporaries if none can be skipped
 _IOU_STEPS = 2**30  # whole numbers of these hold a float32 IoU above 0.01 exactly
 
 
-def decoded_boxes(batch: Batch) -> Tensor:
+def decoded_boxes(batch: LossBatch) -> Tensor:
     """(2, 2, N, S) corners in input pixels, as constants to the gradient."""
     levels = [level.detach()[:, :, :4].movedim(2, 0).flatten(2) for level in batch.levels]
     centre, size = torch.cat(levels, 2).float().chunk(2)
@@ -25,7 +25,7 @@ def decoded_boxes(batch: Batch) -> Tensor:
     return torch.stack(corners(*decode_box(centre.sigmoid(), factor, slots)))
 
 
-def overlaps_any_target(batch: Batch, boxes: Tensor, thresh: float) -> Tensor:
+def overlaps_any_target(batch: LossBatch, boxes: Tensor, thresh: float) -> Tensor:
     """(N, S): whether a slot's box has an IoU above `thresh` with some target."""
     hits = boxes.new_zeros(boxes[0, 0].numel())
     for key, _, iou in _pairs(batch, boxes, thresh):
@@ -33,7 +33,7 @@ def overlaps_any_target(batch: Batch, boxes: Tensor, thresh: float) -> Tensor:
     return hits.view_as(boxes[0, 0]) > 0
 
 
-def best_target(batch: Batch, boxes: Tensor, thresh: float) -> Tensor:
+def best_target(batch: LossBatch, boxes: Tensor, thresh: float) -> Tensor:
     """(N, S): the first target with a slot's highest IoU if that exceeds `thresh`, or NO_TARGET."""
     n_targets = len(batch.targets)
     best = torch.full((boxes[0, 0].numel(),), -1, device=boxes.device)
@@ -45,7 +45,9 @@ def best_target(batch: Batch, boxes: Tensor, thresh: float) -> Tensor:
     return torch.where(best >= 0, n_targets - 1 - best % n_targets, NO_TARGET).view_as(boxes[0, 0])
 
 
-def _pairs(batch: Batch, boxes: Tensor, thresh: float) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _pairs(
+    batch: LossBatch, boxes: Tensor, thresh: float
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Place in (N, S), target and IoU of every pair that may exceed `thresh`, in portions."""
     n_slots = boxes.shape[3]
     target_px = batch.target_boxes_px().contiguous()
@@ -75,11 +77,13 @@ def _take(boxes: Tensor, index: Tensor) -> Tensor:
     return boxes.gather(2, index.flatten().expand(2, 2, -1)).view(2, 2, *index.shape)
 
 
-def _nearby(batch: Batch, target_px: Tensor, rows: Tensor, thresh: float) -> tuple[Tensor, Tensor]:
+def _nearby(
+    batch: LossBatch, target_px: Tensor, rows: Tensor, thresh: float
+) -> tuple[Tensor, Tensor]:
     """Slot and target of the pairs that are close enough for an IoU above `thresh`.
 
     On each axis the box's centre is farthest from the target's when the box holds the target at
-    one end and is 1 / thresh times as long. And it cannot stray far from its cell.
+    one end and is 1 / thresh times as long. Also, a centre stays near its cell.
     """
     head = batch.head
     centre, size = target_px[:, rows, None].chunk(2)

@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from anchorkit.detector.anchors import in_order_of
 from anchorkit.head import ShapeAssigner
 from anchorkit.head.encode import match_table
-from anchorkit.nn.batch import Batch
+from anchorkit.nn.batch import LossBatch
+from anchorkit.nn.hyperparameters import V5Settings
 from anchorkit.nn.logistic import binary_cross_entropy, smoothed
 from anchorkit.nn.matched import Matched, collect_matches
-from anchorkit.nn.settings import V5Settings
 
 _FOCAL_ALPHA = 0.25
 
 
 def v5_parts(
-    batch: Batch, settings: V5Settings, rule: ShapeAssigner, distributed: bool
+    batch: LossBatch, settings: V5Settings, rule: ShapeAssigner, distributed: bool
 ) -> list[Tensor]:
     """The box, objectness and class terms, and the matches' mean IoU."""
     matched = collect_matches(batch, *match_table(rule, batch.targets, batch.grid))
@@ -41,23 +42,21 @@ def v5_parts(
     return [box, obj, cls, matched.mean(pairs.iou)]
 
 
-def _match_weights(batch: Batch, matched: Matched, distributed: bool) -> Tensor:
-    """(M,): the number of images over that of the level's matches; 0 for a row that is not live."""
-    levels = matched.live.float().split_with_sizes(matched.counts)
+def _match_weights(batch: LossBatch, matched: Matched, distributed: bool) -> Tensor:
+    """(M,): the number of images divided by the level's matches; 0 for an inactive row."""
+    levels = matched.active.float().split_with_sizes(matched.counts)
     n_images = levels[0].new_ones(()) * batch.n_images
-    totals = torch.stack([n_images, *[live.sum() for live in levels]])
+    totals = torch.stack([n_images, *[active.sum() for active in levels]])
     if distributed:
         torch.distributed.all_reduce(totals)
     weights = totals[0] / totals[1:].clamp(min=1)
-    return torch.cat([live * weights[level] for level, live in enumerate(levels)])
+    return torch.cat([active * weights[level] for level, active in enumerate(levels)])
 
 
 def _balance(strides: tuple[int, ...]) -> list[float]:
     """Each level's weight for objectness. YOLOv5 lists five, from the finest; later ones repeat."""
     stock = (4.0, 1.0, 0.4) if len(strides) == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)
-    order = sorted((stride, level) for level, stride in enumerate(strides))
-    ranks = [order.index((stride, level)) for level, stride in enumerate(strides)]
-    return [stock[min(rank, len(stock) - 1)] for rank in ranks]
+    return in_order_of([stock[min(rank, len(stock) - 1)] for rank in range(len(strides))], strides)
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, pos_weight: float, gamma: float) -> Tensor:

@@ -5,17 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from anchorkit.configs import Config
-from anchorkit.errors import Problem
+from anchorkit.errors import Problem, require_type
 from anchorkit.head import Head
 from anchorkit.models import Model
 from anchorkit.models.model import anchors_text, same_anchors
 
 
 def compare(model: Model, config: Config) -> tuple[Problem, ...]:
-    """A problem for each difference in strides, classes, a level's anchors or the decoding.
+    """Finds where a config differs from a trained model.
 
-    Rounding to float16 is no difference. What either file does not hold is not compared.
+    Rounding to float16 is no difference. A value that one of the files lacks is not compared.
+
+    Args:
+        model: From `read_model`.
+        config: From `read_config`.
+
+    Returns:
+        A problem for each difference in strides, classes, a level's anchors or the decoding.
+
+    Raises:
+        AnchorkitError: If an argument has another type.
+
+    Example:
+        >>> from anchorkit.inference import compare
+        >>> compare(ak.read_model("best.pt"), ak.read_config("yolov5s.yaml"))  # doctest: +SKIP
+        ()
     """
+    require_type("model", model, Model, "the result of read_model")
+    require_type("config", config, Config, "the result of read_config")
     differences = _differences(model, config)
     return tuple(Problem(code, message, str(config.path)) for code, message in differences)
 
@@ -35,7 +52,7 @@ def _differences(model: Model, config: Config) -> Iterator[tuple[str, str]]:
     if model.head is None:
         return
     if config.placeholders:
-        yield "anchors_differ", f"this gives only a count of anchors; those in {name} are the ones"
+        yield "anchors_differ", f"this gives only a count of anchors; use the anchors of {name}"
         return
     trained = dict(zip(model.head.strides, model.head.level_anchors, strict=True))
     for level in config.levels:

@@ -1,4 +1,4 @@
-"""Opens an ONNX file, and says what its input takes."""
+"""Opens an ONNX file, and describes its image input."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from anchorkit.geometry.resize import size_wh
 
 
 class ImageInput(NamedTuple):
-    """`batch` and `size_wh` are None where the graph leaves them free."""
+    """`batch` and `size_wh` are None if they are dynamic."""
 
     batch: int | None
     channels: int
@@ -25,7 +25,7 @@ class ImageInput(NamedTuple):
 
     @classmethod
     def from_shapes(cls, shapes: Sequence[Sequence[object]]) -> ImageInput:
-        """From the shapes of all of a graph's inputs. A free axis is anything but a size."""
+        """From the shapes of all of a graph's inputs. Anything but a size is a dynamic axis."""
         sizes = [[n if isinstance(n, int) and n > 0 else None for n in shape] for shape in shapes]
         match sizes:
             case [[batch, 1 | 3 as channels, h, w]]:
@@ -64,12 +64,12 @@ def image_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def shape_of(value: onnx.ValueInfoProto) -> tuple[int, ...]:
-    """0 stands for a free or unknown axis."""
+    """0 means a dynamic or unknown axis."""
     return tuple(max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim)
 
 
 def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
-    """Every tensor, be it in an attribute, a subgraph or a function. Protobuf bounds the depth."""
+    """Every tensor, also in attributes, subgraphs and functions. Protobuf limits the depth."""
     if isinstance(message, onnx.TensorProto):
         yield message
         return
@@ -89,7 +89,7 @@ def open_session(model: bytes | Path, options: Any = None) -> Any:
 
 @contextmanager
 def onnx_errors() -> Iterator[None]:
-    """Around calls of onnx and onnxruntime, whose errors share no class but Exception."""
+    """Wraps calls to onnx and onnxruntime, whose errors have no common class but Exception."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Works out a head from the rows that a graph decodes known logits into."""
+"""Recovers a head from the rows that a graph outputs for known logits."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from anchorkit.geometry.arrays import Floats, sigmoid
 from anchorkit.head import Flavour, Head
 from anchorkit.head.coding import size_factor
 from anchorkit.models.model import head_from_levels, same_anchors
-from anchorkit.models.sources import Source
+from anchorkit.models.onnx.output_convs import OutputConv
 
 
-def head_of_rows(
-    at_zero: Floats, nudged: Floats, sources: Sequence[Source], input_wh: tuple[int, int]
+def recover_head(
+    at_zero: Floats, at_one: Floats, convs: Sequence[OutputConv], input_wh: tuple[int, int]
 ) -> Head | None:
-    """From one image's rows (slots, fields) for logits of 0, and `nudged` to 1.
+    """From one image's rows (slots, fields) for logits of 0, and for logits of 1.
 
     None unless every row is a YOLO slot: centred in its cell, with one of its level's anchors.
     """
     classes = int(np.isclose(at_zero[0, 5:], 0.5).sum())
-    if not (classes and np.isfinite([at_zero, nudged]).all() and np.allclose(at_zero[:, 4], 0.5)):
+    if not (classes and np.isfinite([at_zero, at_one]).all() and np.allclose(at_zero[:, 4], 0.5)):
         return None
     unit = np.tile(input_wh, 2) if at_zero[:, :2].max() < 1 else np.ones(4)
-    boxes_px, nudged_px = at_zero[:, :4] * unit, nudged[:, :4] * unit
-    channels = {source.stride: source.channels for source in sources}
+    boxes_px, at_one_px = at_zero[:, :4] * unit, at_one[:, :4] * unit
+    channels = {conv.stride: conv.channels for conv in convs}
     anchors, first_rows, start = {}, {}, 0
     while start < len(boxes_px):
         stride = round(2 * boxes_px[start, 0])
@@ -38,7 +38,7 @@ def head_of_rows(
     strides = sorted(anchors)
     firsts = [first_rows[stride] for stride in strides]
     levels = [anchors[stride] for stride in strides]
-    return _flavoured(levels, strides, classes, boxes_px[firsts], nudged_px[firsts])
+    return _matching_head(levels, strides, classes, boxes_px[firsts], at_one_px[firsts])
 
 
 def _level_anchors(
@@ -59,14 +59,14 @@ def _level_anchors(
     return None
 
 
-def _flavoured(
-    anchors: list[Floats], strides: list[int], classes: int, at_zero: Floats, nudged: Floats
+def _matching_head(
+    anchors: list[Floats], strides: list[int], classes: int, at_zero: Floats, at_one: Floats
 ) -> Head | None:
-    """The head whose formulas move each level's box from `at_zero` to `nudged`, (levels, 4)."""
-    nudge = np.ones(1)
-    scale_x_y = ((nudged[:, 0] - at_zero[:, 0]) / strides / (sigmoid(nudge) - 0.5)).round(2)
+    """The head whose formulas move each level's box from `at_zero` to `at_one`, (levels, 4)."""
+    logit = np.ones(1)
+    scale_x_y = ((at_one[:, 0] - at_zero[:, 0]) / strides / (sigmoid(logit) - 0.5)).round(2)
     for squared in (True, False):
-        if np.allclose(nudged[:, 2:], at_zero[:, 2:] * size_factor(nudge, squared), rtol=0.01):
+        if np.allclose(at_one[:, 2:], at_zero[:, 2:] * size_factor(logit, squared), rtol=0.01):
             flavour: Flavour = "v5" if squared else "v3"
             if not (scale_x_y == (2 if squared else 1)).all():
                 flavour = "v4"

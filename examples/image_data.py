@@ -1,4 +1,4 @@
-"""Labelled pictures held in memory: generated or read from a dataset, and drawn as batches."""
+"""Labelled images held in memory: generated or read from a dataset, and drawn as batches."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MIN_VISIBLE_AREA = 0.3
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageData:
     images: np.ndarray  # (n, size, size, 3) uint8 RGB
     labels: list[np.ndarray]  # for each image, (k, 5): class, x1, y1, x2, y2 in its pixels
     class_names: tuple[str, ...]
@@ -34,22 +34,22 @@ class Pictures:
         labels = np.concatenate(self.labels)
         return labels[:, 3:] - labels[:, 1:3]
 
-    def split(self) -> tuple[Pictures, Pictures]:
+    def split(self) -> tuple[ImageData, ImageData]:
         """Three quarters to train on and a quarter to test on, the same ones in every run."""
         if len(self) < 4:
             raise ak.DatasetError(f"there are {len(self)} images; training needs at least 4")
         held_out, rest = np.split(np.random.default_rng(0).permutation(len(self)), [len(self) // 4])
         return self._subset(rest), self._subset(held_out)
 
-    def _subset(self, indices: np.ndarray) -> Pictures:
+    def _subset(self, indices: np.ndarray) -> ImageData:
         return replace(self, images=self.images[indices], labels=[self.labels[i] for i in indices])
 
 
-def generated_shapes(size: int = 160, count: int = 1200) -> Pictures:
+def generated_shapes(size: int = 160, count: int = 1200) -> ImageData:
     """Rectangles, ellipses and triangles of many sizes on noise."""
     rng = np.random.default_rng(0)
     images, labels = zip(*(_scene(rng, size) for _ in range(count)), strict=True)
-    return Pictures(np.stack(images), list(labels), ("rectangle", "ellipse", "triangle"))
+    return ImageData(np.stack(images), list(labels), ("rectangle", "ellipse", "triangle"))
 
 
 def _scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -70,21 +70,21 @@ def _scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]
     return np.asarray(image), labels
 
 
-def read_pictures(boxes: ak.Boxes, size: int = 320) -> Pictures:
+def read_images(boxes: ak.Boxes, size: int = 320) -> ImageData:
     """A dataset's images and boxes, letterboxed into squares."""
     images = np.full((boxes.n_images, size, size, 3), GREY, dtype=np.uint8)
     order = np.argsort(boxes.image_index, kind="stable")
     starts = np.searchsorted(boxes.image_index[order], np.arange(1, boxes.n_images))
     labels = []
     for index, rows in enumerate(np.split(order, starts)):
-        picture = _open(boxes, index)
-        place = Placement("v5", picture.size, (size, size), letterbox=True)
+        image = _open(boxes, index)
+        place = Placement("v5", image.size, (size, size), letterbox=True)
         (x, y), (w, h) = place.offset_xy, place.resized_wh
-        images[index, y : y + h, x : x + w] = picture.resize((w, h), Image.Resampling.BILINEAR)
+        images[index, y : y + h, x : x + w] = image.resize((w, h), Image.Resampling.BILINEAR)
         centre, wh = np.split(boxes.cxcywh[rows] / np.tile(boxes.image_wh[index], 2), 2, axis=1)
         corners = np.hstack([centre - wh / 2, centre + wh / 2]) * (w, h, w, h) + (x, y, x, y)
         labels.append(np.column_stack([boxes.class_id[rows], corners]))
-    return Pictures(images, labels, boxes.class_names)
+    return ImageData(images, labels, boxes.class_names)
 
 
 def _open(boxes: ak.Boxes, index: int) -> Image.Image:
@@ -100,8 +100,8 @@ def _open(boxes: ak.Boxes, index: int) -> Image.Image:
         raise ak.DatasetError(f"{path}: {error}") from error
 
 
-def augmented_batch(data: Pictures, seeds: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each seed a random picture, mirrored, scaled and moved; and `YoloLoss`'s targets."""
+def augmented_batch(data: ImageData, seeds: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each seed a random image, mirrored, scaled and moved; and `YoloLoss`'s targets."""
     images = np.full((len(seeds), data.size, data.size, 3), GREY, dtype=np.uint8)
     targets = []
     for row, seed in enumerate(seeds):

@@ -1,7 +1,7 @@
-"""The arithmetic that follows a graph's last convolutions, cut off so that it can be tried alone.
+"""The part of a graph that follows its last convolutions, cut off so that it can run alone.
 
 Exporters write the decoding in many ways: sliced in place or split, constants folded or not, four
-times the anchors or once. All of them turn logits of zero into each slot's bare anchor.
+times the anchors or once. All of them turn logits of zero into each slot's anchor.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 import onnx
 
-from anchorkit.models.graph import tensors_in
-from anchorkit.models.sources import Source
-from anchorkit.models.trials import Feed, constants_of, nodes_before, try_nodes
+from anchorkit.models.onnx.graph import tensors_in
+from anchorkit.models.onnx.output_convs import OutputConv
+from anchorkit.models.onnx.run_subgraph import Feed, constants_of, nodes_before, run_nodes
 
 _CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv", "FusedConv"}
 _QUANTISER = "DynamicQuantizeLinear"
@@ -22,13 +22,13 @@ _ACTIVATIONS = {"Sigmoid", "Exp"}
 _NOT_ARITHMETIC = {"NonMaxSuppression", "If", "Loop", "Scan"}
 
 
-class Tail:
+class DecodeSubgraph:
     """The nodes between the last convolutions and `outputs`."""
 
     def __init__(self, model: onnx.ModelProto, folder: Path, outputs: Iterable[str]) -> None:
         self._model, self._folder, self.outputs = model, folder, list(outputs)
         nodes = nodes_before(model.graph, self.outputs, stop_at={*_CONVOLUTIONS, _QUANTISER})
-        # Dynamic quantisation hands the scale of a convolution's input round to its output.
+        # Dynamic quantisation passes the scale of a convolution's input on to its output.
         self._scales = [
             Feed(name, onnx.TensorProto.FLOAT, ())
             for node in nodes
@@ -56,7 +56,7 @@ class Tail:
         return False
 
     def run(
-        self, sources: list[Source], shape_nhw: tuple[int, int, int], logit: Literal[0, 1]
+        self, convs: list[OutputConv], shape_nhw: tuple[int, int, int], logit: Literal[0, 1]
     ) -> dict[str, Any]:
         """The outputs and the concatenations, by name, when every activation is given `logit`.
 
@@ -64,8 +64,8 @@ class Tail:
         """
         n, h, w = shape_nhw
         feeds = [
-            Feed(s.name, s.element_type, (n, s.channels, h // s.stride, w // s.stride))
-            for s in sources
+            Feed(c.name, c.element_type, (n, c.channels, h // c.stride, w // c.stride))
+            for c in convs
         ]
         feeds += self._scales
         known = {"", *(feed.name for feed in feeds), *(tensor.name for tensor in self._constants)}
@@ -73,19 +73,19 @@ class Tail:
         for node in self.nodes:
             is_arithmetic = not node.domain and node.op_type not in _NOT_ARITHMETIC
             if is_arithmetic and known.issuperset(node.input):
-                nodes += _pinned(node, logit) if node.op_type in _ACTIVATIONS else [node]
+                nodes += _with_fixed_input(node, logit) if node.op_type in _ACTIVATIONS else [node]
                 known.update(node.output)
         joined = [name for node in nodes if node.op_type == "Concat" for name in node.output]
         names = [name for name in dict.fromkeys([*self.outputs, *joined]) if name in known]
-        return try_nodes(self._model, self._folder, nodes, feeds, names) if names else {}
+        return run_nodes(self._model, self._folder, nodes, feeds, names) if names else {}
 
 
-def _pinned(activation: onnx.NodeProto, logit: Literal[0, 1]) -> list[onnx.NodeProto]:
-    """`activation` of `logit` in place of its input, which a bias or a scale may have moved.
+def _with_fixed_input(activation: onnx.NodeProto, logit: Literal[0, 1]) -> list[onnx.NodeProto]:
+    """`activation` applied to `logit` instead of its input, which a bias or a scale may change.
 
     x - x is 0 and its exponential 1, in whatever shape and number type x has.
     """
-    zero, one = (f"{''.join(activation.output)} pinned at {value}" for value in (0, 1))
+    zero, one = (f"{''.join(activation.output)} fixed at {value}" for value in (0, 1))
     return [
         onnx.helper.make_node("Sub", [*activation.input] * 2, [zero]),
         onnx.helper.make_node("Exp", [zero], [one]),

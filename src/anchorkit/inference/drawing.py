@@ -1,4 +1,4 @@
-"""Pictures with their detections boxed, and the files that they go to."""
+"""Draws detections on images, and chooses the files for the drawings."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from anchorkit.errors import AnchorkitError
-from anchorkit.inference import Found
-from anchorkit.inference.pictures import open_picture
-from anchorkit.report.blocks import as_text, name
-from anchorkit.report.detections import detection_rows
+from anchorkit.errors import AnchorkitError, argument
+from anchorkit.head import Detections
+from anchorkit.inference.images import open_image
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "WEBP", ".bmp": "BMP"}
 _GOLDEN_TURN = 0.381966  # keeps any number of hues far apart
@@ -21,56 +19,57 @@ _MAX_LABEL_CHARS = 40
 
 
 def drawing_paths(output: Path, images: Sequence[Path], keep: Iterable[Path] = ()) -> list[Path]:
-    """Where each image's drawing goes. `output` is a picture's name for one image, or a folder.
+    """Where each image's drawing goes. `output` is a file name for one image, or a folder.
 
     Raises if a drawing would replace one of `images` or of `keep`, under any of its names.
     """
+    name = argument("output")
     if not images:
-        raise AnchorkitError("-o needs the image that the outputs were made from; name it too")
+        raise AnchorkitError(f"{name} needs the image that the outputs were made from; pass it too")
     if output.is_dir() or not output.suffix:
         if output.exists() and not output.is_dir():
-            raise AnchorkitError(f"-o is {output}, which is a file; expected a folder or a picture")
+            raise AnchorkitError(f"{name} is {output}, a file that is not named as an image")
         targets = [output / each for each in _distinct_names(images)]
     elif output.suffix.lower() not in _FORMATS:
-        raise AnchorkitError(f"-o is {output}; expected a folder, or one of {', '.join(_FORMATS)}")
+        raise AnchorkitError(
+            f"{name} is {output}; expected a folder, or one of {' '.join(_FORMATS)}"
+        )
     elif len(images) > 1:
-        raise AnchorkitError(f"-o is {output}, but there are {len(images)} images; name a folder")
+        raise AnchorkitError(f"{name} is {output}; name a folder for the {len(images)} images")
     else:
         targets = [output]
     inputs = {_identity(path) for path in (*images, *keep) if path.exists()}
     for target in targets:
         if target.exists() and _identity(target) in inputs:
-            raise AnchorkitError(f"-o would overwrite the input {target}; name another place")
+            raise AnchorkitError(f"{name} would overwrite the input {target}; choose another path")
     return targets
 
 
-def save_drawing(found: Found, class_names: Sequence[str], path: Path) -> None:
-    assert found.image is not None
-    picture = open_picture(found.image)
-    draw_detections(picture, found, class_names)
-    # No metadata is carried over: it would pass on where the picture was taken.
-    picture.info.clear()
+def save_drawing(source: Path, found: Detections, class_names: Sequence[str], path: Path) -> None:
+    image = open_image(source)
+    _draw(image, found, class_names)
+    # Metadata is not copied, since it can show where the photo was taken.
+    image.info.clear()
     encoded = io.BytesIO()
-    picture.save(encoded, _FORMATS[path.suffix.lower()], quality=92)
+    image.save(encoded, _FORMATS[path.suffix.lower()], quality=92)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(encoded.getvalue())
 
 
-def draw_detections(picture: Image.Image, found: Found, class_names: Sequence[str]) -> None:
-    """Draws on `picture`, the most confident last so that it lies on top."""
-    line_px = max(round(max(picture.size) / 350), 2)
+def _draw(image: Image.Image, found: Detections, class_names: Sequence[str]) -> None:
+    """Draws on `image`, the most confident last so that it lies on top."""
+    line_px = max(round(max(image.size) / 350), 2)
     font = ImageFont.load_default(6 * line_px)
-    draw = ImageDraw.Draw(picture)
-    for class_id, confidence, xyxy in reversed(list(detection_rows(found))):
+    draw = ImageDraw.Draw(image)
+    for class_id, confidence, xyxy in reversed(list(found.rows())):
         # Darknet's boxes are not clipped to the image.
-        x1, y1, x2, y2 = (
-            min(max(x, 0), n - 1) for x, n in zip(xyxy, picture.size * 2, strict=True)
-        )
+        x1, y1, x2, y2 = (min(max(x, 0), n - 1) for x, n in zip(xyxy, image.size * 2, strict=True))
         colour = _colour(class_id)
         draw.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line_px)
-        label = f"{as_text(name(class_names[class_id], _MAX_LABEL_CHARS))} {confidence:.2f}"
+        name = "".join(filter(str.isprintable, class_names[class_id][:_MAX_LABEL_CHARS]))
+        label = f"{name} {confidence:.2f}"
         w, h = draw.textlength(label, font) + 2 * line_px, 8 * line_px
-        left, top = max(min(x1, picture.width - w), 0), y1 - h if y1 >= h else y1
+        left, top = max(min(x1, image.width - w), 0), y1 - h if y1 >= h else y1
         draw.rectangle((left, top, left + w, top + h), fill=colour)
         draw.text((left + line_px, top), label, fill="black", font=font)
 
@@ -82,7 +81,7 @@ def _colour(class_id: int) -> tuple[int, ...]:
 
 
 def _distinct_names(images: Sequence[Path]) -> list[str]:
-    """The images' own names, numbered where two are alike but for case."""
+    """The images' own names, numbered where two are equal or differ only in case."""
     names: dict[str, str] = {}
     for image in images:
         suffix = image.suffix if image.suffix.lower() in _FORMATS else ".png"

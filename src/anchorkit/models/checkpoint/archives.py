@@ -16,7 +16,7 @@ import numpy as np
 
 from anchorkit.errors import ModelError
 from anchorkit.geometry.arrays import Floats
-from anchorkit.models.pickles import MAX_BYTES, Call, read_pickle
+from anchorkit.models.checkpoint.pickles import MAX_BYTES, Call, read_pickle
 
 MAX_TENSOR_VALUES = 4096
 
@@ -93,7 +93,7 @@ class ZipArchive:
 
 
 class LegacyArchive:
-    """The format before: five pickles, then each storage after a count of its values."""
+    """The older format: five pickles, then each storage after a count of its values."""
 
     byte_order = "<"
 

@@ -16,7 +16,7 @@ import onnxruntime
 from onnx import external_data_helper, helper
 
 from anchorkit.errors import ModelError
-from anchorkit.models.graph import onnx_errors, open_session, tensors_in
+from anchorkit.models.onnx.graph import onnx_errors, open_session, tensors_in
 
 MAX_BYTES = 2 << 30
 MAX_SECONDS = 60.0
@@ -68,7 +68,7 @@ def standalone(graph: onnx.GraphProto, whole: onnx.ModelProto, folder: Path) -> 
     return model
 
 
-def try_nodes(
+def run_nodes(
     whole: onnx.ModelProto,
     folder: Path,
     nodes: Sequence[onnx.NodeProto],
@@ -77,14 +77,14 @@ def try_nodes(
 ) -> dict[str, Any]:
     """The tensors `names`, as `nodes` of `whole` compute them from `feeds`."""
     if sum(math.prod(feed.shape) for feed in feeds) > _MAX_FED_VALUES:
-        raise ModelError("its tensors are too large to try; export it with a batch of one")
+        raise ModelError("its tensors are too large to run; export it with a batch of one")
     with onnx_errors():
-        inputs, outputs = (
-            [feed.info for feed in feeds],
-            [onnx.ValueInfoProto(name=n) for n in names],
-        )
+        inputs = [feed.info for feed in feeds]
+        outputs = [onnx.ValueInfoProto(name=name) for name in names]
         graph = helper.make_graph(nodes, "part", inputs, outputs, constants_of(whole.graph, nodes))
-        session = open_session(standalone(graph, whole, folder).SerializeToString(), _limited())
+        session = open_session(
+            standalone(graph, whole, folder).SerializeToString(), _limited_options()
+        )
         run_options = onnxruntime.RunOptions()
         run_options.log_severity_level = 4
         timer = threading.Timer(MAX_SECONDS, setattr, (run_options, "terminate", True))
@@ -96,7 +96,7 @@ def try_nodes(
     return dict(zip(names, results, strict=True))
 
 
-def _limited() -> Any:
+def _limited_options() -> Any:
     _register_arena()
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.use_env_allocators", "1")
@@ -108,7 +108,7 @@ def _limited() -> Any:
 
 @cache
 def _register_arena() -> None:
-    """It binds only the sessions that ask for the shared allocator."""
+    """The limit applies only to sessions that ask for the shared allocator."""
     memory = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )

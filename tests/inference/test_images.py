@@ -4,7 +4,7 @@ from PIL import Image
 
 import anchorkit as ak
 from anchorkit.geometry.placement import Placement
-from anchorkit.inference.pictures import network_input, open_picture
+from anchorkit.inference.images import image_paths, network_input, open_image
 
 
 @pytest.mark.parametrize(
@@ -12,8 +12,8 @@ from anchorkit.inference.pictures import network_input, open_picture
     [("v5", [0, 30, 90, 120], 114), ("darknet", [0, 40, 80, 120], 127.5)],
 )
 def test_enlarging_by_hand(convention, row, grey):
-    picture = Image.fromarray(np.array([[0, 120]], np.uint8))
-    pixels = network_input(picture, Placement(convention, (2, 1), (4, 5), letterbox=True))
+    image = Image.fromarray(np.array([[0, 120]], np.uint8))
+    pixels = network_input(image, Placement(convention, (2, 1), (4, 5), letterbox=True))
     expected = [[grey] * 4, row, row, [grey] * 4, [grey] * 4]
     np.testing.assert_allclose(pixels[..., 0] * 255, expected, atol=1e-4)
 
@@ -45,11 +45,22 @@ def test_shrinking_matches_torch(convention):
 )
 def test_every_mode_becomes_rgb(tmp_path, mode, value, name):
     Image.new(mode, (3, 2), value).save(tmp_path / name)
-    assert open_picture(tmp_path / name).getpixel((0, 0)) == (200, 200, 200)
+    assert open_image(tmp_path / name).getpixel((0, 0)) == (200, 200, 200)
 
 
-def test_a_picture_that_is_cut_short(tmp_path):
+def test_a_folder_gives_the_images_that_datasets_accept(tmp_path):
+    image = Image.new("RGB", (3, 2))
+    image.save(tmp_path / "a.jfif", "JPEG")
+    image.save(tmp_path / "b.MPO", "MPO", save_all=True, append_images=[image])
+    image.save(tmp_path / "c.jp2")
+    image.save(tmp_path / "d.eps")
+    assert [open_image(path).size for path in image_paths([tmp_path])] == [(3, 2)] * 3
+    with pytest.raises(ak.AnchorkitError, match="not an image"):
+        open_image((tmp_path / "d.eps").rename(tmp_path / "d.jpg"))
+
+
+def test_an_image_that_is_cut_short(tmp_path):
     Image.effect_noise((64, 64), 50).save(tmp_path / "a.jpg")
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:900])
-    with pytest.raises(ak.AnchorkitError, match=r"a.jpg: not a picture"):
-        open_picture(tmp_path / "a.jpg")
+    with pytest.raises(ak.AnchorkitError, match=r"a.jpg: not an image"):
+        open_image(tmp_path / "a.jpg")

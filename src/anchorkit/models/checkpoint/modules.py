@@ -1,13 +1,13 @@
-"""Finds things in a pickled torch module, be it eager, TorchScript or a bare state dict."""
+"""Finds attributes in a pickled torch module: eager, TorchScript or a state dict."""
 
 from __future__ import annotations
 
 from collections import deque
 from typing import Any, TypeAlias
 
-from anchorkit.models.archives import as_tensor
+from anchorkit.models.checkpoint.archives import as_tensor
+from anchorkit.models.checkpoint.pickles import Call
 from anchorkit.models.model import is_number
-from anchorkit.models.pickles import Call
 
 Attributes: TypeAlias = dict[Any, Any]
 

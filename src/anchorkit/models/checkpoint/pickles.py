@@ -1,6 +1,6 @@
-"""Reads a pickle as plain data. What it would import or call is only written down.
+"""Reads a pickle as plain data. Imports and calls are recorded, never executed.
 
-`pickle.Unpickler` with a `find_class` of our own would not do: a few bytes can make it reserve
+`pickle.Unpickler` with a custom `find_class` is not safe enough: a few bytes can make it reserve
 gigabytes for its memo, or overflow the C stack hashing a nested key.
 """
 
@@ -38,7 +38,7 @@ class Call:
 
 @dataclass(eq=False, repr=False)
 class Pickle:
-    """`references` are the persistent ids, which also stand in `value` as they are."""
+    """`references` are the persistent ids, which also appear unchanged in `value`."""
 
     value: Any = None
     references: list[Any] = field(default_factory=list)

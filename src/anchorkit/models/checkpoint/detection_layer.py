@@ -14,20 +14,8 @@ from anchorkit.errors import ModelError, Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.resize import size_wh
 from anchorkit.head import Head
-from anchorkit.models.archives import Archive, as_tensor, open_archive, read_values
-from anchorkit.models.model import (
-    ANCHOR_FREE,
-    MAX_CLASSES,
-    Format,
-    Model,
-    anchors_text,
-    extra_outputs,
-    head_from_levels,
-    is_number,
-    listed_names,
-    same_anchors,
-)
-from anchorkit.models.modules import (
+from anchorkit.models.checkpoint.archives import Archive, as_tensor, open_archive, read_values
+from anchorkit.models.checkpoint.modules import (
     Attributes,
     attributes,
     descendants,
@@ -35,6 +23,18 @@ from anchorkit.models.modules import (
     member,
     number_row,
     number_rows,
+)
+from anchorkit.models.model import (
+    ANCHOR_FREE,
+    MAX_CLASSES,
+    Model,
+    ModelFormat,
+    anchors_text,
+    extra_outputs,
+    head_from_levels,
+    is_number,
+    listed_names,
+    same_anchors,
 )
 
 
@@ -117,13 +117,13 @@ def _check_positive(anchors_cells: Floats) -> None:
 def _strides(
     archive: Archive, layer: Attributes, anchors_cells: Floats, grid_px: Floats | None
 ) -> Floats:
-    one_a_level = anchors_cells[:, 0, 0]
-    strides = _table(archive, layer, "stride", like=one_a_level)
+    one_per_level = anchors_cells[:, 0, 0]
+    strides = _table(archive, layer, "stride", like=one_per_level)
     if strides is None and grid_px is not None:
         ratios = (grid_px / anchors_cells).mean(axis=(1, 2)).round()
         strides = ratios if same_anchors(anchors_cells * ratios[:, None, None], grid_px) else None
     if strides is None:
-        strides = _traced_strides(archive, len(one_a_level))
+        strides = _traced_strides(archive, len(one_per_level))
     if strides is None:
         levels = " | ".join(map(anchors_text, anchors_cells))
         raise ModelError(
@@ -186,7 +186,7 @@ def _anchor_problems(
     yield Problem("anchors_replaced", f"{message}; decode with the model's own", str(path))
 
 
-def _format(archive: Archive, layer: Attributes) -> Format:
+def _format(archive: Archive, layer: Attributes) -> ModelFormat:
     if archive.member("constants.pkl"):
         return "torchscript"
     return "checkpoint" if "nc" in layer else "state_dict"

@@ -1,4 +1,4 @@
-"""Tells the kinds of trained file apart, and hands each to its reader."""
+"""Recognises the format of a trained file, and calls its reader."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from anchorkit.errors import AnchorkitError, ModelError
+from anchorkit.errors import AnchorkitError, ModelError, require_type
 from anchorkit.head import Head
 from anchorkit.models.model import Model
 
@@ -26,7 +26,7 @@ _ONNX = b"\x08"  # the tag of its first field, the version
 
 
 def looks_like_model(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is named as a trained model is, be it one that can be read or not."""
+    """Whether `path` has the suffix of a trained model, including formats that are not read."""
     suffixes = {suffix.lower() for suffix in Path(path).suffixes[-2:]}
     # Detectors are also saved as `.pth.tar`.
     suffix = ".pth" if suffixes == {".pth", ".tar"} else Path(path).suffix.lower()
@@ -34,18 +34,47 @@ def looks_like_model(path: str | os.PathLike[str]) -> bool:
 
 
 def read_head(path: str | os.PathLike[str]) -> Head:
-    """The head of a trained model, with its anchors in input pixels. See `read_model`."""
+    """Reads the head of a trained model.
+
+    Args:
+        path: A file that `read_model` takes.
+
+    Returns:
+        The head, with the anchors that the model really uses, in input pixels.
+
+    Raises:
+        ModelError: As for `read_model`, and if the file holds no anchors.
+
+    Example:
+        >>> ak.read_head("best.pt").strides  # doctest: +SKIP
+        (8, 16, 32)
+    """
     return read_model(path).require_head()
 
 
 def read_model(path: str | os.PathLike[str]) -> Model:
     """Reads a YOLOv5 or YOLOv7 checkpoint, TorchScript file or ONNX export.
 
-    Needs neither torch nor the trainer, and calls nothing that a checkpoint names. ONNX needs the
-    `onnx` extra. Raises ModelError for a damaged file, or a model that is not anchor-based.
+    It needs neither torch nor the trainer, and runs no code from a checkpoint. ONNX needs the
+    `onnx` extra.
+
+    Args:
+        path: The trained file.
+
+    Returns:
+        Its head, strides, classes and input size, as far as the file holds them.
+
+    Raises:
+        ModelError: If the file is missing or damaged, or the model is anchor-free.
+        AnchorkitError: If `path` is not a path.
+
+    Example:
+        >>> ak.read_model("best.pt").class_names  # doctest: +SKIP
+        ('cat', 'dog')
     """
+    require_type("path", path, str | os.PathLike, "the path of a trained model")
     path = Path(path)
-    with naming(path):
+    with errors_about(path):
         if path.exists() and not path.is_file():
             raise ModelError("not a file; expected a checkpoint or an ONNX export")
         with path.open("rb") as file:
@@ -55,7 +84,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         if refusal := _UNREAD_SUFFIXES.get(path.suffix.lower()):
             raise ModelError(refusal)
         if start.startswith((_ZIP, _PICKLE)):
-            from anchorkit.models.checkpoint import read_checkpoint
+            from anchorkit.models.checkpoint.detection_layer import read_checkpoint
 
             return read_checkpoint(path, zipped=start.startswith(_ZIP))
         if start.startswith(_ONNX):
@@ -65,8 +94,8 @@ def read_model(path: str | os.PathLike[str]) -> Model:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Raises whatever is wrong with the input as a ModelError that starts with `path`."""
+def errors_about(path: Path) -> Iterator[None]:
+    """Turns any error about the input into a ModelError whose message starts with `path`."""
     try:
         yield
     except OSError as error:
@@ -77,7 +106,7 @@ def naming(path: Path) -> Iterator[None]:
 
 def _read_onnx(path: Path) -> Model:
     try:
-        from anchorkit.models.export import read_export
+        from anchorkit.models.onnx.export import read_export
     except ModuleNotFoundError as error:
         raise ModelError(
             f"reading ONNX needs {error.name}; run `pip install onnx onnxruntime`"

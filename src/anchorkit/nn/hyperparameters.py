@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Protocol, TypeAlias, get_args
+from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 from anchorkit.detector.assigners.best_shape import V4_IOU_THRESH
-from anchorkit.errors import AnchorkitError, ConfigError, require_choice
+from anchorkit.detector.assigners.ratio import V5_HYP
+from anchorkit.errors import AnchorkitError, ConfigError, require_choice, require_type
 from anchorkit.geometry.boxes import IouKind
 from anchorkit.geometry.checks import number, per_level
 from anchorkit.head import Head
@@ -15,12 +16,12 @@ from anchorkit.head import Head
 DARKNET_IOU_GAIN = 100.0
 """Turns a cfg's `iou_normalizer` into a weight for an IoU loss.
 
-Darknet's IoU deltas lack most of the chain rule and come out tens of times larger than the true
+Darknet's IoU deltas lack most of the chain rule and are tens of times larger than the true
 gradient, so the cfg's small number would barely train the boxes. Found by training the example.
 """
 
 MAX_IOU_WEIGHT = 10.0
-"""The most that a cfg's value becomes. At twice this, the example's classes train badly."""
+"""The limit of the converted value. At twice this, the example's classes train badly."""
 
 _STOCK_IOU_NORMALIZER = 0.07
 _MSE_IOU_NORMALIZER = 0.75
@@ -56,14 +57,14 @@ class V4Settings(V3Settings):
 class V5Settings:
     """A gain that is None takes YOLOv5's stock value for the head and the input size."""
 
-    anchor_t: float = 4.0
+    anchor_t: float = V5_HYP["anchor_t"]
     box: float | None = None
     obj: float | None = None
     cls: float | None = None
-    obj_pw: float = 1.0
-    cls_pw: float = 1.0
-    fl_gamma: float = 0.0
-    label_smoothing: float = 0.0
+    obj_pw: float = V5_HYP["obj_pw"]
+    cls_pw: float = V5_HYP["cls_pw"]
+    fl_gamma: float = V5_HYP["fl_gamma"]
+    label_smoothing: float = V5_HYP["label_smoothing"]
 
     def gains(self, head: Head, input_wh: tuple[int, int]) -> dict[str, float]:
         given = {"box": self.box, "obj": self.obj, "cls": self.cls}
@@ -82,6 +83,7 @@ _STOCK: dict[str, Settings] = {
 _WITHOUT_EFFECT = ("cls_normalizer", "max_delta")
 
 
+@runtime_checkable
 class LossConfig(Protocol):
     """What `YoloLoss.from_config` reads. `anchorkit.read_config` returns one."""
 
@@ -109,11 +111,14 @@ def checked_settings(head: Head, given: Mapping[str, Any]) -> Settings:
     return replace(stock, **{name: _checked(name, value, head) for name, value in given.items()})
 
 
-def config_settings(config: LossConfig) -> tuple[Head, dict[str, Any]]:
+def config_settings(config: LossConfig, classes: int | None) -> tuple[Head, dict[str, Any]]:
     """The head, and the settings that train as the config's own trainer would."""
+    require_type("config", config, LossConfig, "the result of read_config")
     head = config.head
     if head is None:
         raise ConfigError("this config describes no YOLO head with known anchors and classes")
+    if classes is not None:
+        head = replace(head, classes=classes)
     settings = dict(config.loss_settings)
     if head.flavour == "v5":
         settings |= _v5_gains(settings, head, config.input_size)
@@ -126,11 +131,11 @@ def config_settings(config: LossConfig) -> tuple[Head, dict[str, Any]]:
 
 def _v5_gains(hyp: Mapping[str, Any], head: Head, input_wh: tuple[int, int]) -> dict[str, float]:
     """A hyp file's gains are for three levels, 80 classes and 640 pixels. YOLOv5 scales them."""
-    levels = 3 / len(head.strides)
+    hyp, levels = {**V5_HYP, **hyp}, 3 / len(head.strides)
     return {
-        "box": hyp.get("box", 0.05) * levels,
-        "obj": hyp.get("obj", 1.0) * levels * (max(input_wh) / 640) ** 2,
-        "cls": hyp.get("cls", 0.5) * levels * head.classes / 80,
+        "box": hyp["box"] * levels,
+        "obj": hyp["obj"] * levels * (max(input_wh) / 640) ** 2,
+        "cls": hyp["cls"] * levels * head.classes / 80,
     }
 
 

@@ -1,0 +1,1 @@
+"""Files that torch saved, read without torch and without running their code."""

@@ -1,0 +1,1 @@
+"""ONNX exports. Needs the `onnx` extra."""
