@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,18 +17,22 @@ _NOT_A_NUMBER = (TypeError, ValueError, OverflowError, RuntimeError)
 
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """`value` as a finite float from `low` to `high`, both included."""
-    with suppress(*_NOT_A_NUMBER):
+    try:
         if low <= value <= high and math.isfinite(value):
             return float(value)
+    except _NOT_A_NUMBER:
+        pass
     span = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
     raise AnchorkitError(f"{argument(name)} is {value!r}; expected a number {span}")
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     """`value` as an int from `low` to `high`, both included."""
-    with suppress(*_NOT_A_NUMBER):
+    try:
         if low <= value <= high and value == int(value) and not isinstance(value, bool):
             return int(value)
+    except _NOT_A_NUMBER:
+        pass
     span = f"from {low:,} to {high:,}" if high < math.inf else f"of at least {low:,}"
     raise AnchorkitError(f"{argument(name)} is {value!r}; expected a whole number {span}")
 
