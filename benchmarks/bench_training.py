@@ -15,7 +15,7 @@ from setting import Setting, argument_parser, setting_from
 from timing import print_table
 
 import anchorkit as ak
-from anchorkit.configs import Augmentation, config_for_head
+from anchorkit.detector import Augmentation
 from anchorkit.detector.augmentation import Scale
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
@@ -35,8 +35,10 @@ def anchor_sets(data: ImageData, flavour: str, setting: Setting) -> tuple[dict, 
     image_index = np.repeat(np.arange(len(training)), list(map(len, training.labels)))
     cxcywh_px = np.hstack([(low + high) / 2, high - low])
     boxes = ak.Boxes.from_arrays(cxcywh_px, image_wh=(SIZE, SIZE), image_index=image_index)
-    config = config_for_head(stock, Path("example"), size=SIZE, resize="letterbox")
-    config = replace(config, augmentation=Augmentation((Scale(*SCALE_JITTER),)))
+    config = ak.read_config(stock, size=SIZE, resize="letterbox")
+    jitter = Augmentation((Scale(*SCALE_JITTER),))
+    preprocessing = replace(config.detector.preprocessing, augmentation=jitter)
+    config = replace(config, detector=replace(config.detector, preprocessing=preprocessing))
     tuned = ak.tune(boxes, config, force=True)
     sets = {
         "stock": stock.anchors,

@@ -1,5 +1,7 @@
 """Small configs of every trainer, and checks on what is read back."""
 
+from operator import attrgetter
+
 import numpy as np
 
 from anchorkit.configs import Level, apply_edit, plan_edit, read_config
@@ -191,14 +193,15 @@ def made_up(config, count=None):
         )
         for level in config.levels
     ]
-    return config.trainer.nearest_levels(levels)
+    return config.trainer.anchor_list(levels).levels
 
 
 def assert_reads_back(config, levels, found):
     planned = config.with_levels(levels)
     assert found.levels == planned.levels == tuple(levels), config.path
-    assert np.array_equal(found.anchors, planned.anchors), config.path
-    for name in ("masks", "input_size", "rule", "augmentation", "head", "classes"):
-        assert getattr(found, name) == getattr(planned, name), (config.path, name)
+    assert np.array_equal(found.detector.anchors.wh_px, planned.detector.anchors.wh_px), config.path
+    parts = "detector.anchors.masks", "detector.assigner", "detector.preprocessing.augmentation"
+    values = attrgetter(*parts, "input_size", "head", "classes")
+    assert values(found) == values(planned), config.path
     assert codes(found) == codes(planned), config.path
     assert codes(found) <= ({"shared_anchor"} if found.trainer.fixed_counts else set()), config.path

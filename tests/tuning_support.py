@@ -1,12 +1,11 @@
 """Small datasets and configs for `check` and `tune`."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 import anchorkit as ak
-from anchorkit.configs import Augmentation, config_for_head
+from anchorkit.detector import Augmentation
 
 STOCK = np.reshape(
     [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326], (9, 2)
@@ -15,8 +14,13 @@ STOCK = np.reshape(
 
 def config(flavour, anchors=STOCK, strides=(8, 16, 32), masks=None, augment=True, size=640):
     head = ak.Head(flavour, anchors=anchors, strides=strides, masks=masks, classes=1)
-    found = config_for_head(head, Path("model"), size=size)
-    return found if augment else replace(found, augmentation=Augmentation())
+    found = ak.read_config(head, size=size)
+    return found if augment else with_preprocessing(found, augmentation=Augmentation())
+
+
+def with_preprocessing(config, **changes):
+    preprocessing = replace(config.detector.preprocessing, **changes)
+    return replace(config, detector=replace(config.detector, preprocessing=preprocessing))
 
 
 def sizes(n, side_px, spread=0.2, seed=0):
@@ -47,4 +51,10 @@ def real_dataset(shared, name):
     image_wh = np.ones((arrays["img"].max() + 1, 2))
     image_wh[arrays["img"]] = arrays["img_wh"]
     cxcywh = np.hstack([arrays["cxcy"], arrays["wh"]])
-    return ak.Boxes.from_arrays(cxcywh, image_wh=image_wh, image_index=arrays["img"])
+    return ak.Boxes.from_arrays(
+        cxcywh,
+        image_wh=image_wh,
+        image_index=arrays["img"],
+        class_id=arrays["cls"],
+        class_names=arrays["names"].tolist(),
+    )

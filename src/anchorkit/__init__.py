@@ -5,42 +5,67 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from anchorkit.display import Displayable
+
 if TYPE_CHECKING:
-    from anchorkit.configs import Config, Level, apply_edit, plan_edit, read_config
+    from anchorkit.configs import Config, Edit, Trainer, Written, apply_edit, plan_edit, read_config
     from anchorkit.datasets import Boxes, read_boxes
+    from anchorkit.detector import Detector, Level
     from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, ModelError, Problem
     from anchorkit.fitting import Fit, Sweep, fit, mean_iou, ratio_score, sweep, upper_bound
-    from anchorkit.head import Detections, Head
-    from anchorkit.models import read_head, read_model
-    from anchorkit.tuning.judgement import Judgement, check, tune
+    from anchorkit.head import Detections, Head, Matches
+    from anchorkit.models import Model, read_head, read_model
+    from anchorkit.report.files import save_plot, save_report
+    from anchorkit.tuning.cross_validation import CrossValidation
+    from anchorkit.tuning.evaluation import Evaluation
+    from anchorkit.tuning.recommendations import Recommendation
+    from anchorkit.tuning.result import TuningResult
+    from anchorkit.tuning.tuner import check, tune
+
+__version__ = "0.1.0"
 
 # Imported on first use, so that a program pays only for the part it calls.
 _EXPORTS = {
-    "configs": ["Config", "Level", "apply_edit", "plan_edit", "read_config"],
+    "configs": ["Config", "Edit", "Trainer", "Written", "apply_edit", "plan_edit", "read_config"],
     "datasets": ["Boxes", "read_boxes"],
+    "detector": ["Detector", "Level"],
     "errors": ["AnchorkitError", "ConfigError", "DatasetError", "ModelError", "Problem"],
     "fitting": ["Fit", "Sweep", "fit", "mean_iou", "ratio_score", "sweep", "upper_bound"],
-    "head": ["Detections", "Head"],
-    "models": ["read_head", "read_model"],
-    "tuning.judgement": ["Judgement", "check", "tune"],
+    "head": ["Detections", "Head", "Matches"],
+    "models": ["Model", "read_head", "read_model"],
+    "report.files": ["save_plot", "save_report"],
+    "tuning.cross_validation": ["CrossValidation"],
+    "tuning.evaluation": ["Evaluation"],
+    "tuning.recommendations": ["Recommendation"],
+    "tuning.result": ["TuningResult"],
+    "tuning.tuner": ["check", "tune"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 
-# Spelled out, because type checkers read only a literal list.
+# Written out, because type checkers read only a literal list.
 __all__ = [
     "AnchorkitError",
     "Boxes",
     "Config",
     "ConfigError",
+    "CrossValidation",
     "DatasetError",
     "Detections",
+    "Detector",
+    "Edit",
+    "Evaluation",
     "Fit",
     "Head",
-    "Judgement",
     "Level",
+    "Matches",
+    "Model",
     "ModelError",
     "Problem",
+    "Recommendation",
     "Sweep",
+    "Trainer",
+    "TuningResult",
+    "Written",
     "apply_edit",
     "check",
     "fit",
@@ -51,10 +76,14 @@ __all__ = [
     "read_config",
     "read_head",
     "read_model",
+    "save_plot",
+    "save_report",
     "sweep",
     "tune",
     "upper_bound",
 ]
+
+Displayable.to_html = lambda result: import_module("anchorkit.report.html").fragment(result)
 
 
 def __getattr__(name: str) -> Any:

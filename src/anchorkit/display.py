@@ -1,11 +1,14 @@
-"""Lets results show themselves in a notebook."""
+"""Lets results show themselves in a notebook, though the code that draws them is a layer above."""
 
 from __future__ import annotations
 
-from importlib import import_module
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 
 class Displayable:
+    to_html: ClassVar[Callable[[Any], str]]
+    """Set by `anchorkit/__init__.py`, which may import every layer."""
+
     def _repr_html_(self) -> str:
-        # The one call up the layers. It is the notebook that asks, so `report` is found by name.
-        return import_module("anchorkit.report.page").fragment(self)
+        return Displayable.to_html(self)

@@ -14,9 +14,15 @@ def edited(tmp_path, *edits):
 def test_reading(tmp_path):
     config = read_config(edited(tmp_path))
     assert config.levels == TWO_LEVELS
-    assert config.head == Head("v3", anchors=config.anchors, strides=[8, 16], classes=2)
-    assert (config.input_size, config.resize, config.rule) == ((64, 96), "stretch", BestShape())
-    assert str(config.augmentation) == "jitter 0.3, input size x0.71 to x1.4"
+    assert config.head == Head(
+        "v3", anchors=config.detector.anchors.wh_px, strides=[8, 16], classes=2
+    )
+    assert (config.input_size, config.resize, config.detector.assigner) == (
+        (64, 96),
+        "stretch",
+        BestShape(),
+    )
+    assert str(config.detector.preprocessing.augmentation) == "jitter 0.3, input size x0.71 to x1.4"
     assert config.loss_settings == {"ignore_thresh": 0.5, "truth_thresh": 1}
     assert not config.problems
 
@@ -27,13 +33,13 @@ def test_v4_settings_come_finest_first(tmp_path):
         tmp_path, ("mask = 2", v4.format(1.05, 0.4) + "2"), ("mask = 0", v4.format(1.2, 4) + "0")
     )
     config = read_config(path)
-    assert (config.head.scale_x_y, config.rule) == ((1.2, 1.05), BestShape(0.2))
+    assert (config.head.scale_x_y, config.detector.assigner) == ((1.2, 1.05), BestShape(0.2))
     assert config.loss_settings["obj_normalizer"] == [4, 0.4]
     assert config.loss_settings["iou_normalizer"] == 0.75
 
 
 @pytest.mark.parametrize(
-    ("edits", "faults"),
+    ("edits", "problems"),
     [
         ([("mask = 0,1", "mask = 1,2")], {"unused_anchor", "shared_anchor"}),
         ([("num=4\n", "")], {"num_mismatch", "mask_out_of_range"}),
@@ -46,19 +52,19 @@ def test_v4_settings_come_finest_first(tmp_path):
         ([("num=4", "num=4\nnum=9"), ("50,40\n", "50,40, # a, b\n;anchors=1\n")], set()),
     ],
 )
-def test_faults_are_found_and_mended(tmp_path, edits, faults):
+def test_problems_are_found_and_fixed(tmp_path, edits, problems):
     path = edited(tmp_path, *edits)
     config = read_config(path)
-    assert codes(config) == faults
+    assert codes(config) == problems
     assert all(problem.line for problem in config.problems)
     tuned(path, 2)
 
 
 def test_an_unused_anchor_still_competes(tmp_path):
     config = read_config(edited(tmp_path, ("mask = 0,1", "mask = 1,2")))
-    assert config.anchors[0].tolist() == [4, 6]
-    assert all(0 not in mask for mask in config.masks)
-    assert config.masks == ((1, 2), (2, 3))
+    assert config.detector.anchors.wh_px[0].tolist() == [4, 6]
+    assert all(0 not in mask for mask in config.detector.anchors.masks)
+    assert config.detector.anchors.masks == ((1, 2), (2, 3))
     assert [problem.code for problem in config.harmful_problems] == ["unused_anchor"]
 
 

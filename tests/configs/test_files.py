@@ -66,7 +66,9 @@ def test_typos_give_a_result_or_a_clear_error(tmp_path, name):
         path = saved(tmp_path, name, "".join([*words[:at], rng.choice(slips), *words[at + 1 :]]))
         try:
             config = read_config(path)
-            assert np.all(config.augmentation.scales(np.random.default_rng(0), 9) > 0)
+            assert np.all(
+                config.detector.preprocessing.augmentation.scales(np.random.default_rng(0), 9) > 0
+            )
             outcomes.add(plan_edit(config, made_up(config)).changed)
         except AnchorkitError as error:
             assert str(tmp_path) in str(error)

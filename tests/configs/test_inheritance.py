@@ -31,8 +31,8 @@ OTHER = "[[(5, 5), (9, 9)], [(30, 30), (60, 60)]]"
 def test_reading(tmp_path, name, size, resize, rule, augmentation):
     config = read_config(saved(tmp_path, name))
     assert (config.levels, config.head.classes, config.problems) == (TWO_LEVELS, 2, ())
-    assert (config.input_size, config.resize, config.rule) == (size, resize, rule)
-    assert str(config.augmentation) == augmentation
+    assert (config.input_size, config.resize, config.detector.assigner) == (size, resize, rule)
+    assert str(config.detector.preprocessing.augmentation) == augmentation
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_mmyolo_overrides_in_the_named_file(tmp_path, own):
 
 
 @pytest.mark.parametrize(
-    ("own", "first", "faults"),
+    ("own", "first", "problems"),
     [
         (f"anchors = {OTHER}", 4, {"copies_differ"}),
         (f"_base_.model.bbox_head.prior_generator.base_sizes = {OTHER}", 5, set()),
@@ -129,10 +129,10 @@ def test_mmyolo_overrides_in_the_named_file(tmp_path, own):
         ),
     ],
 )
-def test_ways_to_inherit(tmp_path, own, first, faults):
+def test_ways_to_inherit(tmp_path, own, first, problems):
     path = saved(tmp_path, "top.py", CHILD + own)
     config = read_config(path)
-    assert (config.anchors[0, 0], codes(config)) == (first, faults)
+    assert (config.detector.anchors.wh_px[0, 0], codes(config)) == (first, problems)
     assert "absent.py" in config.assumptions[0]
     tuned(path, 3)
     tuned(path, 1)

@@ -7,7 +7,7 @@ from anchorkit.configs import Level, plan_edit, read_config
 from anchorkit.errors import ConfigError
 
 
-def test_tiny_shares_an_anchor_and_parks_the_unused_one(tmp_path):
+def test_tiny_shares_an_anchor_and_disables_the_unused_one(tmp_path):
     path = saved(tmp_path, "tiny.txt", "4,6, 9,8, 10,12, 20,30, 50,40, 45,60\n")
     config = read_config(path)
     assert (config.strides, codes(config)) == ((16, 32), {"unused_anchor", "shared_anchor"})

@@ -1,4 +1,4 @@
-"""The trainers' own configs, against strides, anchors and faults found independently."""
+"""The trainers' own configs, against strides, anchors and problems found independently."""
 
 import json
 import re

@@ -1,7 +1,7 @@
 import pytest
 from configs_support import TWO_LEVELS, YOLOV5, codes, saved, tuned
 
-from anchorkit.configs import Level, config_for_head, plan_edit, read_config
+from anchorkit.configs import Level, plan_edit, read_config
 from anchorkit.detector.assigners import BestShape, Ratio
 from anchorkit.errors import ConfigError
 from anchorkit.head import Head
@@ -15,8 +15,12 @@ def edited(tmp_path, *edits):
 
 def test_defaults_are_shown_as_assumptions(tmp_path):
     config = read_config(edited(tmp_path))
-    assert (config.levels, config.rule, config.input_size) == (TWO_LEVELS, Ratio(4), (640, 640))
-    assert str(config.augmentation) == "scale x0.5 to x1.5"
+    assert (config.levels, config.detector.assigner, config.input_size) == (
+        TWO_LEVELS,
+        Ratio(4),
+        (640, 640),
+    )
+    assert str(config.detector.preprocessing.augmentation) == "scale x0.5 to x1.5"
     assert len(config.assumptions) == 2
     assert "--cfg" in config.trainer.advice[0]
 
@@ -24,8 +28,11 @@ def test_defaults_are_shown_as_assumptions(tmp_path):
 def test_hyp(tmp_path):
     hyp = saved(tmp_path, "hyp.yaml", "anchor_t: 3\nscale: 0.2\nbox: 0.1\nanchors: 3.4\n")
     config = read_config(edited(tmp_path), hyp=hyp, size=300)
-    assert (config.rule, config.loss_settings["box"]) == (Ratio(3), 0.1)
-    assert (config.input_size, str(config.augmentation)) == ((304, 304), "scale x0.8 to x1.2")
+    assert (config.detector.assigner, config.loss_settings["box"]) == (Ratio(3), 0.1)
+    assert (config.input_size, str(config.detector.preprocessing.augmentation)) == (
+        (304, 304),
+        "scale x0.8 to x1.2",
+    )
     assert [(p.code, p.line) for p in config.problems] == [("hyp_overrides_anchors", 4)]
     assert "hyp.yaml:4" in str(config.problems[0])
     with pytest.raises(ConfigError, match="takes no hyp file"):
@@ -39,7 +46,7 @@ def test_hyp(tmp_path):
 def test_yolov7_with_auxiliary_outputs(tmp_path):
     config = read_config(edited(tmp_path, ("[5, 3], 1, Detect", "[5, 3, 2, 3], 1, IAuxDetect")))
     assert (config.trainer.name, config.levels) == ("YOLOv7", TWO_LEVELS)
-    assert str(config.augmentation) == "scale x0.1 to x2"
+    assert str(config.detector.preprocessing.augmentation) == "scale x0.1 to x2"
     assert any("OTA" in sentence for sentence in config.assumptions)
     # Only the very first and very last anchor count.
     assert config.trainer.would_reverse([Level(8, [[9, 9], [1, 1]]), Level(16, [[50, 50], [8, 8]])])
@@ -125,8 +132,12 @@ def test_errors_name_the_line(tmp_path, edits, message):
 def test_a_bare_head(flavour, rule):
     anchors = [[20, 30], [50, 40], [4, 6], [9, 8]]
     head = Head(flavour, anchors=anchors, strides=[16, 8], masks=[[0, 1], [2, 3]], classes=2)
-    config = config_for_head(head, "best.pt", size=320)
-    assert (config.levels, config.rule, config.input_size) == (TWO_LEVELS, rule, (320, 320))
+    config = read_config(head, size=320)
+    assert (config.levels, config.detector.assigner, config.input_size) == (
+        TWO_LEVELS,
+        rule,
+        (320, 320),
+    )
     assert config.head.strides == (8, 16)
     assert config.assumptions
     with pytest.raises(ConfigError, match="trained model"):

@@ -10,8 +10,6 @@ from tuning_support import config, dataset, sizes
 
 import anchorkit as ak
 from anchorkit.cli.demo_data import write_demo
-from anchorkit.report.page import page
-from anchorkit.report.stories import judgement_story
 
 HOSTILE = "<script>alert(1)</script><img src=x.png> 猫 $x_1$ {{7*7}}"
 
@@ -49,7 +47,7 @@ def test_the_page_stands_alone_and_names_stay_text(browser, tmp_path, command):
     assert (command != "fit") == ("Changes to the config" in tab.inner_text("body"))
 
 
-def test_a_million_boxes_of_many_classes_make_a_small_page():
+def test_a_million_boxes_of_many_classes_make_a_small_page(tmp_path):
     n = 1_000_000
     boxes = ak.Boxes.from_arrays(
         np.hstack([np.full((n, 2), 320), np.minimum(cloud(n), 600)]),
@@ -57,8 +55,8 @@ def test_a_million_boxes_of_many_classes_make_a_small_page():
         class_id=np.arange(n) % 5000,
         class_names=[f"{i} {'<' * 500}" for i in range(5000)],
     )
-    story = judgement_story(ak.tune(boxes, config("v5"), force=True), (), "")
-    assert len(page("", story).encode()) < 2_000_000
+    ak.save_report(ak.tune(boxes, config("v5"), force=True), tmp_path / "page.html")
+    assert (tmp_path / "page.html").stat().st_size < 2_000_000
 
 
 def test_the_main_figure_is_saved_in_the_format_of_its_name(tmp_path):

@@ -38,9 +38,9 @@ def test_a_tuned_file_reads_back_sound_and_is_kept(shared, tmp_path, index, name
     shutil.copytree(shared / "configs" / family, tmp_path / family, copy_function=shutil.copyfile)
     boxes = real_dataset(shared, ["deeppcb", "neu", "raccoon", "tt100k", "sroie"][index % 5])
     config = ak.read_config(tmp_path / name)
-    judgement = ak.tune(boxes, config, force=True)
-    ak.apply_edit(ak.plan_edit(config, judgement.levels))
+    result = ak.tune(boxes, config, force=True)
+    ak.apply_edit(ak.plan_edit(config, result.levels))
     written = ak.read_config(tmp_path / name)
-    assert written.levels == judgement.levels != config.levels
+    assert written.levels == result.levels != config.levels
     assert {problem.code for problem in written.problems} <= {"shared_anchor"}
     assert ak.check(boxes, written).verdict == "keep"

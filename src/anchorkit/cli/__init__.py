@@ -13,9 +13,11 @@ from typing import Any
 
 import click
 
+from anchorkit import __version__
 from anchorkit.cli import check, demo, detect, fit, inspect, tune
-from anchorkit.errors import AnchorkitError
+from anchorkit.errors import FLAGS, AnchorkitError
 from anchorkit.report.blocks import as_text
+from anchorkit.report.json import dumps, error_payload
 
 # Status 1 is `check`'s verdict, so nothing else may end with it, as click and Python would.
 _BAD_INPUT, _BUG, _INTERRUPTED, _PIPE_CLOSED = 2, 70, 130, 141
@@ -25,10 +27,23 @@ class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Also makes the library's messages name this command's flags."""
+        if command := super().get_command(ctx, cmd_name):
+            flags = (param for param in command.params if isinstance(param, click.Option))
+            token = FLAGS.set({str(flag.name): max(flag.opts, key=len) for flag in flags})
+            ctx.call_on_close(lambda: FLAGS.reset(token))
+        return command
+
     def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in ctx.args
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit):
+        except click.exceptions.Exit:
+            raise
+        except click.ClickException as error:
+            if as_json:
+                click.echo(dumps(error_payload(error, error.format_message())))
             raise
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
@@ -38,6 +53,8 @@ class _Group(click.Group):
             ctx.exit(_PIPE_CLOSED)
         except (AnchorkitError, OSError) as error:
             click.echo(f"Error: {as_text(str(error))}", err=True)
+            if as_json:
+                click.echo(dumps(error_payload(error, str(error))))
             ctx.exit(_BAD_INPUT)
         except Exception:
             traceback.print_exc()
@@ -51,7 +68,7 @@ class _Group(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 `check` advises a change, 2 bad input.",
 )
-@click.version_option(package_name="anchorkit")
+@click.version_option(__version__)
 def main() -> None:
     """Anchor boxes for YOLO detectors. Start with `anchorkit demo`."""
     # Nothing here is large enough for BLAS threads, and starting them slows NumPy's import.

@@ -7,10 +7,9 @@ from typing import Any
 
 import click
 
-import anchorkit as ak
 from anchorkit.cli import options
-from anchorkit.cli.shared import check_order, emit, read_data, read_trainer, save_judgement
-from anchorkit.report.payloads import judgement_payload
+from anchorkit.cli.shared import emit, run_tune, save_files
+from anchorkit.report.json import tuning_payload
 
 
 @click.command("check")
@@ -21,28 +20,20 @@ from anchorkit.report.payloads import judgement_payload
 def command(
     data: tuple[Path, ...],
     config: Path,
-    size: str | None,
-    resize: Any,
-    hyp: Path | None,
-    seed: int,
     report: Path | None,
     plot: Path | None,
     as_json: bool,
-    **reading: Any,
+    **settings: Any,
 ) -> None:
     """Say whether a model's anchors are right for a dataset.
 
     CONFIG is a trainer's config or a trained model. The exit status is 0 for keep and 1 for change.
     """
-    from anchorkit.report.edits import check_steps
-    from anchorkit.report.judgements import judgement_blocks
+    from anchorkit.report.steps import check_steps
+    from anchorkit.report.tuning import tuning_blocks
 
-    check_order(data, config)
-    trainer = read_trainer(config, hyp, size, resize)
-    judgement = ak.check(read_data(data, reading, trainer.resize), trainer, seed=seed)
-    steps, diff = list(check_steps(judgement)), ""
-    if judgement.verdict == "change" and report and trainer.origin:
-        diff = ak.plan_edit(trainer, judgement.levels).diff
-    save_judgement(judgement, [*data, config], steps, diff, report, plot)
-    emit(as_json, judgement_payload(judgement), judgement_blocks(judgement, steps))
-    click.get_current_context().exit(1 if judgement.verdict == "change" else 0)
+    result = run_tune(data, config, **settings)
+    steps = list(check_steps(result))
+    save_files(result, [*data, config], report, plot, steps)
+    emit(as_json, tuning_payload(result), tuning_blocks(result, steps))
+    click.get_current_context().exit(1 if result.verdict == "change" else 0)

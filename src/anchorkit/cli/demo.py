@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import shlex
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from anchorkit.cli import check, fit, options, tune
+from anchorkit.cli import options
 from anchorkit.errors import AnchorkitError
 
 
@@ -27,15 +26,13 @@ def command(folder: Path | None) -> None:
         raise AnchorkitError(f"{folder} is not empty; name a new folder")
     labels, model = write_demo(folder)
     report = folder / "report.html"
-    _run(fit.command, labels)
-    _run(check.command, labels, model)
-    _run(tune.command, labels, model, "-o", folder / "tuned.yaml", "--report", report)
+    _run("fit", labels)
+    _run("check", labels, model)
+    _run("tune", labels, model, "-o", folder / "tuned.yaml", "--report", report)
     click.echo(f"Open the report in a browser: {report.resolve().as_uri()}")
 
 
-def _run(command: click.Command, *arguments: str | Path) -> None:
+def _run(name: str, *arguments: str | Path) -> None:
     words = list(map(str, arguments))
-    click.secho(f"$ anchorkit {command.name} {shlex.join(words)}\n", fg="cyan", bold=True)
-    # `check` leaves with its verdict.
-    with suppress(click.exceptions.Exit), command.make_context(command.name, words) as context:
-        command.invoke(context)
+    click.secho(f"$ anchorkit {name} {shlex.join(words)}\n", fg="cyan", bold=True)
+    click.get_current_context().find_root().command.main([name, *words], standalone_mode=False)

@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit, read_data, save_page, save_plot
+from anchorkit.cli.shared import emit, save_files
 from anchorkit.errors import AnchorkitError
+from anchorkit.report.progress import progress
 
 
 def _count_or_range(text: str) -> int | range:
@@ -47,7 +48,7 @@ def _strides(text: str) -> list[int]:
     default="8,16,32",
     show_default=True,
     metavar="A,B",
-    help="Levels that the lines to paste are dealt to.",
+    help="The levels, for the lines to paste.",
 )
 @click.option(
     "--method",
@@ -90,14 +91,17 @@ def command(
     For anchors to train with, prefer `anchorkit tune`.
     """
     from anchorkit.geometry.resize import size_wh
-    from anchorkit.report.fits import fitted_blocks, warnings
-    from anchorkit.report.payloads import fitted_payload
-    from anchorkit.tuning.fitted import fit_dataset
+    from anchorkit.report.fits import fitted_blocks
+    from anchorkit.report.json import fitted_payload
+    from anchorkit.tuning.dataset_fit import fit_dataset
+    from anchorkit.tuning.inputs import read_dataset
 
-    # A slip in these is reported before a long read, not after it.
-    count, input_wh, levels = _count_or_range(k), size_wh(size, "--size"), _strides(strides)
+    # A mistake in these is reported before a long read, not after it.
+    count, input_wh, levels = _count_or_range(k), size_wh(size), _strides(strides)
+    with progress("Reading the dataset") as update:
+        boxes = read_dataset(data, progress=update, **reading).sized_for(resize, update)
     fitted = fit_dataset(
-        read_data(data, reading, resize),
+        boxes,
         count,
         size=input_wh,
         resize=resize,
@@ -107,9 +111,5 @@ def command(
         seed=seed,
         prove=prove,
     )
-    save_plot(plot, fitted)
-    if report:
-        from anchorkit.report.stories import fitted_story
-
-        save_page(report, data, fitted_story(fitted))
-    emit(as_json, fitted_payload(fitted, list(warnings(fitted))), fitted_blocks(fitted))
+    save_files(fitted, data, report, plot)
+    emit(as_json, fitted_payload(fitted), fitted_blocks(fitted))

@@ -10,9 +10,9 @@ import click
 
 import anchorkit as ak
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit, read_data, read_trainer
+from anchorkit.cli.shared import emit
 from anchorkit.export.board_formats import BOARD_FORMATS
-from anchorkit.report import payloads
+from anchorkit.report import json
 from anchorkit.report.blocks import Text
 from anchorkit.report.progress import progress
 
@@ -40,6 +40,7 @@ def command(
     **reading: Any,
 ) -> None:
     """Show what is in a dataset, a config or a trained model."""
+    from anchorkit.configs import looks_like_config
     from anchorkit.models import looks_like_model
 
     path, maybe_head = paths[0], len(paths) == 1 and not reading["format"]
@@ -50,7 +51,7 @@ def command(
     elif is_model:
         _only("a model", "config", "hyp", "as_json")
         _show_model(path, config, hyp, as_json)
-    elif maybe_head and _is_config(path):
+    elif maybe_head and looks_like_config(path):
         _only("a config", "size", "hyp", "as_json")
         _show_config(ak.read_config(path, hyp=hyp, size=size), as_json)
     else:
@@ -66,33 +67,28 @@ def _only(what: str, *names: str) -> None:
             raise ak.AnchorkitError(f"{option.opts[0]} does not go with {what}")
 
 
-def _is_config(path: Path) -> bool:
-    from anchorkit.configs import looks_like_config
-
-    return looks_like_config(path)
-
-
 def _show_dataset(paths: Sequence[Path], reading: dict[str, Any], as_json: bool) -> None:
     from anchorkit.datasets import summarise
     from anchorkit.report.datasets import summary_blocks
+    from anchorkit.tuning.inputs import read_dataset
 
-    boxes = read_data(paths, reading, resize=None)
-    with progress("Reading image sizes") as update:
+    with progress("Reading the dataset") as update:
+        boxes = read_dataset(paths, progress=update, **reading)
         summary = summarise(boxes, update)
-    emit(as_json, payloads.summary_payload(boxes, summary), summary_blocks(boxes, summary))
+    emit(as_json, json.summary_payload(boxes, summary), summary_blocks(boxes, summary))
 
 
 def _show_config(config: ak.Config, as_json: bool) -> None:
-    from anchorkit.report.heads import config_blocks
+    from anchorkit.report.configs import config_blocks
 
-    emit(as_json, payloads.config_payload(config), config_blocks(config))
+    emit(as_json, json.config_payload(config), config_blocks(config))
 
 
 def _show_model(path: Path, config: Path | None, hyp: Path | None, as_json: bool) -> None:
-    from anchorkit.report.heads import model_blocks
+    from anchorkit.report.configs import model_blocks
 
     model = ak.read_model(path)
-    payload, blocks = payloads.model_payload(model), list(model_blocks(model))
+    payload, blocks = json.model_payload(model), list(model_blocks(model))
     if config:
         from anchorkit.inference import compare
 
@@ -106,7 +102,7 @@ def _show_model(path: Path, config: Path | None, hyp: Path | None, as_json: bool
 
 
 def _print_port(path: Path, port: str, hyp: Path | None, size: str | None, is_model: bool) -> None:
-    config = read_trainer(path, hyp, size, None)
+    config = ak.read_config(path, hyp=hyp, size=size)
     if config.head is None:
         raise ak.ConfigError(f"{path}: --as needs a YOLO head whose anchors and classes are known")
     names = ak.read_model(path).class_names if is_model else None

@@ -31,7 +31,7 @@ def _split_commas(_ctx: click.Context, _param: click.Parameter, values: tuple[st
 
 
 def _output_file(*suffixes: str) -> Callable[..., Path | None]:
-    """Refuses before any work is done. The suffix keeps a slip from overwriting labels."""
+    """Refuses before any work is done. The suffix keeps a mistake from overwriting labels."""
 
     def checked(_ctx: click.Context, _param: click.Parameter, path: Path | None) -> Path | None:
         if path and path.suffix.lower() not in suffixes:
@@ -84,14 +84,14 @@ outputs = _together(
         type=PATH,
         callback=_output_file(".html", ".htm"),
         metavar="FILE.html",
-        help="Also write a page with pictures and tables.",
+        help="Also write a page with plots and tables.",
     ),
     click.option(
         "--plot",
         type=PATH,
         callback=_output_file(".png", ".svg"),
         metavar="FILE.png|svg",
-        help="Also save the main picture.",
+        help="Also save the main plot.",
     ),
     as_json,
 )

@@ -9,9 +9,9 @@ import click
 
 import anchorkit as ak
 from anchorkit.cli import options
-from anchorkit.cli.shared import check_order, emit, read_data, read_trainer, save_judgement
+from anchorkit.cli.shared import emit, run_tune, save_files
 from anchorkit.report.blocks import Text
-from anchorkit.report.payloads import judgement_payload
+from anchorkit.report.json import tuning_payload
 
 
 @click.command("tune")
@@ -30,48 +30,32 @@ from anchorkit.report.payloads import judgement_payload
 def command(
     data: tuple[Path, ...],
     config: Path,
-    size: str | None,
-    resize: Any,
-    hyp: Path | None,
     write: bool,
     output: Path | None,
-    force: bool,
-    free_counts: bool,
-    seed: int,
     report: Path | None,
     plot: Path | None,
     as_json: bool,
-    **reading: Any,
+    **settings: Any,
 ) -> None:
     """Find anchors for a trainer, and write them into its config.
 
     Nothing is written without --write or -o.
     """
-    from anchorkit.report.edits import tune_steps, written_words
-    from anchorkit.report.judgements import judgement_blocks
+    from anchorkit.report.steps import tune_steps, written_words
+    from anchorkit.report.tuning import tuning_blocks
 
     if write and output:
         raise ak.AnchorkitError("--write changes CONFIG itself and -o writes a copy; give one")
-    check_order(data, config)
-    trainer = read_trainer(config, hyp, size, resize)
-    boxes = read_data(data, reading, trainer.resize)
-    judgement = ak.tune(boxes, trainer, force=force, free_counts=free_counts, seed=seed)
+    result = run_tune(data, config, **settings)
     writing = write or output is not None
-    edit, notes = None, []
-    if writing or trainer.origin:
-        # Kept anchors are written back only to carry a new size, and never if that moves masks.
-        is_kept = judgement.verdict == "keep" and not judgement.after
-        leave_be = is_kept and (not size or trainer.harmful_problems)
-        if leave_be and size:
-            notes.append("The size was not written: set {}x{} by hand.".format(*trainer.input_size))
-        edit = ak.plan_edit(trainer, None if leave_be else judgement.levels, output=output)
-    steps, diff = [*notes, *tune_steps(judgement, edit, writing)], edit.diff if edit else ""
-    # The config goes last, so that it stays as it was if anything else fails.
-    save_judgement(judgement, [*data, config], steps, diff, report, plot)
+    edit = result.plan_edit(output) if writing or result.config.origin else None
+    steps, diff = list(tune_steps(result, edit, writing)), edit.diff if edit else ""
+    # The config is written last, so that it stays as it was if anything else fails.
+    save_files(result, [*data, config], report, plot, steps)
     written = ak.apply_edit(edit) if edit and writing else None
 
-    blocks = judgement_blocks(judgement, steps, diff)
+    blocks = tuning_blocks(result, steps, diff)
     if written:
         blocks.append(Text(written_words(written), "lead"))
-    payload = {**judgement_payload(judgement), "diff": diff, "steps": steps, "written": written}
+    payload = {**tuning_payload(result), "diff": diff, "steps": steps, "written": written}
     emit(as_json, payload, blocks)

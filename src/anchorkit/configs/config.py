@@ -1,4 +1,4 @@
-"""What a trainer's config says about anchors and about the boxes that they will meet."""
+"""`Config`: a detector, the trainer that will train it, and the file that describes it."""
 
 from __future__ import annotations
 
@@ -8,117 +8,114 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from anchorkit.configs.faults import HARMFUL_FAULTS, LASTING_FAULTS, order_faults
-from anchorkit.configs.level import Level, Masks
-from anchorkit.configs.source import Source
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.problems import HARMFUL_CODES, LASTING_CODES, order_problems
+from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
-from anchorkit.configs.tree import Node
-from anchorkit.detector.assigners import ShapeAssigner
-from anchorkit.detector.augmentation import Augmentation
+from anchorkit.detector import AnchorList, Detector, Level
 from anchorkit.errors import ConfigError, Problem
-from anchorkit.geometry.arrays import Floats
+from anchorkit.geometry.checks import whole_number
 from anchorkit.geometry.resize import Resize
 from anchorkit.head import Head
 
 
-@dataclass(frozen=True)
-class Origin:
-    """The named file, the files that it inherits, and the places where it names them."""
-
-    source: Source
-    bases: tuple[Source, ...] = ()
-    references: tuple[Node, ...] = ()
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Config:
-    """A detector's anchors and how its trainer will use them. Levels always come finest first.
+    """A trainer's config, as `read_config` returns it.
 
-    anchors: (K, 2) in input pixels, as listed. Under the best-shape rule all of them compete,
-        and the lowest index wins a tie.
-    masks, strides: for each level, its indices into `anchors`, and its stride.
-    classes: None if the file does not say.
-    input_size: (w, h).
-    min_side_px: the trainer drops thinner boxes.
-    loss_settings: the file's own values, unconverted, under the names that `YoloLoss` takes.
-    assumptions: a sentence for each thing that the file does not say.
-    placeholders: the file gives only a count, so `anchors` are the trainer's stand-ins.
-    head_options: `Head`'s flavour and decoding options, or None if no flavour covers the model.
-    origin: the text that was read, or None if there is no file to write.
+    Attributes:
+        trainer: The training program, with the limits that it sets on anchors.
+        detector: The anchors, the assigner and the preprocessing.
+        classes: The number of classes, or None if the file does not say.
+        loss_settings: The file's own values, under the names that `YoloLoss` takes.
+        problems: Mistakes in the file.
+        assumptions: A sentence for each thing that the file does not say.
     """
 
     path: Path
     trainer: Trainer
-    anchors: Floats
-    masks: Masks
-    strides: tuple[int, ...]
+    detector: Detector[AnchorList]
     classes: int | None
-    input_size: tuple[int, int]
-    resize: Resize
-    rule: ShapeAssigner
-    augmentation: Augmentation = field(default_factory=Augmentation)
-    min_side_px: float = 0.0
-    max_boxes_per_image: int | None = None
     loss_settings: dict[str, Any] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
     assumptions: tuple[str, ...] = ()
-    placeholders: bool = False
     head_options: dict[str, Any] | None = None
+    """`Head`'s flavour and decoding options. None if no flavour covers the model."""
     origin: Origin | None = field(default=None, repr=False)
+    """The text that was read. None for a trained model, which has no file to write."""
+    options: ReadOptions = field(default_factory=ReadOptions, repr=False)
 
-    @cached_property
+    @property
     def levels(self) -> tuple[Level, ...]:
-        return tuple(
-            Level(stride, self.anchors[list(mask)])
-            for stride, mask in zip(self.strides, self.masks, strict=True)
-        )
+        """The stride and the anchors of each level, finest first."""
+        return self.detector.levels
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.detector.strides
+
+    @property
+    def input_size(self) -> tuple[int, int]:
+        """(w, h) in pixels."""
+        return self.detector.input_size
+
+    @property
+    def resize(self) -> Resize:
+        return self.detector.preprocessing.resize
+
+    @property
+    def placeholders(self) -> bool:
+        """Whether the file gives only the number of anchors, as in `anchors: 3`."""
+        return self.detector.anchors.are_placeholders
 
     @cached_property
     def head(self) -> Head | None:
-        """None if no flavour covers the model, or the file lacks the classes or the anchors."""
+        """The YOLO layer. None if no flavour covers it, or the file lacks classes or anchors."""
         if self.head_options is None or self.classes is None or self.placeholders:
             return None
+        anchors = self.detector.anchors
         return Head(
-            anchors=self.anchors,
-            masks=self.masks,
-            strides=self.strides,
+            anchors=anchors.wh_px,
+            masks=anchors.masks,
+            strides=anchors.strides,
             classes=self.classes,
             **self.head_options,
         )
 
     @property
     def harmful_problems(self) -> tuple[Problem, ...]:
-        """The faults that lose boxes or stop the trainer. Writing anchors mends them."""
-        return tuple(problem for problem in self.problems if problem.code in HARMFUL_FAULTS)
+        """The problems that lose boxes or stop the trainer. Writing anchors fixes them."""
+        return tuple(problem for problem in self.problems if problem.code in HARMFUL_CODES)
+
+    def with_classes(self, classes: int) -> Config:
+        """The same config for another number of classes."""
+        return replace(self, classes=whole_number("the number of classes", classes))
 
     def with_levels(self, levels: Sequence[Level]) -> Config:
-        """The config that writing `levels` and reading the result would give. Touches no file.
+        """The config that you get if you write `levels` and read the file again. Writes nothing.
 
-        Raises ConfigError if the strides are not this model's or the trainer forbids the counts.
+        Raises:
+            ConfigError: If the strides are not this model's, or the trainer forbids the counts.
         """
-        self._check_fit(levels)
-        anchors, masks = self.trainer.listed(self.trainer.as_trained(levels))
-        indices = sorted(index for mask in self.masks for index in mask)
-        if tuple(levels) == self.levels and indices == list(range(len(self.anchors))):
-            anchors, masks = self.anchors, self.masks
-        changed = replace(self, anchors=anchors, masks=masks, placeholders=False)
-        is_shared = sum(map(len, masks)) > len(set().union(*masks))
-        lasting = LASTING_FAULTS | ({"shared_anchor"} if is_shared else set())
+        self._check_levels(levels)
+        old = self.detector.anchors
+        anchors = self.trainer.anchor_list(self.trainer.as_trained(levels))
+        is_sound = len(old.wh_px) == len(old.used) == sum(old.counts)
+        if is_sound and tuple(levels) == self.levels:
+            anchors = replace(old, are_placeholders=False)
+        is_shared = sum(anchors.counts) > len(anchors.used)
+        lasting = LASTING_CODES | ({"shared_anchor"} if is_shared else set())
         problems = (
             *(problem for problem in self.problems if problem.code in lasting),
-            *order_faults(changed.levels, self.input_size, partial(Problem, path=str(self.path))),
+            *order_problems(anchors.levels, self.input_size, partial(Problem, path=str(self.path))),
         )
-        return replace(changed, problems=problems)
+        return replace(self, detector=self.detector.with_anchors(anchors), problems=problems)
 
-    def with_order_checked(self, place: Node) -> Config:
-        """With a fault added, at `place`, if the anchors are out of order for their strides."""
-        faults = order_faults(self.levels, self.input_size, place.problem)
-        return replace(self, problems=(*self.problems, *faults))
-
-    def _check_fit(self, levels: Sequence[Level]) -> None:
+    def _check_levels(self, levels: Sequence[Level]) -> None:
         strides = [level.stride for level in levels]
         counts = [len(level.anchors) for level in levels]
-        own_counts = [len(mask) for mask in self.masks]
+        own_counts = self.detector.anchors.counts
         if strides != list(self.strides):
             raise ConfigError(
                 f"{self.path}: the levels have strides {strides}; the model's are "
@@ -133,3 +130,9 @@ class Config:
         raise ConfigError(
             f"{self.path}: the levels have {counts} anchors; {self.trainer.name} needs {needed}"
         )
+
+
+def with_order_checked(config: Config, place: Node) -> Config:
+    """`config` with a problem at `place`, if its anchors are out of order for their strides."""
+    found = order_problems(config.levels, config.input_size, place.problem)
+    return replace(config, problems=(*config.problems, *found))

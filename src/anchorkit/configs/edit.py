@@ -10,21 +10,26 @@ from pathlib import Path
 
 import numpy as np
 
-from anchorkit.configs.config import Config, Origin
-from anchorkit.configs.formats import format_of
-from anchorkit.configs.level import Level
-from anchorkit.configs.reading import read_source
-from anchorkit.configs.request import Request
-from anchorkit.configs.source import Source, Splice
+from anchorkit.configs.config import Config
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.read import read_text
+from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.syntax.text import ConfigText, Splice
+from anchorkit.configs.trainers import module_for
+from anchorkit.detector.anchors import Level
 from anchorkit.errors import ConfigError, require_type
 
 
 @dataclass(frozen=True)
 class Edit:
-    """`after` is the text to write, at its destination. It must read back as `config`."""
+    """A planned change to a config file, as `plan_edit` returns it. `apply_edit` writes it.
+
+    Attributes:
+        config: What the file will hold.
+    """
 
     origin: Origin = field(repr=False)
-    after: Source = field(repr=False)
+    after: ConfigText = field(repr=False)
     config: Config
 
     @property
@@ -45,8 +50,8 @@ class Edit:
         """A unified diff to show, with plain line ends. Empty if nothing changes."""
         old, new = self.origin.source, self.after
         lines = difflib.unified_diff(
-            old.legible.splitlines(),
-            new.legible.splitlines(),
+            old.printable.splitlines(),
+            new.printable.splitlines(),
             str(old.path),
             str(new.path),
             n=1,
@@ -54,35 +59,48 @@ class Edit:
         )
         return "".join(f"{line}\n" for line in lines)
 
-    def verify(self, source: Source) -> None:
+    def verify(self, source: ConfigText) -> None:
         """Raises ConfigError unless `source` reads as planned."""
         failure = (
             f"{source.path}: nothing was written, as the result would not read back as planned"
         )
         try:
-            found = read_source(source, Request())
+            found = read_text(source, ReadOptions())
         except ConfigError as error:
             raise ConfigError(f"{failure}: {error}") from None
         planned = self.config
         if len(found.harmful_problems) > len(planned.harmful_problems):
             raise ConfigError(f"{failure}: {found.harmful_problems[0]}")
-        is_same = (found.strides, found.masks) == (planned.strides, planned.masks)
-        # Anchors kept in cells come back a rounding error away.
-        is_same = is_same and found.anchors.shape == planned.anchors.shape
-        if not (is_same and np.allclose(found.anchors, planned.anchors, rtol=1e-12, atol=0)):
+        got, want = found.detector.anchors, planned.detector.anchors
+        is_same = (got.strides, got.masks) == (want.strides, want.masks)
+        is_same = is_same and got.wh_px.shape == want.wh_px.shape
+        # Anchors that are stored in cells come back with a rounding error.
+        if not (is_same and np.allclose(got.wh_px, want.wh_px, rtol=1e-12, atol=0)):
             raise ConfigError(f"{failure}; write the anchors out in this file, then try again")
 
 
 def plan_edit(
     config: Config, levels: Sequence[Level] | None, *, output: str | Path | None = None
 ) -> Edit:
-    """The edit that gives the config's file `levels`, in place or as a copy at `output`.
+    """Plans the edit that puts `levels` into the config's file. Writes nothing.
 
-    It changes what depends on the anchors, and the input size if the file holds one and it was
-    overridden. It mends every harmful fault. Raises ConfigError for levels that the trainer would
-    not use as given, except that they pass through `Trainer.nearest_levels`.
+    The edit changes only what depends on the anchors, and the input size if you overrode it. It
+    also fixes every harmful problem.
 
-    With None for `levels` the file stays as it is, faults and all, and is only copied.
+    Args:
+        config: The result of `read_config`.
+        levels: A `Level` for each stride. Anchors are rounded if the trainer needs whole pixels.
+            With None the text stays as it is, with its problems.
+        output: Where to write a copy. By default the file itself is changed.
+
+    Raises:
+        ConfigError: If the trainer would not use the levels as given, or `output` is not a config.
+
+    Example:
+        >>> config = ak.read_config("demo/model.yaml")
+        >>> halved = [ak.Level(level.stride, level.anchors / 2) for level in config.levels]
+        >>> ak.plan_edit(config, halved).changed
+        True
     """
     require_type("config", config, Config, "the result of read_config")
     require_type("levels", levels, Sequence | None, "a Level for each stride, as in tune's levels")
@@ -102,7 +120,7 @@ def plan_edit(
             f"{config.path}: {config.trainer.name} would reverse these levels; their anchors must "
             "rise in area with the stride"
         )
-    after = format_of(source).write(source, planned)
+    after = module_for(source).write(source, planned)
     edit = Edit(origin, after, planned)
     if edit.in_place and edit.changed and source.path.absolute().parent.name == "_base_":
         raise ConfigError(
@@ -121,13 +139,13 @@ def _destination(origin: Origin, output: str | Path | None) -> Path:
         raise ConfigError(f"{output}: its folder does not exist")
     if os.path.isfile(output) and os.path.getsize(output):
         try:
-            format_of(Source.read(Path(output)))
+            module_for(ConfigText.read(Path(output)))
         except ConfigError:
-            raise ConfigError(f"{output}: this is no config, so it is not replaced") from None
+            raise ConfigError(f"{output}: this is not a config, so it is not replaced") from None
     return Path(output)
 
 
-def _moved(origin: Origin, path: Path) -> Source:
+def _moved(origin: Origin, path: Path) -> ConfigText:
     """The source at `path`, with its references to base files leading where they led before."""
     old_folder, new_folder = origin.source.path.parent.resolve(), path.parent.resolve()
     splices = []

@@ -1,4 +1,4 @@
-"""Carries out an edit, so that a failure at any point leaves every file as it was."""
+"""Writes an edit, so that a failure at any point leaves every file as it was."""
 
 from __future__ import annotations
 
@@ -11,26 +11,39 @@ from pathlib import Path
 from uuid import uuid4
 
 from anchorkit.configs.edit import Edit
-from anchorkit.configs.source import Source
+from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import ConfigError, require_type
 
 
 @dataclass(frozen=True)
 class Written:
+    """The files that `apply_edit` wrote, and the backups of the files that it replaced."""
+
     paths: tuple[Path, ...] = ()
     backups: tuple[Path, ...] = ()
 
 
 def apply_edit(edit: Edit) -> Written:
-    """Writes the edit beside its destination, reads it back, and renames it into place.
+    """Writes an edit to a temporary file, reads it back, and renames it into place.
 
-    A file that is replaced is kept as NAME.bak, or NAME.bak.1 and so on, and passes on its
-    permissions. A symbolic link is followed. Raises ConfigError if the config or one of its bases
-    has changed since it was read.
+    A file that is replaced is kept as NAME.bak, or NAME.bak.1 and so on. The new file gets its
+    permissions. A symbolic link is followed.
+
+    Args:
+        edit: The result of `plan_edit`.
+
+    Raises:
+        ConfigError: If the file cannot be written, or if the config or one of its base files has
+            changed since it was read. No file is changed then.
+
+    Example:
+        >>> config = ak.read_config("demo/model.yaml")
+        >>> ak.apply_edit(ak.plan_edit(config, config.levels, output="copy.yaml")).paths[0].name
+        'copy.yaml'
     """
     require_type("edit", edit, Edit, "the result of plan_edit")
     for source in (edit.origin.source, *edit.origin.bases):
-        if Source.read(source.path) != source:
+        if ConfigText.read(source.path) != source:
             raise ConfigError(f"{source.path}: changed since it was read, so nothing was written")
     if edit.in_place and not edit.changed:
         return Written()
@@ -49,7 +62,7 @@ def _replace(edit: Edit, target: Path) -> tuple[Path, ...]:
     with ExitStack() as undo:
         draft = target.with_name(f".anchorkit-{uuid4().hex}.tmp")
         _create(draft, edit.after.to_bytes(), target if exists else None, undo)
-        edit.verify(Source.from_bytes(edit.after.path, draft.read_bytes()))
+        edit.verify(ConfigText.from_bytes(edit.after.path, draft.read_bytes()))
         backups = (_back_up(target, undo),) if exists else ()
         os.replace(draft, target)
         undo.pop_all()

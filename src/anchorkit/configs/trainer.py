@@ -1,4 +1,4 @@
-"""What a trainer lets its config hold, as data that can be obeyed without knowing the trainer."""
+"""The limits that a trainer sets on anchors, as data, so that no other code asks for its name."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from anchorkit.configs.level import Level, Masks, listed_in_turn
+from anchorkit.detector.anchors import AnchorList, Level, Masks
 from anchorkit.geometry.arrays import Floats
 
 THREE_BY_THREE: Masks = ((0, 1, 2), (3, 4, 5), (6, 7, 8))
 
-OUT_OF_PLAY_PX = 1.0
+UNUSED_ANCHOR_PX = 1.0
 """Side given to an anchor that must be listed but is in no mask, so that no real box picks it."""
 
 
@@ -21,13 +21,15 @@ OUT_OF_PLAY_PX = 1.0
 class Trainer:
     """The constraints of one training program.
 
-    equal_counts: every level needs the same number of anchors.
-    whole_pixels: anchors must be whole numbers.
-    order_check: what it compares before it reverses levels whose anchors fall in area: the mean
-        of the first and last level, or the very first and very last anchor. None: it never does.
-    refit_recall: it replaces the anchors by itself when this share of boxes, or less, has a match.
-    fixed_masks: masks that are set in its code, finest level first, or None.
-    advice: sentences to show after writing.
+    Attributes:
+        equal_counts: Every level needs the same number of anchors.
+        whole_pixels: Anchors must be whole numbers.
+        order_check: It reverses the levels if anchor area falls with the stride. It compares the
+            mean of the first and last level, or the first and last anchor. None: it never does.
+        refit_recall: It replaces the anchors (AutoAnchor) at this best possible recall or less.
+        fixed_masks: Masks that are set in its code, finest level first, or None.
+        takes_hyp: It reads a separate hyperparameter file.
+        advice: Sentences to show after writing.
     """
 
     name: str
@@ -36,6 +38,7 @@ class Trainer:
     order_check: Literal["mean_area", "end_anchors"] | None = None
     refit_recall: float | None = None
     fixed_masks: Masks | None = None
+    takes_hyp: bool = False
     advice: tuple[str, ...] = ()
 
     @property
@@ -44,7 +47,7 @@ class Trainer:
         return self.fixed_masks is not None
 
     def would_reverse(self, levels: Sequence[Level]) -> bool:
-        """Whether it would deal these levels' anchors to the strides in the opposite order."""
+        """Whether it would give these levels' anchors to the strides in the opposite order."""
         first, last = levels[0], levels[-1]
         direction = np.sign(last.stride - first.stride)
         if self.order_check == "mean_area":
@@ -55,33 +58,25 @@ class Trainer:
 
     def as_trained(self, levels: Sequence[Level]) -> tuple[Level, ...]:
         """`levels` after its order check."""
-        dealt = levels[::-1] if self.would_reverse(levels) else levels
-        return tuple(Level(a.stride, b.anchors) for a, b in zip(levels, dealt, strict=True))
+        ordered = levels[::-1] if self.would_reverse(levels) else levels
+        return tuple(Level(a.stride, b.anchors) for a, b in zip(levels, ordered, strict=True))
 
-    def nearest_levels(self, levels: Sequence[Level]) -> tuple[Level, ...]:
-        """The levels closest to these that its config can hold. The counts must be allowed.
+    def anchor_list(self, levels: Sequence[Level]) -> AnchorList:
+        """The anchors closest to `levels` that its config can hold. The counts must be allowed.
 
-        Anchors are rounded if they must be whole. Of two that share a place in fixed masks the
-        larger stays, since a coarse grid suffers more from a small anchor than the reverse.
+        Anchors are rounded if they must be whole. If two share a place in fixed masks, the larger
+        stays, because a small anchor on a coarse grid does more harm than the reverse.
         """
-        anchors, masks = self.listed(levels)
-        return tuple(
-            Level(level.stride, anchors[list(mask)])
-            for level, mask in zip(levels, masks, strict=True)
-        )
-
-    def listed(self, levels: Sequence[Level]) -> tuple[Floats, Masks]:
-        """The (K, 2) list and the masks with which its config holds `levels`, finest first."""
-        anchors, masks = listed_in_turn(levels)
-        if self.fixed_masks is not None:
-            masks = self.fixed_masks
+        listed = AnchorList.from_levels(levels)
+        wh_px, masks = listed.wh_px, self.fixed_masks or listed.masks
+        if self.fixed_masks:
             places = np.concatenate(masks)
-            anchors = np.array([_merged(anchors[places == i]) for i in range(places.max() + 1)])
-        return (np.maximum(anchors.round(), 1) if self.whole_pixels else anchors), masks
+            wh_px = np.array([_largest(wh_px[places == i]) for i in range(places.max() + 1)])
+        wh_px = np.maximum(wh_px.round(), 1) if self.whole_pixels else wh_px
+        return AnchorList(wh_px, masks, listed.strides)
 
 
-def _merged(claimants: Floats) -> Floats:
-    """The anchor for a place in the list that (n, 2) anchors lay claim to."""
-    if len(claimants) == 0:
-        return np.full(2, OUT_OF_PLAY_PX)
-    return claimants[claimants.prod(axis=1).argmax()]
+def _largest(anchor_wh: Floats) -> Floats:
+    if len(anchor_wh) == 0:
+        return np.full(2, UNUSED_ANCHOR_PX)
+    return anchor_wh[anchor_wh.prod(axis=1).argmax()]

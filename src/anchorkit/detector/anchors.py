@@ -102,11 +102,13 @@ class AnchorList:
 
     Attributes:
         wh_px: (K, 2) in input pixels, as listed. An anchor may be in no mask, or in several.
+        are_placeholders: The config gives only a count, and these sizes are the trainer's.
     """
 
     wh_px: Floats
     masks: Masks
     strides: tuple[int, ...]
+    are_placeholders: bool = False
 
     @classmethod
     def from_levels(cls, levels: Sequence[Level]) -> AnchorList:

@@ -12,7 +12,7 @@ from anchorkit.geometry.arrays import Floats
 CROP_CHANCE = 0.5
 CROP_ASSUMPTION = "The random crop, which depends on where the boxes lie, hits half of the images."
 
-# Darknet lets a crop's edges meet or cross, which leaves no picture to speak of.
+# Darknet lets a crop's edges meet or cross, which leaves almost no image.
 _NARROWEST_CROP = 0.05
 
 
@@ -47,7 +47,7 @@ class Scale:
     width_only: bool = False
 
     def draw(self, rng: np.random.Generator, n: int) -> Floats:
-        # A range may reach 0 or below, where the picture vanishes or is turned over.
+        # A range may reach 0 or below, where the image vanishes or is turned over.
         factors = np.maximum(np.abs(rng.uniform(self.low, self.high, (n, 1))), 1e-6)
         return np.hstack([factors, np.ones((n, 1))]) if self.width_only else factors
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from anchorkit.configs import Config, config_for_head, read_config
+from anchorkit.configs import Config, read_config
 from anchorkit.errors import (
     AnchorkitError,
     ConfigError,
@@ -53,7 +53,7 @@ class InferenceSetup:
         if not looks_like_model(config_path):
             return cls(model, read_config(config_path), None)
         reference = read_model(config_path)
-        config = config_for_head(reference.require_head(), config_path, size=reference.input_size)
+        config = read_config(reference)
         return cls(model, config, reference)
 
     @property

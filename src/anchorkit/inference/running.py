@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from anchorkit.configs.source import Source
+from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import AnchorkitError, Problem, require_type
 from anchorkit.geometry.resize import Resize, Size, size_wh
 from anchorkit.head import Detections
@@ -204,7 +204,7 @@ def _class_names(path: PathLike | None, setup: InferenceSetup, classes: int) -> 
     if path is None:
         known = setup.class_names
         return known if len(known) == classes else tuple(map(str, range(classes)))
-    lines = Source.read(Path(path)).legible.splitlines()
+    lines = ConfigText.read(Path(path)).printable.splitlines()
     names = tuple(filter(None, map(str.strip, lines)))
     if len(names) != classes:
         raise AnchorkitError(

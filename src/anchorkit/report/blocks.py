@@ -1,13 +1,13 @@
-"""The parts that a result is told in, whatever shows them. All their strings are plain text."""
+"""The parts of a report, for a terminal or a page. All their strings are plain text."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-# Control characters, text-direction overrides, and the stand-ins for bytes in a file name that
+# Control characters, text-direction overrides, and the surrogates for bytes in a file name that
 # are not text.
 _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_NAME_CHARS = 120
@@ -50,7 +50,7 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Picture:
+class Plot:
     """Only a page shows these."""
 
     title: str
@@ -58,11 +58,11 @@ class Picture:
     note: str
 
 
-Block: TypeAlias = Text | Points | Table | Code | Picture
+Block: TypeAlias = Text | Points | Table | Code | Plot
 
 
 def as_text(text: str) -> str:
-    """`text` with anything that could steer a terminal spelled out."""
+    """`text` with anything that could control a terminal written as an escape."""
     return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -70,15 +70,6 @@ def name(text: str, limit: int = _MAX_NAME_CHARS) -> str:
     """A user's class or file name on one line, shortened in the middle if it is very long."""
     text = text.replace("\n", "\\n")
     return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
-
-
-def number(value: float) -> str:
-    """Every digit that the value has, and no more."""
-    return f"{value:.12g}"
-
-
-def pairs(anchor_wh: Iterable[Iterable[float]], within: str = ",", between: str = " ") -> str:
-    return between.join(within.join(map(number, wh)) for wh in anchor_wh)
 
 
 def percent(share: float | None) -> str:
@@ -89,12 +80,3 @@ def percent(share: float | None) -> str:
 
 def counted(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
-def input_words(input_wh: tuple[int, int], resize: str) -> str:
-    size = pairs([input_wh], "x")
-    return {
-        "letterbox": f"images letterboxed into {size}",
-        "stretch": f"images stretched to {size}",
-        "none": f"images not resized (resize none) for a {size} input",
-    }[resize]

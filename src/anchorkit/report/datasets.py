@@ -1,4 +1,4 @@
-"""A dataset, told in blocks."""
+"""A dataset, as blocks."""
 
 from __future__ import annotations
 

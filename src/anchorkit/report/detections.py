@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from anchorkit.report.blocks import Block, Table, Text, counted, input_words, name, pairs
-from anchorkit.report.payloads import Payload
+from anchorkit.export.wording import input_words, pairs
+from anchorkit.report.blocks import Block, Table, Text, counted, name
+from anchorkit.report.json import Payload
 
 if TYPE_CHECKING:
     from anchorkit.inference import DetectionRun

@@ -1,29 +1,21 @@
-"""A fit, told in blocks."""
+"""A fit, as blocks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from anchorkit.report.blocks import (
-    Block,
-    Table,
-    Text,
-    counted,
-    input_words,
-    number,
-    pairs,
-    percent,
-)
+from anchorkit.export.snippets import darknet_lines, yolov5_lines
+from anchorkit.export.wording import input_words, number
+from anchorkit.report.blocks import Block, Code, Table, Text, counted, percent
 from anchorkit.report.datasets import dataset_words
-from anchorkit.report.paste import darknet_lines, yolov5_lines
 
 if TYPE_CHECKING:
     from anchorkit.fitting import Fit, Sweep
-    from anchorkit.tuning.fitted import Fitted
+    from anchorkit.tuning.dataset_fit import DatasetFit
 
 
-def fitted_blocks(fitted: Fitted) -> list[Block]:
+def fitted_blocks(fitted: DatasetFit) -> list[Block]:
     return [
         *fitted_lead(fitted),
         *fitted_tables(fitted),
@@ -32,7 +24,7 @@ def fitted_blocks(fitted: Fitted) -> list[Block]:
     ]
 
 
-def fitted_lead(fitted: Fitted) -> Iterator[Block]:
+def fitted_lead(fitted: DatasetFit) -> Iterator[Block]:
     yield headline(fitted.fit)
     if fitted.upper_bound is not None:
         # Rounded up, so that what is printed is still a ceiling.
@@ -45,7 +37,7 @@ def fitted_lead(fitted: Fitted) -> Iterator[Block]:
     yield Text(" ".join([dataset_words(fitted.boxes), assumed]), "aside")
 
 
-def fitted_tables(fitted: Fitted) -> Iterator[Block]:
+def fitted_tables(fitted: DatasetFit) -> Iterator[Block]:
     if fitted.sweep:
         yield sweep_table(fitted.sweep)
     table = anchor_table(fitted.fit)
@@ -56,29 +48,20 @@ def fitted_tables(fitted: Fitted) -> Iterator[Block]:
     yield Table("Anchors in input pixels", [*table.header, "w / input", "h / input"], rows, 0)
 
 
-def fitted_lines(fitted: Fitted) -> list[Block]:
-    return [darknet_lines(fitted), yolov5_lines(fitted)]
+def fitted_lines(fitted: DatasetFit) -> list[Block]:
+    return [
+        Code("Darknet cfg, in every [yolo] section", darknet_lines(fitted)),
+        Code("YOLOv5 or YOLOv7 model YAML", yolov5_lines(fitted)),
+    ]
 
 
-def next_steps(fitted: Fitted) -> Iterator[Block]:
-    yield from (Text(f"Warning: {warning}", "warning") for warning in warnings(fitted))
+def next_steps(fitted: DatasetFit) -> Iterator[Block]:
+    yield from (Text(f"Warning: {warning}", "warning") for warning in fitted.warnings)
     yield Text(
-        "These anchors are dealt to the levels in equal runs by area (--strides), and a higher "
+        "Each level gets an equal number of these anchors, by rising area (--strides). A higher "
         "mean IoU does not mean a better detector. Before training, run `anchorkit tune DATA "
         "CONFIG`: it places anchors by stride, and tells you when the ones you have are as good."
     )
-
-
-def warnings(fitted: Fitted) -> Iterator[str]:
-    for stride, anchors in fitted.misplaced.items():
-        yield (
-            f"stride {stride} is too coarse for {pairs(anchors, 'x', ', ')}. Anchors under two "
-            "cells across can train worse than the stock ones."
-        )
-    for stride in fitted.strides[len(fitted.levels) :]:
-        yield f"there is no anchor left for stride {stride}, and every level needs one."
-    if any(side % fitted.strides[-1] for side in fitted.input_size):
-        yield f"trainers need a --size that is a multiple of the stride, {fitted.strides[-1]}."
 
 
 def headline(fit: Fit) -> Text:
@@ -104,9 +87,9 @@ def sweep_table(sweep: Sweep) -> Table:
     enough = len(sweep.enough.anchors)
     where = "held-out images" if sweep.held_out_iou else "the fitted images (too few to hold out)"
     note = (
-        f"More anchors stop paying at k = {enough}: past it, each adds under 0.01 on {where}."
+        f"k = {enough} is enough: after it, each anchor adds under 0.01 on {where}."
         if enough < sweep.ks[-1]
-        else f"Anchors still pay at k = {enough}: up to there, each adds 0.01 or more on {where}."
+        else f"More anchors may help: up to k = {enough}, each adds 0.01 or more on {where}."
     )
     header = ["k", "fitted", "held out", ""]
     return Table("Mean IoU against k", header, rows, 0, note if len(rows) > 1 else "")

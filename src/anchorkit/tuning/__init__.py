@@ -1,5 +1,5 @@
-"""Joins boxes, a config, the fitter and the matching rules: `check` and `tune`.
+"""`check` and `tune`: evaluate variants of a detector on a sample of a dataset's boxes.
 
-`sample` draws the boxes as the trainer sees them and `replay` matches them. `placement`, `reach`
-and `proposal` make new anchors. `evidence` weighs old against new, and `verdict` decides.
+`sampling` draws boxes as the trainer sees them, and `metrics` measures a detector on them.
+`proposers` make new anchors, `cross_validation` compares old and new, and `decision` decides.
 """

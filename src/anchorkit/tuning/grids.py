@@ -8,20 +8,20 @@ import numpy as np
 
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
-# A box is at home on the coarsest grid on which it spans this many cells: from 44 px at stride 16
-# and from 88 px at stride 32. Edges a third lower or half as high again trained a little worse.
-HOME_CELLS = 2.75
+# A box belongs to the coarsest level on which it spans this many cells: from 44 px at stride 16,
+# and from 88 px at stride 32. Limits of 0.7 or 1.5 times these trained a little worse.
+MIN_CELLS = 2.75
 
 
 def size_px(wh_px: Floats) -> Floats:
     return np.sqrt(wh_px[..., 0] * wh_px[..., 1])
 
 
-def home_level(wh_px: Floats, strides: Sequence[int]) -> Ints:
+def level_for(wh_px: Floats, strides: Sequence[int]) -> Ints:
     """For each box, an index into the rising, distinct `strides`."""
-    return np.searchsorted(HOME_CELLS * np.array(strides[1:]), size_px(wh_px), side="right")
+    return np.searchsorted(MIN_CELLS * np.array(strides[1:]), size_px(wh_px), side="right")
 
 
 def too_coarse(wh_px: Floats, stride: int, finest_stride: int, cells: float = 1) -> Bools:
-    """Whether each box spans fewer than `cells` cells of a grid, while a finer one is at hand."""
+    """Whether each box spans fewer than `cells` cells of a grid, though a finer grid exists."""
     return (size_px(wh_px) < cells * stride) & (stride > finest_stride)

@@ -18,11 +18,13 @@ class GroundTruth:
         view: (n,) the input that each box is in.
         centre_xy: (n, 2) in fractions of the input.
         wh_px: (n, 2) in input pixels.
+        dropped: (n,) whether the trainer discards a box before the assignment.
     """
 
     view: Ints
     centre_xy: Floats
     wh_px: Floats
+    dropped: Bools
 
     def __len__(self) -> int:
         return len(self.view)

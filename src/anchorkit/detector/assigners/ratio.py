@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-import numpy as np
-
 from anchorkit.detector.assigners.shape import ShapeAssigner, cell_at, in_cells
-from anchorkit.geometry.arrays import Array, Bools, Floats, Ints, arange, namespace
+from anchorkit.geometry.arrays import Array, arange, namespace
 from anchorkit.geometry.checks import number
 from anchorkit.geometry.shapes import shape_ratio
 
@@ -23,8 +21,6 @@ V5_HYP = {
     "label_smoothing": 0.0,
 }
 """The settings for assignment and loss in YOLOv5's default hyp file."""
-
-_BATCH_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,10 @@ class Ratio(ShapeAssigner):
     def reach(self) -> float:
         return self.anchor_t
 
+    @property
+    def averages_per_level(self) -> bool:
+        return True
+
     def matches(self, box_wh_px: Array, anchor_wh_px: Array) -> Array:
         return shape_ratio(box_wh_px[..., None, :], anchor_wh_px) > self._min_ratio
 
@@ -70,11 +70,3 @@ class Ratio(ShapeAssigner):
         near = (from_edge % 1 < 0.5) & (from_edge > 1)
         used = [near[side, ..., axis] for side in (0, 1) for axis in (0, 1)]
         return xp.stack([own, *moved]), xp.stack([xp.ones_like(used[0]), *used])
-
-    def level_weights(self, positives: tuple[Bools, ...], view: Ints) -> Floats:
-        """The share of batches in which a level has any positive.
-
-        The loss is a mean per level, so one positive weighs as much as a thousand.
-        """
-        n_views = np.array([len(np.unique(view[level.any(axis=1)])) for level in positives])
-        return 1 - (1 - n_views / max(len(np.unique(view)), 1)) ** _BATCH_IMAGES

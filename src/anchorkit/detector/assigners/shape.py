@@ -15,6 +15,7 @@ from anchorkit.detector.anchors import AnchorList
 from anchorkit.detector.assigners.assigner import Assigner, Assignment, GroundTruth
 from anchorkit.geometry.arrays import Array, Bools, Floats, Ints, astype, clip, namespace
 
+_BATCH_IMAGES = 16
 _CHUNK_ROWS = 1 << 13
 
 
@@ -41,9 +42,10 @@ class ShapeAssigner(Assigner[AnchorList]):
         cell_xy = cell_at(*in_cells(centre_xy, grid_wh))[None]
         return cell_xy, cell_xy[..., 0] >= 0
 
-    def level_weights(self, positives: tuple[Bools, ...], view: Ints) -> Floats:
-        """Each level's part of the loss. By default the loss is a sum over the positives."""
-        return np.array([np.count_nonzero(level) for level in positives], float)
+    @property
+    def averages_per_level(self) -> bool:
+        """Whether the loss is a mean per level, as opposed to a sum over all positives."""
+        return False
 
     def positive_cells(self, centre_xy: Array, grid_wh: Array) -> tuple[Array, Array]:
         """As `cells`, with each cell as its index (C, ...) in the grid, row by row."""
@@ -53,13 +55,13 @@ class ShapeAssigner(Assigner[AnchorList]):
     def assign(
         self, boxes: GroundTruth, anchors: AnchorList, input_wh: tuple[int, int]
     ) -> Assignment:
-        matched = self.matches(boxes.wh_px, anchors.wh_px)
+        matched = self.matches(boxes.wh_px, anchors.wh_px) & ~boxes.dropped[:, None]
         positives = tuple(matched[:, mask] for mask in anchors.masks)
         has_slot = np.zeros(len(boxes), bool)
         for stride, level in zip(anchors.strides, positives, strict=True):
             grid_wh = np.maximum(np.array(input_wh) // stride, 1)
             has_slot[self._slot_holders(boxes, level, grid_wh)] = True
-        return Assignment(positives, has_slot, self.level_weights(positives, boxes.view))
+        return Assignment(positives, has_slot, self._level_weights(positives, boxes.view))
 
     def unmatched(
         self, boxes: GroundTruth, anchors: AnchorList, input_wh: tuple[int, int]
@@ -71,6 +73,13 @@ class ShapeAssigner(Assigner[AnchorList]):
         is_used = np.isin(np.arange(len(anchors.wh_px)), anchors.used)
         chunks = np.array_split(wh_px, 1 + len(wh_px) // _CHUNK_ROWS)
         return ~np.hstack([self.matches(wh, anchors.wh_px) @ is_used for wh in chunks])
+
+    def _level_weights(self, positives: tuple[Bools, ...], view: Ints) -> Floats:
+        if not self.averages_per_level:
+            return np.array([np.count_nonzero(level) for level in positives], float)
+        # One positive weighs as much as a thousand, in every batch in which the level has any.
+        n_views = np.array([len(np.unique(view[level.any(axis=1)])) for level in positives])
+        return 1 - (1 - n_views / len(np.unique(view))) ** _BATCH_IMAGES
 
     def _slot_holders(self, boxes: GroundTruth, positives: Bools, grid_wh: Ints) -> Ints:
         """The boxes that come last on some slot of one level: the trainers let the last one win."""

@@ -1,6 +1,0 @@
-"""MMDetection's YOLOv3 configs and MMYOLO's YOLOv5 and YOLOv7 ones."""
-
-from anchorkit.configs.openmmlab.reader import read
-from anchorkit.configs.openmmlab.writer import write
-
-__all__ = ["read", "write"]

@@ -1,0 +1,76 @@
+"""The options that the user gives with a config file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import get_args
+
+from anchorkit.errors import ConfigError, argument, require_choice, require_type
+from anchorkit.geometry.resize import Resize, Size, size_wh
+
+OTA_ASSUMPTION = "OTA picks its positives among the ratio rule's matches. Here they all count."
+
+
+@dataclass
+class ReadOptions:
+    """Options for one read of a config. It also collects the reader's `assumptions`."""
+
+    hyp: Path | None = None
+    size: tuple[int, int] | None = None
+    resize: Resize | None = None
+    assumptions: list[str] = field(default_factory=list)
+
+    @classmethod
+    def checked(
+        cls, hyp: str | PathLike[str] | None, size: Size | None, resize: Resize | None
+    ) -> ReadOptions:
+        require_type("hyp", hyp, str | PathLike | None, "the path of a hyp file")
+        if resize is not None:
+            require_choice("resize", resize, get_args(Resize), ConfigError)
+        return cls(
+            None if hyp is None else Path(hyp), None if size is None else size_wh(size), resize
+        )
+
+    def updated(self, new: ReadOptions) -> ReadOptions:
+        return ReadOptions(new.hyp or self.hyp, new.size or self.size, new.resize or self.resize)
+
+    def assume(self, sentence: str) -> None:
+        if sentence not in self.assumptions:
+            self.assumptions.append(sentence)
+
+    def input_size(
+        self, own_wh: tuple[int, int], stride: int, *, because: str | None = None
+    ) -> tuple[int, int]:
+        """The size asked for, in whole cells of `stride`, or else `own_wh`.
+
+        `because` says where `own_wh` comes from, if not from the file.
+        """
+        if self.size is None:
+            if because:
+                self.assume(
+                    f"The input is {own_wh[0]}x{own_wh[1]}, {because}. If you train at another "
+                    f"size, pass {argument('size')}."
+                )
+            return own_wh
+        w, h = (side + -side % stride for side in self.size)
+        if (w, h) != self.size:
+            self.assume(f"The input is rounded up to {w}x{h}, a multiple of the stride {stride}.")
+        return w, h
+
+    def resize_mode(self, own: Resize, *, because: str | None = None) -> Resize:
+        """The mode asked for, or else `own`, which rests on the sentence `because` if given."""
+        if self.resize is None and because:
+            self.assume(because)
+        elif self.resize not in (None, own):
+            self.assume(
+                f"Resizing is {self.resize} as asked, though the config's is {own}. That is not "
+                "written: set the trainer to it, or prepare the images so."
+            )
+        return self.resize or own
+
+
+def scaled_side(side: float, factor: float, stride: int) -> int:
+    """A training size that follows the input size when that changes by `factor`."""
+    return int(side) if factor == 1 else max(round(side * factor / stride), 1) * stride

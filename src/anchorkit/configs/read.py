@@ -1,0 +1,104 @@
+"""`read_config`: a `Config` from a trainer's file or from a trained model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+from anchorkit.configs.config import Config
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.trainers import is_config, module_for
+from anchorkit.errors import ConfigError, require_type
+from anchorkit.geometry.resize import Resize, Size
+from anchorkit.head import Head
+from anchorkit.models import Model, looks_like_model, read_model
+
+ConfigLike: TypeAlias = str | PathLike[str] | Config | Model | Head
+
+
+def read_config(
+    path: ConfigLike,
+    *,
+    hyp: str | PathLike[str] | None = None,
+    size: Size | None = None,
+    resize: Resize | None = None,
+    classes: int | None = None,
+) -> Config:
+    """Reads a trainer's config, with the files that it inherits. Nothing in them is executed.
+
+    Args:
+        path: A config file, whose kind is recognised from its text. Or a trained model: its path,
+            a `Model` or a `Head`; the trainer's defaults are then assumed. Or a `Config`, to get
+            it again with other options.
+        hyp: The hyperparameter file of YOLOv5 or YOLOv7.
+        size: The input size, in place of the config's. It is rounded up to whole grid cells.
+        resize: `"letterbox"`, `"stretch"` or `"none"`, in place of the config's.
+        classes: The number of classes, in place of the config's.
+
+    Raises:
+        ConfigError: If the file cannot be read, or the model has no list of anchors.
+        ModelError: If a trained model cannot be read.
+
+    Example:
+        >>> config = ak.read_config("demo/model.yaml", size=320)
+        >>> config.strides, config.input_size
+        ((8, 16, 32), (320, 320))
+    """
+    expected = "the path of a config or a model, a Model or a Head"
+    require_type("the config", path, str | PathLike | Config | Model | Head, expected)
+    config = _read(path, ReadOptions.checked(hyp, size, resize))
+    return config if classes is None else config.with_classes(classes)
+
+
+def looks_like_config(path: str | PathLike[str]) -> bool:
+    """Whether `path` is a trainer's config, even of a kind that `read_config` refuses."""
+    try:
+        return is_config(ConfigText.read(Path(path)))
+    except ConfigError:
+        return False
+
+
+def read_text(source: ConfigText, options: ReadOptions) -> Config:
+    return _finished(module_for(source).read(source, options), options)
+
+
+def _read(given: ConfigLike, options: ReadOptions) -> Config:
+    if isinstance(given, Config):
+        return given if options == ReadOptions() else _read_again(given, options)
+    if isinstance(given, Head):
+        return _read_head(given, Path(f"the {given.flavour} head"), options)
+    if isinstance(given, Model):
+        options = replace(options, size=options.size or given.input_size)
+        return _read_head(given.require_head(), given.path, options)
+    if looks_like_model(given):
+        return _read(read_model(given), options)
+    return read_text(ConfigText.read(Path(given)), options)
+
+
+def _read_again(config: Config, options: ReadOptions) -> Config:
+    """With `options` over its earlier ones. Anchors and classes that the caller changed stay."""
+    options = config.options.updated(options)
+    if config.origin:
+        again = read_text(config.origin.source, options)
+    else:
+        assert config.head
+        again = _read_head(config.head, config.path, options)
+    again = replace(again, classes=config.classes)
+    return again if again.levels == config.levels else again.with_levels(config.levels)
+
+
+def _read_head(head: Head, path: Path, options: ReadOptions) -> Config:
+    from anchorkit.configs.trainers import trained_model
+
+    return _finished(trained_model.read(head, path, options), options)
+
+
+def _finished(config: Config, options: ReadOptions) -> Config:
+    if options.hyp is not None and not config.trainer.takes_hyp:
+        raise ConfigError(
+            f"{config.path}: {config.trainer.name} takes no hyp file; leave out {options.hyp}"
+        )
+    return replace(config, assumptions=tuple(options.assumptions), options=options)

@@ -1,0 +1,168 @@
+"""Values that remember where they were written, whatever the language of the file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.errors import ConfigError, Problem
+from anchorkit.files import MAX_DEPTH, MAX_VALUES
+
+MAX_NUMBER = 1e9
+MAX_ANCHORS = 1000
+
+UNKNOWN = ...
+"""The value of an expression that only running the config could give."""
+
+Keys: TypeAlias = tuple[str | int, ...]
+"""The way down to a value: mapping keys and list positions."""
+
+_DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_LONGEST_QUOTE = 60
+
+
+@dataclass(eq=False)
+class Node:
+    """A scalar, or a list or dict of nodes, and its span in `source`.
+
+    `style` says how a list or dict is written: between brackets or commas (flow), an item to a
+    line (block), or by an expression whose parts cannot be edited one by one (computed).
+    """
+
+    value: Any
+    source: ConfigText = field(repr=False)
+    start: int
+    end: int
+    style: Literal["flow", "block", "computed"] = "flow"
+    weight: int = field(init=False)
+    depth: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Counted as if aliases and variables were written out, which bounds every later walk.
+        children = [child for _, child in self.entries()]
+        self.weight = 1 + sum(child.weight for child in children)
+        self.depth = 1 + max((child.depth for child in children), default=0)
+        if self.weight > MAX_VALUES or self.depth > MAX_DEPTH:
+            raise self.error(
+                f"too large for a config: over {MAX_VALUES:,} values or {MAX_DEPTH} levels deep"
+            )
+
+    @property
+    def text(self) -> str:
+        return self.source.printable[self.start : self.end]
+
+    def entries(self) -> list[tuple[Any, Node]]:
+        """(key or position, child) for each child. A scalar has none."""
+        if isinstance(self.value, dict):
+            return list(self.value.items())
+        return list(enumerate(self.value)) if isinstance(self.value, list) else []
+
+    def walk(self, keys: Keys = ()) -> Iterator[tuple[Keys, Node]]:
+        """This node and all below it, parents first."""
+        yield keys, self
+        for key, child in self.entries():
+            yield from child.walk((*keys, key))
+
+    def get(self, *keys: str | int) -> Node | None:
+        """The node at `keys`, or None if it is absent or null."""
+        if not keys:
+            return None if self.value is None else self
+        child = dict(self.entries()).get(keys[0])
+        return child and child.get(*keys[1:])
+
+    def need(self, *keys: str | int) -> Node:
+        if found := self.get(*keys):
+            return found
+        raise self.error(f"{'.'.join(map(str, keys))} is missing")
+
+    def at(self, *keys: str | int) -> Any:
+        """The plain value at `keys`, or None."""
+        found = self.get(*keys)
+        return found and found.plain()
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.plain() for child in self.value]
+        return self.value
+
+    def items(self, what: str = "a list") -> list[Node]:
+        if not (isinstance(self.value, list) and self.value):
+            raise self.unexpected(what)
+        return self.value
+
+    def number(self, minimum: float = -MAX_NUMBER) -> float:
+        if type(self.value) not in (int, float) or not abs(self.value) <= MAX_NUMBER:
+            raise self.unexpected("a number")
+        if self.value < minimum:
+            raise self.unexpected(f"{minimum:g} or more")
+        return float(self.value)
+
+    def whole(self, minimum: float = 1) -> int:
+        if not self.number(minimum).is_integer():
+            raise self.unexpected("a whole number")
+        return int(self.value)
+
+    def positive(self) -> float:
+        if self.number() <= 0:
+            raise self.unexpected("a number above 0")
+        return float(self.value)
+
+    def number_at(self, key: str, default: float, minimum: float = 0) -> float:
+        found = self.get(key)
+        return found.number(minimum) if found else default
+
+    def sides(self) -> list[float]:
+        """The numbers in a flat list of anchors: w, h, w, h, ..."""
+        items = self.items("a list of anchors")
+        if len(items) > 2 * MAX_ANCHORS:
+            raise self.error(f"over {MAX_ANCHORS:,} anchors")
+        return [item.positive() for item in items]
+
+    def flat_pairs(self) -> list[list[float]]:
+        """A list written w, h, w, h, ... as pairs."""
+        sides = self.sides()
+        if len(sides) % 2:
+            raise self.error(f"{len(sides)} numbers; expected a width and a height for each anchor")
+        return [sides[i : i + 2] for i in range(0, len(sides), 2)]
+
+    def pair(self) -> list[float]:
+        if len(self.items("a pair of numbers")) != 2:
+            raise self.unexpected("a pair of numbers")
+        return self.sides()
+
+    def pairs(self) -> list[list[float]]:
+        return [item.pair() for item in self.items("a list of (w, h) pairs")]
+
+    def problem(self, code: str, message: str) -> Problem:
+        return Problem(code, message, str(self.source.path), self.source.line(self.start))
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(str(self.problem("", message)))
+
+    def unexpected(self, what: str) -> ConfigError:
+        found = repr(self.text[:_LONGEST_QUOTE])
+        if self.value is UNKNOWN:
+            return self.error(
+                f"{found} is known only by running the config, which is never done; "
+                f"write it out as {what}"
+            )
+        is_wide = "\N{FULLWIDTH COMMA}" in self.text
+        hint = " (it has a full-width comma: type a plain one)" if is_wide else ""
+        return self.error(f"found {found}{hint}; expected {what}")
+
+
+def comma_list(source: ConfigText, start: int, end: int) -> Node:
+    """The comma-separated items in a span. Those that are numbers, blanks aside, become floats."""
+    items, offset = [], start
+    for piece in source.text[start:end].split(","):
+        first = offset + len(piece) - len(piece.lstrip(" \t"))
+        word = piece.replace(" ", "").replace("\t", "")
+        value = float(word) if len(word) < _LONGEST_QUOTE and _DECIMAL.fullmatch(word) else word
+        items.append(Node(value, source, first, first + len(piece.strip(" \t"))))
+        offset += len(piece) + 1
+    return Node(items, source, items[0].start, items[-1].end)

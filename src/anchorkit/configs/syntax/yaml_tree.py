@@ -1,0 +1,79 @@
+"""YAML as a tree of nodes. No tag is ever constructed but those of plain scalars."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import yaml
+
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import UNKNOWN, Node
+from anchorkit.errors import ConfigError
+from anchorkit.files import MAX_DEPTH
+
+_STANDARD = "tag:yaml.org,2002:"
+_CONSTRUCTED = {_STANDARD + kind for kind in ("null", "bool", "int", "float")}
+_LONGEST_NUMBER = 100
+
+
+def parse_yaml(source: ConfigText, text: str | None = None) -> Node:
+    """The file's top mapping. `text` stands in for the source's, at the same offsets."""
+    try:
+        root = yaml.compose(source.printable if text is None else text, yaml.SafeLoader)
+        tree = Node({}, source, 0, 0, "block") if root is None else _Converter(source).convert(root)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = source.line(mark.index if mark else getattr(error, "position", 0))
+        cause = getattr(error, "problem", None) or "a character that is not allowed"
+        if opened := getattr(error, "context_mark", None):
+            cause += f", in what starts on line {source.line(opened.index)}"
+        raise ConfigError(f"{source.path}:{line}: not valid YAML: {cause}") from None
+    except RecursionError:
+        raise ConfigError(f"{source.path}: nested over {MAX_DEPTH} levels deep") from None
+    if not isinstance(tree.value, dict):
+        raise tree.unexpected("lines of the form key: value")
+    return tree
+
+
+class _Converter:
+    def __init__(self, source: ConfigText) -> None:
+        self.source = source
+        self.constructor = yaml.constructor.SafeConstructor()
+        self.done: dict[int, Node] = {}
+
+    def convert(self, node: yaml.Node) -> Node:
+        """An alias gives the very node that it names, so that it is never expanded."""
+        if id(node) not in self.done:
+            self.done[id(node)] = self._convert(node)
+        return self.done[id(node)]
+
+    def _convert(self, node: yaml.Node) -> Node:
+        start, end = node.start_mark.index, node.end_mark.index
+        if isinstance(node, yaml.ScalarNode):
+            # The span leaves out an &anchor, which must outlive a change of value.
+            start = start if node.style else max(start, end - len(node.value))
+            return Node(self._scalar(node), self.source, start, end)
+        is_mapping = isinstance(node, yaml.MappingNode)
+        value = self._mapping(node) if is_mapping else [self.convert(item) for item in node.value]
+        if getattr(node, "flow_style", False):
+            return Node(value, self.source, start, end)
+        # A block's own end mark lies past the comments that follow it.
+        last = self.convert(node.value[-1][1] if is_mapping else node.value[-1])
+        end = last.end if last.start >= start else end
+        start = node.value[0][0].start_mark.index if is_mapping else start
+        return Node(value, self.source, start, end, "block")
+
+    def _mapping(self, node: yaml.Node) -> dict[str, Node]:
+        own = {k.value: self.convert(v) for k, v in node.value if isinstance(k, yaml.ScalarNode)}
+        if merged := own.pop("<<", None):
+            for other in merged.value if isinstance(merged.value, list) else [merged]:
+                own = dict(other.entries()) | own
+        return own
+
+    def _scalar(self, node: yaml.ScalarNode) -> Any:
+        if node.tag not in _CONSTRUCTED or len(node.value) > _LONGEST_NUMBER:
+            return UNKNOWN if "python/" in node.tag else node.value
+        try:
+            return self.constructor.construct_object(node)
+        except (ValueError, LookupError):
+            return node.value

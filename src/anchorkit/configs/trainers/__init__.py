@@ -1,0 +1,72 @@
+"""One module for each trainer, and the table that tells from a file's text which one it needs."""
+
+from __future__ import annotations
+
+import re
+from importlib import import_module
+from typing import Protocol, cast
+
+from anchorkit.configs.config import Config
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.errors import ConfigError, argument
+
+
+class TrainerModule(Protocol):
+    """What each trainer's module holds."""
+
+    def read(self, source: ConfigText, options: ReadOptions) -> Config: ...
+
+    def write(self, source: ConfigText, config: Config) -> ConfigText:
+        """`source` with the anchors, masks and input size of `config`, and all that follows."""
+
+
+ANCHOR_FREE = "this model is anchor-free, so it has no anchors to check or tune"
+SCALE_AND_RATIO = (
+    "this model makes its anchors from scales and ratios; only YOLO-style lists of (w, h) "
+    "anchors can be checked or tuned, though `anchorkit fit` shows the sizes in a dataset"
+)
+
+_LINE = r"^[ \t]*"
+_READERS = {
+    "darknet": _LINE + r"\[ *(net|network|convolutional|yolo|region) *\](?![ \t]*,)",
+    "yolov5": r"^backbone *:",
+    "paddle": r"^(_BASE_|architecture|YOLOv3Head|TrainReader) *:",
+    "openmmlab": r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
+    "keras_experiencor": r'\A[^{]*\{(?=[\s\S]*"model"\s*:)(?=[\s\S]*"anchors"\s*:)',
+    "keras_qqwweee": r"\A\s*[\d.][\d. \t]*([,\uff0c][\d. \t]*){9,}(#.*)?$\s*\Z",
+}
+_REFUSALS = {
+    r"^MODEL *:|^model *\{|^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
+    r"^class Exp\(": ANCHOR_FREE,
+    r"^anchor_t *:": "this is a hyp file; name the model's YAML, and pass this one as {hyp}",
+    r"^anchors_p\d\w* *:": "this is a catalogue of anchors with no layers; name the model's YAML",
+}
+
+
+def _first_match(source: ConfigText, patterns: dict[str, str]) -> str | None:
+    text = source.text.replace("\r", "\n")
+    return next((key for key, pattern in patterns.items() if re.search(pattern, text, re.M)), None)
+
+
+def refusal(source: ConfigText) -> str | None:
+    """Why this kind of config has no anchors to work on, if it is such a kind."""
+    pattern = _first_match(source, {pattern: pattern for pattern in _REFUSALS})
+    return pattern and _REFUSALS[pattern].format(hyp=argument("hyp"))
+
+
+def is_config(source: ConfigText) -> bool:
+    return bool(_first_match(source, _READERS) or refusal(source))
+
+
+def module_for(source: ConfigText) -> TrainerModule:
+    if name := _first_match(source, _READERS):
+        return cast(TrainerModule, import_module(f"{__name__}.{name}"))
+    if not source.text.strip():
+        raise ConfigError(f"{source.path}: the file is empty")
+    reason = refusal(source) or (
+        "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7 or "
+        "PaddleDetection YAML, an MMDetection or MMYOLO .py, or keras-yolo3's config.json or "
+        "one line of anchors"
+    )
+    raise ConfigError(f"{source.path}: {reason}")

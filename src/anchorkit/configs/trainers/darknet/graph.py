@@ -1,0 +1,94 @@
+"""Follows strides and channel counts through a cfg's layers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
+from anchorkit.configs.trainers.darknet.sections import Section
+
+HEADS = {"yolo", "Gaussian_yolo", "region"}
+_CONVOLUTIONS = {"convolutional", "conv"}
+_STRIDED = _CONVOLUTIONS | {
+    "crnn",
+    "conv_lstm",
+    "local",
+    "maxpool",
+    "max",
+    "local_avgpool",
+    "local_avg",
+}
+_POOLED_WHOLE = {"avgpool", "avg", "connected", "conn", "implicit", "implicit_add", "implicit_mul"}
+_SAME_CHANNELS = {
+    "activation",
+    "batchnorm",
+    "control_channels",
+    "dropout",
+    "shift_channels",
+    "shortcut",
+}
+
+
+class Output(NamedTuple):
+    """A layer's output. `stride` is 0 where it has no grid; `convolution` sets its channels."""
+
+    stride: float
+    convolution: Section | None = None
+
+
+def layer_outputs(layers: list[Section]) -> list[Output]:
+    outputs: list[Output] = []
+    for layer in layers:
+        output = _output(layer, outputs)
+        if output.stride > MAX_NUMBER:
+            raise layer.title.error("the strides so far leave no cell of any input")
+        outputs.append(output)
+    return outputs
+
+
+def _output(layer: Section, earlier: list[Output]) -> Output:
+    previous = earlier[-1] if earlier else Output(1)
+    kind = layer.kind
+    if kind in _STRIDED:
+        convolution = layer if kind in _CONVOLUTIONS else None
+        return Output(previous.stride * _step(layer), convolution)
+    if kind == "route":
+        return _route(layer, earlier)
+    if kind in ("scale_channels", "sam"):
+        return Output(_named(layer.need("from").value[0], earlier).stride)
+    if kind == "upsample":
+        step = layer.whole("stride", 2, -MAX_NUMBER) or 1
+        return Output(previous.stride / step if step > 0 else previous.stride * -step)
+    if kind in ("reorg", "reorg3d"):
+        step = layer.whole("stride", 1)
+        return Output(previous.stride / step if layer.is_on("reverse") else previous.stride * step)
+    if kind in _POOLED_WHOLE:
+        return Output(0)
+    return previous if kind in _SAME_CHANNELS or kind in HEADS else Output(previous.stride)
+
+
+def _step(layer: Section) -> int:
+    if layer.is_on("maxpool_depth"):
+        return 1
+    stride = layer.whole("stride", 1)
+    step = layer.whole("stride_x", stride)
+    if step != layer.whole("stride_y", stride):
+        raise layer.title.error("stride_x and stride_y differ; only square cells are supported")
+    return step
+
+
+def _route(layer: Section, earlier: list[Output]) -> Output:
+    option = layer.need("layers")
+    joined = [_named(item, earlier) for item in option.value]
+    if len({output.stride for output in joined}) > 1:
+        strides = " and ".join(f"{output.stride:g}" for output in joined)
+        raise option.error(f"this route joins layers of strides {strides}; expected one stride")
+    is_whole_layer = len(joined) == 1 and layer.whole("groups", 1) == 1
+    return joined[0] if is_whole_layer else Output(joined[0].stride)
+
+
+def _named(item: Node, earlier: list[Output]) -> Output:
+    index = item.whole(-MAX_NUMBER)
+    if not -len(earlier) <= index < len(earlier):
+        raise item.unexpected(f"one of the {len(earlier)} layers before this one")
+    return earlier[index]

@@ -1,0 +1,65 @@
+"""mmengine's Python configs, which inherit through `_base_`."""
+
+from __future__ import annotations
+
+import keyword
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from anchorkit.configs.syntax.inheritance import Language, deepest_dict, nested
+from anchorkit.configs.syntax.text import Splice
+from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
+from anchorkit.configs.trainers.openmmlab.evaluation import evaluate
+
+_OPENING = re.compile(r"(?:dict\s*\(|\{)(?:\r?\n[ \t]*)?")
+
+
+def _locate(reference: Node) -> Path | None:
+    """A config copied out of its repository often lacks a base that has no bearing on anchors."""
+    folder = reference.source.path.parent
+    paths = (folder / (reference.value + suffix) for suffix in ("", ".txt"))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _override(own: Node, keys: Keys, value: Any) -> Splice:
+    holder, rest = deepest_dict(own, keys)
+    source = own.source
+    if _holds_unknown(value):
+        raise own.error(
+            f"{keys[-1]} cannot be repeated here unless it is run; copy it into this file"
+        )
+    opening = _OPENING.match(source.text, holder.start)
+    if holder is not own and holder.style == "flow" and opening and rest[0] not in holder.value:
+        name = f"{rest[0]!r}: " if opening[0].startswith("{") else f"{rest[0]}="
+        gap = opening[0][len(opening[0].rstrip()) :] or " "
+        return Splice(
+            opening.end(), opening.end(), f"{name}{_python(nested(rest[1:], value))},{gap}"
+        )
+    root, *way = keys[: len(keys) - len(rest) + 1]
+    target = f"{root}" + "".join(f"[{key!r}]" for key in way)
+    return source.lines_after(
+        len(source.text.rstrip()), ["", f"{target} = {_python(nested(rest[1:], value))}"]
+    )
+
+
+def _holds_unknown(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return value is UNKNOWN or any(map(_holds_unknown, parts))
+
+
+def _python(value: Any) -> str:
+    if isinstance(value, dict):
+        if all(key.isidentifier() and not keyword.iskeyword(key) for key in value):
+            return f"dict({', '.join(f'{key}={_python(item)}' for key, item in value.items())})"
+        return f"{{{', '.join(f'{key!r}: {_python(item)}' for key, item in value.items())}}}"
+    if not isinstance(value, list):
+        return ascii(value)
+    items = ", ".join(map(_python, value))
+    # The transforms insist on tuples for sizes and ranges.
+    is_pair = len(value) == 2 and all(isinstance(item, int | float) for item in value)
+    return f"({items})" if is_pair else f"[{items}]"
+
+
+LANGUAGE = Language(evaluate, _locate, _override, tuples=True)

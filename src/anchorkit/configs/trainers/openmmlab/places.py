@@ -1,0 +1,59 @@
+"""Where an MMDetection or MMYOLO config keeps its anchors and its sizes."""
+
+from __future__ import annotations
+
+from anchorkit.configs.options import scaled_side
+from anchorkit.configs.syntax.tree import Keys, Node
+
+HEAD: Keys = ("model", "bbox_head")
+PRIOR_COUNT: Keys = (*HEAD, "head_module", "num_base_priors")
+DEFAULT_PRIOR_COUNT = 3
+SIZE_KEYS = ("scale", "img_scale", "scales")
+
+
+def kind(node: Node | None) -> str:
+    """The `type` of a dict, without its scope."""
+    named = node.at("type") if node else None
+    return named.rpartition(".")[2] if isinstance(named, str) else ""
+
+
+def generator(tree: Node) -> Keys:
+    return *HEAD, "prior_generator" if tree.get(*HEAD, "prior_generator") else "anchor_generator"
+
+
+def level_strides(tree: Node) -> list[int]:
+    """In the order of `base_sizes`."""
+    items = tree.need(*generator(tree), "strides").items()
+    return [(item.get(0) or item).whole() for item in items]
+
+
+def pipeline(tree: Node, stage: str) -> list[Node]:
+    """The transforms of a stage, train or test: its data loader's, or else the usual variable's."""
+    loader = tree.get(f"{stage}_dataloader") or tree.get("data", stage)
+    used = [node for keys, node in (loader.walk() if loader else []) if keys[-1:] == ("pipeline",)]
+    lists = used or filter(None, [tree.get(f"{stage}_pipeline")])
+    return [transform for listed in lists for _, transform in listed.entries()]
+
+
+def sizes_of(transform: Node) -> list[list[float]]:
+    """The (w, h) that a transform resizes to, or draws its size from."""
+    node = next(filter(None, map(transform.get, SIZE_KEYS)), None)
+    if not (node and any(word in kind(transform) for word in ("Resize", "Mosaic", "MultiScale"))):
+        return []
+    if type(node.value) is int:
+        return [[node.positive()] * 2]
+    return node.pairs() if node.get(0, 0) else [node.pair()]
+
+
+def own_size(tree: Node) -> tuple[int, int] | None:
+    """The size at which the model is tested, or else the largest at which it is trained."""
+    transforms = [*pipeline(tree, "test"), *pipeline(tree, "train")]
+    sizes = next(filter(None, map(sizes_of, transforms)), None)
+    return (int(max(sizes)[0]) or 1, int(max(sizes)[1]) or 1) if sizes else None
+
+
+def resized(tree: Node, size_wh: list[float], input_wh: tuple[int, int]) -> list[int]:
+    """`size_wh`, changed in proportion as the input size becomes `input_wh`."""
+    stride = max(level_strides(tree))
+    axes = zip(size_wh, input_wh, own_size(tree) or input_wh, strict=True)
+    return [scaled_side(side, new / old, stride) for side, new, old in axes]

@@ -1,0 +1,171 @@
+"""An MMDetection or MMYOLO config as a `Config`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
+from anchorkit.configs.syntax.inheritance import InheritedConfig
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import UNKNOWN, Node
+from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
+from anchorkit.configs.trainers.openmmlab import places
+from anchorkit.configs.trainers.openmmlab.language import LANGUAGE
+from anchorkit.detector import AnchorList, Detector, Preprocessing
+from anchorkit.detector.anchors import Level
+from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
+from anchorkit.detector.augmentation import (
+    CROP_ASSUMPTION,
+    CROP_CHANCE,
+    Augmentation,
+    InputSizes,
+    Scale,
+    Step,
+    Window,
+)
+from anchorkit.errors import ConfigError, Problem
+
+MMDETECTION = Trainer("MMDetection", equal_counts=True)
+MMYOLO = Trainer(
+    "MMYOLO",
+    equal_counts=True,
+    advice=("A checkpoint trained with YOLOAutoAnchorHook brings its own anchors.",),
+)
+
+
+def read(source: ConfigText, options: ReadOptions) -> Config:
+    inherited = InheritedConfig(source, LANGUAGE)
+    tree = inherited.tree
+    _check_kind(inherited)
+    for reference in inherited.missing:
+        options.assume(f"The base {reference.value!r}, which was not found, changes nothing here.")
+    head = tree.need(*places.HEAD)
+    is_mmyolo = bool(head.get("prior_generator"))
+    listed = tree.need(*places.generator(tree), "base_sizes")
+    levels = _levels(listed, places.level_strides(tree))
+    own_wh = places.own_size(tree)
+    usual_wh, because = (
+        (640, 640) if is_mmyolo else (608, 608),
+        None if own_wh else "the usual size",
+    )
+    input_wh = options.input_size(own_wh or usual_wh, levels[-1].stride, because=because)
+    train = places.pipeline(tree, "train")
+    stretches = any(
+        t.at("keep_ratio") is not True
+        for t in train
+        if places.kind(t) in ("Resize", "RandomResize")
+    )
+    classes = head.get("head_module", "num_classes") or head.get("num_classes")
+    rule = _ratio_rule(head, options) if is_mmyolo else _grid_rule(tree, options)
+    is_covered = places.kind(head) in ("YOLOV3Head", "YOLOv5Head", "YOLOv7Head")
+    preprocessing = Preprocessing(
+        input_wh,
+        options.resize_mode("stretch" if stretches else "letterbox"),
+        Augmentation(tuple(_steps(tree, train, input_wh, options))),
+        min_side_px=2.0 if is_mmyolo else 0.0,
+    )
+    config = Config(
+        path=source.path,
+        trainer=MMYOLO if is_mmyolo else MMDETECTION,
+        detector=Detector(AnchorList.from_levels(levels), rule, preprocessing),
+        classes=classes.whole() if classes else None,
+        loss_settings={"anchor_t": rule.reach} if is_mmyolo else {},
+        problems=tuple(_problems(inherited, listed, len(levels[0].anchors))),
+        head_options={"flavour": "v5" if is_mmyolo else "v3"} if is_covered else None,
+        origin=inherited.origin,
+    )
+    return with_order_checked(config, listed)
+
+
+def _check_kind(inherited: InheritedConfig) -> None:
+    tree = inherited.tree
+    found = tree.get(*places.generator(tree))
+    if places.kind(found) == "YOLOAnchorGenerator":
+        return
+    model = tree.get("model")
+    parts = list(model.walk()) if model else []
+    if any("AnchorGenerator" in places.kind(node) for _, node in parts):
+        raise ConfigError(f"{tree.source.path}: {SCALE_AND_RATIO}")
+    way = places.generator(tree)
+    for keys, node in parts:
+        if node.value is UNKNOWN and ("model", *keys) == (*way, "type")[: len(keys) + 1]:
+            raise node.unexpected("a literal")
+    if places.kind(tree.get(*places.HEAD)) and not (found and found.get("base_sizes")):
+        raise ConfigError(f"{tree.source.path}: {ANCHOR_FREE}")
+    if inherited.missing:
+        reference = inherited.missing[0]
+        raise reference.error(f"the base file {reference.value!r} was not found, nor any anchors")
+    raise ConfigError(f"{tree.source.path}: no model.bbox_head with a YOLOAnchorGenerator")
+
+
+def _levels(listed: Node, strides: list[int]) -> list[Level]:
+    rows = [row.pairs() for row in listed.items("a list of (w, h) pairs for each level")]
+    if len(rows) != len(strides) or len({len(row) for row in rows}) > 1:
+        raise listed.error(
+            f"the levels have {[len(row) for row in rows]} anchors; expected the same number for "
+            f"each of the strides {strides}"
+        )
+    return sorted(map(Level, strides, rows), key=lambda level: level.stride)
+
+
+def _ratio_rule(head: Node, options: ReadOptions) -> ShapeAssigner:
+    if places.kind(head) == "YOLOv7Head":
+        options.assume(OTA_ASSUMPTION)
+    return Ratio(head.number_at("prior_match_thr", 4, minimum=1))
+
+
+def _grid_rule(tree: Node, options: ReadOptions) -> ShapeAssigner:
+    options.assume(
+        "GridAssigner compares anchors by their IoU with the box from the middle of its cell; "
+        "the best-shape rule is used."
+    )
+    assigner = tree.get("model", "train_cfg", "assigner") or tree.get("train_cfg", "assigner")
+    return BestShape(assigner.number_at("pos_iou_thr", 0.5) if assigner else 0.5)
+
+
+def _problems(inherited: InheritedConfig, listed: Node, count: int) -> Iterator[Problem]:
+    variable = inherited.own.get("anchors")
+    if variable and isinstance(variable.value, list) and variable.plain() != listed.plain():
+        yield variable.problem(
+            "copies_differ", "anchors is not passed to the model's base_sizes, so it has no effect"
+        )
+    if module := inherited.tree.get(*places.PRIOR_COUNT[:-1]):
+        declared = module.number_at("num_base_priors", places.DEFAULT_PRIOR_COUNT)
+        if declared != count:
+            yield (module.get("num_base_priors") or module).problem(
+                "num_mismatch",
+                f"num_base_priors is {declared:g}, but each level has {count} anchors",
+            )
+
+
+def _steps(
+    tree: Node, train: list[Node], input_wh: tuple[int, int], options: ReadOptions
+) -> Iterator[Step]:
+    if not train:
+        options.assume("There is no scale augmentation, as no training pipeline was found.")
+    for transform in train:
+        name = places.kind(transform)
+        if name.endswith("RandomAffine"):
+            yield Scale(*_range(transform, "scaling_ratio_range", (0.5, 1.5)))
+        elif name == "Expand":
+            yield Window(
+                *_range(transform, "ratio_range", (1, 4)), transform.number_at("prob", 0.5)
+            )
+        elif name == "MinIoURandomCrop":
+            options.assume(CROP_ASSUMPTION)
+            yield Window(transform.number_at("min_crop_size", 0.3, minimum=0.01), 1, CROP_CHANCE)
+    last = next(filter(places.sizes_of, reversed(train)), None)
+    sizes = [places.resized(tree, size, input_wh) for size in places.sizes_of(last)] if last else []
+    if last and len(sizes) == 2 and not last.get("scales"):
+        low, high = sorted(max(size) / max(input_wh) for size in sizes)
+        yield Scale(low, high)
+    elif sizes not in ([], [list(input_wh)]):
+        yield InputSizes(tuple((w, h) for w, h in sizes), input_wh)
+
+
+def _range(transform: Node, key: str, default: tuple[float, float]) -> tuple[float, float]:
+    node = transform.get(key)
+    low, high = sorted(node.pair()) if node else default
+    return low, high

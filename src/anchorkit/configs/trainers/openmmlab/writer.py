@@ -1,0 +1,58 @@
+"""Puts anchors into an MMDetection or MMYOLO config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from anchorkit.configs.config import Config
+from anchorkit.configs.syntax.inheritance import InheritedConfig, changed
+from anchorkit.configs.syntax.rewrite import plain_numbers
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import Keys, Node
+from anchorkit.configs.trainers.openmmlab import places
+from anchorkit.configs.trainers.openmmlab.language import LANGUAGE
+from anchorkit.detector.anchors import in_order_of
+
+
+def write(source: ConfigText, config: Config) -> ConfigText:
+    inherited = InheritedConfig(source, LANGUAGE)
+    tree = inherited.tree
+    levels = in_order_of(config.levels, places.level_strides(tree))
+    rows = [plain_numbers(level.anchors) for level in levels]
+    changes: list[tuple[Keys, Any]] = []
+    if isinstance(inherited.own.at("anchors"), list):
+        changes.append((("anchors",), rows))
+    changes.append(((*places.generator(tree), "base_sizes"), rows))
+    declared = tree.at(*places.PRIOR_COUNT) or places.DEFAULT_PRIOR_COUNT
+    if tree.get(*places.PRIOR_COUNT[:-1]) and declared != len(rows[0]):
+        changes.append((places.PRIOR_COUNT, len(rows[0])))
+    return changed(source, LANGUAGE, [*changes, *_size_changes(tree, config.input_size)])
+
+
+def _size_changes(tree: Node, input_wh: tuple[int, int]) -> Iterator[tuple[Keys, Any]]:
+    """Every size in every pipeline, after the variable that most of them are made from."""
+    own_wh = places.own_size(tree)
+    if own_wh is None or own_wh == input_wh:
+        return
+    for name in ("img_scale", "input_size"):
+        if tree.at(name) == list(own_wh):
+            yield (name,), list(input_wh)
+    for keys, node in tree.walk():
+        for key, value in _transform_changes(tree, node, own_wh, input_wh):
+            yield (*keys, key), value
+
+
+def _transform_changes(
+    tree: Node, transform: Node, own_wh: tuple[int, int], input_wh: tuple[int, int]
+) -> Iterator[tuple[str, Any]]:
+    if sizes := [places.resized(tree, size, input_wh) for size in places.sizes_of(transform)]:
+        key = next(key for key in places.SIZE_KEYS if transform.get(key))
+        yield key, sizes if transform.get(key, 0, 0) else sizes[0]
+    elif places.kind(transform).endswith("MixUp") and transform.at("img_scale") == list(own_wh):
+        yield "img_scale", list(input_wh)
+    # The border crops a mosaic, which is twice the input size, back to the input size.
+    if transform.at("border") == [-side // 2 for side in own_wh]:
+        yield "border", [-side // 2 for side in input_wh]
+    if places.kind(transform) == "BatchShapePolicy" and transform.at("img_size") == own_wh[0]:
+        yield "img_size", input_wh[0]

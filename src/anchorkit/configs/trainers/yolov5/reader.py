@@ -1,0 +1,88 @@
+"""A model YAML as a `Config`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
+from anchorkit.configs.syntax.yaml_tree import parse_yaml
+from anchorkit.configs.trainers.yolov5.graph import argument_value, find_detect_layer
+from anchorkit.configs.trainers.yolov5.training import YOLOV5, YOLOV7, default_side, training_config
+from anchorkit.detector.anchors import AnchorList, Level
+
+SIZE_NOTE = re.compile(r"# anchors for --img (\d{1,6})")
+"""Written where anchors replace a count, which would otherwise change the default size."""
+
+_PLAIN_HEADS = ("Detect", "IDetect", "IAuxDetect")
+# The first placeholder is 0 wide, which no ratio or logarithm can take.
+_NEARLY_ZERO_PX = 1e-3
+
+
+def read(source: ConfigText, options: ReadOptions) -> Config:
+    model = parse_yaml(source)
+    detect = find_detect_layer(model)
+    if detect.unknown:
+        options.assume(f"{', '.join(detect.unknown)} keep the size of the grid.")
+    rows = argument_value(model, detect, 1)
+    is_count = type(rows.value) is int
+    stride = max(detect.strides)
+    note = SIZE_NOTE.search(source.text)
+    side = max(int(note[1]), stride) if note else 640 if is_count else default_side(stride)
+    listed = (
+        _placeholders(rows, detect.strides, options) if is_count else _levels(rows, detect.strides)
+    )
+    config = training_config(
+        source.path, YOLOV7 if detect.is_yolov7 else YOLOV5, _finest_first(listed), side, options
+    )
+    # The hyp file can show that the trainer is YOLOv7, whose check of the order differs.
+    trainer = config.trainer
+    anchors = replace(_finest_first(trainer.as_trained(listed)), are_placeholders=is_count)
+    config = replace(
+        config,
+        detector=config.detector.with_anchors(anchors),
+        classes=argument_value(model, detect, 0).whole(),
+        head_options={"flavour": "v5"} if detect.module in _PLAIN_HEADS else None,
+        origin=Origin(source),
+    )
+    if is_count or not trainer.would_reverse(listed):
+        return with_order_checked(config, rows)
+    message = f"the rows are out of order for their strides, so {trainer.name} reverses them"
+    return replace(config, problems=(*config.problems, rows.problem("anchor_order", message)))
+
+
+def _finest_first(levels: Sequence[Level]) -> AnchorList:
+    return AnchorList.from_levels(sorted(levels, key=lambda level: level.stride))
+
+
+def _levels(rows: Node, strides: list[int]) -> list[Level]:
+    items = rows.items("a row of anchors for each level, or a whole number")
+    if not isinstance(items[0].value, list) or len(items) != len(strides):
+        raise rows.error(
+            f"the detection layer has {len(strides)} levels, so anchors needs {len(strides)} rows "
+            "like [10, 13, 16, 30, 33, 23]"
+        )
+    levels = [Level(stride, row.flat_pairs()) for stride, row in zip(strides, items, strict=True)]
+    for row, level in zip(items, levels, strict=True):
+        if len(level.anchors) != len(levels[0].anchors):
+            raise row.error(
+                f"{len(level.anchors)} anchors, but {len(levels[0].anchors)} in the first row; "
+                "every row needs the same number"
+            )
+    return levels
+
+
+def _placeholders(count: Node, strides: list[int], options: ReadOptions) -> list[Level]:
+    if count.whole() > MAX_ANCHORS:
+        raise count.error(f"over {MAX_ANCHORS:,} anchors")
+    options.assume(
+        f"anchors: {count.value} gives only a count; these are the trainer's placeholders, which "
+        "AutoAnchor is meant to replace."
+    )
+    pairs = [[2 * i or _NEARLY_ZERO_PX, 2 * i + 1] for i in range(count.value)]
+    return [Level(stride, pairs) for stride in strides]

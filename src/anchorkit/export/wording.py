@@ -1,0 +1,23 @@
+"""Sizes and anchors in words, for lines to paste and for reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def number(value: float) -> str:
+    """Every digit that the value has, and no more."""
+    return f"{value:.12g}"
+
+
+def pairs(anchor_wh: Iterable[Iterable[float]], within: str = ",", between: str = " ") -> str:
+    return between.join(within.join(map(number, wh)) for wh in anchor_wh)
+
+
+def input_words(input_wh: tuple[int, int], resize: str) -> str:
+    size = pairs([input_wh], "x")
+    return {
+        "letterbox": f"images letterboxed into {size}",
+        "stretch": f"images stretched to {size}",
+        "none": f"images not resized (resize none) for a {size} input",
+    }[resize]

@@ -1,0 +1,56 @@
+"""A config or a trained model, as blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from anchorkit.detector.anchors import level_name
+from anchorkit.export.wording import input_words, pairs
+from anchorkit.report.blocks import Block, Table, Text, counted
+
+if TYPE_CHECKING:
+    from anchorkit.configs import Config
+    from anchorkit.geometry.arrays import Floats
+    from anchorkit.models import Model
+
+
+def config_blocks(config: Config) -> Iterator[Block]:
+    classes = "" if config.classes is None else f", {counted(config.classes, 'class', 'classes')}"
+    flavour = f", {config.head.flavour} head" if config.head else ""
+    yield Text(f"{config.trainer.name} config{flavour}{classes}", "lead")
+    yield _level_table((level.stride, level.anchors) for level in config.levels)
+    yield Text(trainer_words(config))
+    if config.assumptions:
+        yield Text(" ".join(config.assumptions), "aside")
+
+
+def model_blocks(model: Model) -> Iterator[Block]:
+    facts = [f"Model ({model.format})"]
+    if model.classes is not None:
+        facts.append(counted(model.classes, "class", "classes"))
+    if model.input_size:
+        facts.append(f"input {pairs([model.input_size], 'x')}")
+    yield Text(", ".join(facts), "lead")
+    if model.head:
+        yield _level_table(zip(model.head.strides, model.head.level_anchors, strict=True))
+    yield from (Text(p.message) for p in model.problems if p.code == "no_anchors")
+    if model.assumptions:
+        yield Text(" ".join(model.assumptions), "aside")
+
+
+def trainer_words(config: Config) -> str:
+    detector = config.detector
+    return (
+        f"{config.trainer.name} trains on {input_words(config.input_size, config.resize)}, with "
+        f"augmentation: {detector.preprocessing.augmentation}. A box matches "
+        f"{detector.assigner.description}."
+    )
+
+
+def _level_table(levels: Iterable[tuple[int, Floats]]) -> Table:
+    rows = [
+        [level_name(stride), pairs(anchors.astype(float).round(3), between="  ")]
+        for stride, anchors in sorted(levels, key=lambda level: level[0])
+    ]
+    return Table("Levels", ["level", "anchors in input pixels"], rows, 2)

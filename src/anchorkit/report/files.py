@@ -1,0 +1,67 @@
+"""Saves a result as a page or as a plot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from anchorkit.errors import AnchorkitError, require_type
+from anchorkit.report import html, plots, sections
+
+
+def save_report(
+    result: sections.Result,
+    path: str | PathLike[str],
+    *,
+    title: str = "anchorkit report",
+    steps: Sequence[str] = (),
+) -> None:
+    """Writes a result as one HTML page, which has no scripts and works offline.
+
+    Args:
+        result: What `check`, `tune`, `fit` or `sweep` returned.
+        path: A file name that ends in `.html`.
+        title: The page's heading.
+        steps: Sentences for the list "What to do".
+
+    Raises:
+        AnchorkitError: If the file has another suffix or cannot be written.
+
+    Example:
+        >>> ak.save_report(ak.check("demo/labels", "demo/model.yaml"), "report.html")
+    """
+    path = _checked(result, path, ".html", ".htm")
+    _write(path, html.page(title, sections.of_result(result, steps)).encode())
+
+
+def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
+    """Writes a result's main plot: the sizes of the boxes, with the anchors over them.
+
+    Args:
+        result: What `check`, `tune`, `fit` or `sweep` returned.
+        path: A file name that ends in `.png` or `.svg`.
+
+    Raises:
+        AnchorkitError: If the file has another suffix or cannot be written.
+
+    Example:
+        >>> ak.save_plot(ak.check("demo/labels", "demo/model.yaml"), "anchors.svg")
+    """
+    path = _checked(result, path, ".png", ".svg")
+    _write(path, plots.encoded(sections.main_plot(result), path.suffix[1:].lower()))
+
+
+def _checked(result: object, path: str | PathLike[str], *suffixes: str) -> Path:
+    require_type("result", result, sections.Result, "the result of check, tune, fit or sweep")
+    require_type("path", path, str | PathLike, "a file name")
+    if Path(path).suffix.lower() not in suffixes:
+        raise AnchorkitError(f"{path} must end in {' or '.join(suffixes)}")
+    return Path(path)
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        path.write_bytes(data)
+    except OSError as error:
+        raise AnchorkitError(f"{path}: cannot be written: {error.strerror}") from None

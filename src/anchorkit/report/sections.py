@@ -1,0 +1,121 @@
+"""The sections of a page, for each kind of result. What to do comes first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+from matplotlib.figure import Figure
+
+from anchorkit.detector.anchors import level_name
+from anchorkit.fitting import Fit, Sweep
+from anchorkit.geometry.arrays import Floats
+from anchorkit.report import fits, plots, tuning
+from anchorkit.report.blocks import Block, Plot, Table, name, percent
+from anchorkit.report.problems import problem_blocks
+from anchorkit.tuning.box_stats import ServedBox
+from anchorkit.tuning.dataset_fit import DatasetFit
+from anchorkit.tuning.evaluation import Evaluation
+from anchorkit.tuning.result import TuningResult
+
+Result: TypeAlias = TuningResult | DatasetFit | Fit | Sweep
+
+_MAX_CLASSES = 200
+_PROBLEMS_OF_A_KIND = 20
+_MAX_DIFF_CHARS = 100_000
+_PX = " (input pixels)"
+
+
+def of_result(result: Result, steps: Sequence[str] = ()) -> Iterable[Block]:
+    if isinstance(result, TuningResult):
+        return _tuning_sections(result, steps)
+    if isinstance(result, DatasetFit):
+        return _dataset_fit_sections(result)
+    if isinstance(result, Sweep):
+        return _curve(result), fits.sweep_table(result)
+    return fits.headline(result), _density(main_plot(result)), fits.anchor_table(result)
+
+
+def main_plot(result: Result) -> Figure:
+    if isinstance(result, TuningResult):
+        old = _groups(result.before) if result.after else ()
+        return plots.density(result.size_bins, _groups(result.after or result.before), old, _PX)
+    if isinstance(result, DatasetFit):
+        return plots.density(result.fit.summary, _fitted_groups(result), unit=_PX)
+    if isinstance(result, Sweep):
+        return plots.curve(result)
+    return plots.density(result.summary, [("anchors", result.anchors)])
+
+
+def _dataset_fit_sections(fitted: DatasetFit) -> Iterator[Block]:
+    lead, *rest = fits.fitted_lead(fitted)
+    yield from (lead, *fits.next_steps(fitted), *rest)
+    yield from _plots(main_plot(fitted), {"": _fitted_groups(fitted)}, {"": fitted.iou})
+    if fitted.sweep:
+        yield _curve(fitted.sweep)
+    yield from fits.fitted_tables(fitted)
+    levels = zip(fitted.levels, fitted.counts, fitted.level_shares, strict=True)
+    rows = [[level_name(stride), str(count), percent(share)] for stride, count, share in levels]
+    yield Table("By level", ["level", "anchors", "boxes"], rows)
+    yield from tuning.breakdown_tables(fitted.breakdown, _MAX_CLASSES)
+    yield _worst_table(fitted.worst_boxes)
+    yield from problem_blocks(fitted.boxes.problems, _PROBLEMS_OF_A_KIND)
+    yield from fits.fitted_lines(fitted)
+
+
+def _tuning_sections(result: TuningResult, steps: Sequence[str]) -> Iterator[Block]:
+    yield tuning.verdict(result)
+    yield from tuning.guidance(result, steps)
+    sides = {"old": result.before, "new": result.after} if result.after else {"": result.before}
+    panels = {title: _groups(side) for title, side in sides.items()}
+    yield from _plots(main_plot(result), panels, {title: s.iou for title, s in sides.items()})
+    yield from tuning.level_tables(result)
+    yield from tuning.group_tables(result, _MAX_CLASSES)
+    yield tuning.comparison(result)
+    yield _worst_table(result.worst_boxes)
+    yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
+    if result.config.origin:
+        yield from tuning.diff_blocks(result.plan_edit().diff[:_MAX_DIFF_CHARS])
+    yield tuning.setting(result)
+
+
+def _fitted_groups(fitted: DatasetFit) -> plots.Groups:
+    return [(level_name(stride), anchors) for stride, anchors in fitted.levels.items()]
+
+
+def _groups(evaluation: Evaluation) -> plots.Groups:
+    return [
+        (f"{level_name(level.stride)}, disabled", level.anchors[:0])
+        if level.disabled
+        else (level_name(level.stride), level.anchors)
+        for level in evaluation.levels
+    ]
+
+
+def _plots(
+    main: Figure, panels: dict[str, plots.Groups], series: dict[str, Floats]
+) -> Iterator[Plot]:
+    yield _density(main)
+    scale_note = "Coloured by level."
+    yield Plot("The anchors, to scale", plots.encoded(plots.to_scale(panels)), scale_note)
+    spread_note = "Shape only: each box and its best anchor share a centre."
+    yield Plot("How well boxes fit", plots.encoded(plots.iou_spread(series)), spread_note)
+
+
+def _density(figure: Figure) -> Plot:
+    note = "Grey is where the boxes are, on log axes. Coloured dots are the anchors."
+    return Plot("Box sizes and anchors", plots.encoded(figure), note)
+
+
+def _curve(sweep: Sweep) -> Plot:
+    note = "The dotted line marks the k that was chosen."
+    return Plot("Choosing k", plots.encoded(plots.curve(sweep)), note)
+
+
+def _worst_table(worst: Sequence[ServedBox]) -> Table:
+    rows = [
+        [name(box.image), name(box.class_name), *(f"{s:.1f}" for s in box.wh_px), f"{box.iou:.3f}"]
+        for box in worst
+    ]
+    note = "Sizes in input pixels. Labelling mistakes often show here."
+    return Table("The worst-served boxes", ["image", "class", "w", "h", "IoU"], rows, 2, note)

@@ -1,0 +1,56 @@
+"""What to tell a user to do about a config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from anchorkit.configs import Edit, Written
+    from anchorkit.tuning.result import TuningResult
+
+
+def check_steps(result: TuningResult) -> Iterator[str]:
+    yield from _first_steps(result)
+    if result.verdict == "keep":
+        yield "Train with the anchors that you have."
+    else:
+        what = "the same arguments" if result.config.origin else "the trainer's config"
+        yield f"Run `anchorkit tune` with {what} to see the change, and `--write` it."
+
+
+def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterator[str]:
+    """`edit` is None for a trained model, which has no file to change."""
+    config = result.config
+    if edit and config.options.size and config.harmful_problems and edit.config is config:
+        yield "The size was not written: set {}x{} by hand.".format(*config.input_size)
+    yield from _first_steps(result)
+    if edit and edit.changed and not writing:
+        yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
+    if not result.after:
+        if result.verdict == "keep":
+            yield "Train with the anchors that you have. `--force` proposes new ones anyway."
+        return
+    if result.verdict == "keep":
+        yield "The new anchors are there only because of `--force`. Expect little from them."
+    if edit:
+        yield from result.config.trainer.advice
+    else:
+        yield "To write these anchors, name the trainer's config in place of the model."
+    yield (
+        "Weights trained with the old anchors need the old config: with the new one their boxes "
+        "get the wrong size."
+    )
+
+
+def _first_steps(result: TuningResult) -> Iterator[str]:
+    """Until these are done, the trainer ignores whatever anchors the config holds."""
+    problems = result.config.problems
+    return (f"{problem}." for problem in problems if problem.code == "hyp_overrides_anchors")
+
+
+def written_words(written: Written) -> str:
+    if not written.paths:
+        return "The config needs no change, so nothing was written."
+    backups = "".join(f" The old file is {backup}." for backup in written.backups)
+    return f"Wrote {', '.join(map(str, written.paths))}.{backups}"

@@ -1,0 +1,70 @@
+"""A dataset and a config from whatever the caller has: paths, or objects that are already read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from os import PathLike
+from typing import Any, TypeAlias, TypedDict
+
+from anchorkit.configs import Config, ConfigLike, looks_like_config, read_config
+from anchorkit.datasets import Boxes, read_boxes
+from anchorkit.errors import AnchorkitError, DatasetError, argument
+from anchorkit.geometry.resize import Resize, Size
+from anchorkit.models import looks_like_model
+
+_Path: TypeAlias = str | PathLike[str]
+DataLike: TypeAlias = Boxes | _Path | Iterable[_Path]
+
+
+class InputOptions(TypedDict, total=False):
+    """The options of `read_config` and of `read_boxes`."""
+
+    size: Size | None
+    resize: Resize | None
+    hyp: _Path | None
+    classes: int | str | Iterable[str | int] | None
+    split: str | None
+    format: str | None
+    skip_difficult: bool
+    image_size: Size | None
+    strict: bool
+    progress: Callable[[int, int], None] | None
+
+
+def read_inputs(data: DataLike, config: ConfigLike, options: InputOptions) -> tuple[Boxes, Config]:
+    """`classes` is the model's number of classes if it is a number, and else a selection."""
+    if unknown := options.keys() - InputOptions.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    if isinstance(config, Boxes | str | PathLike) and not _is_config(config) and _is_config(first):
+        raise AnchorkitError(f"DATA comes first and CONFIG last, so {first} belongs at the end")
+    reading: dict[str, Any] = dict(options)
+    names = ("size", "resize", "hyp", *["classes"] * isinstance(options.get("classes"), int))
+    config = read_config(config, **{name: reading.pop(name, None) for name in names})
+    return read_dataset(data, **reading).sized_for(config.resize, reading.get("progress")), config
+
+
+def read_dataset(data: DataLike, **reading: Any) -> Boxes:
+    """`read_boxes`, which also takes `Boxes`, and says so if it is given a config by mistake."""
+    if isinstance(data, Boxes):
+        for name in (name for name in reading.keys() - {"classes", "progress"} if reading[name]):
+            raise AnchorkitError(
+                f"the boxes are already read, so pass {argument(name)} to read_boxes instead"
+            )
+        classes = reading.get("classes")
+        return data if classes is None else data.only_classes(classes)
+    try:
+        return read_boxes(data, **reading)
+    except DatasetError:
+        for path in filter(_is_config, data if isinstance(data, list | tuple) else [data]):
+            raise DatasetError(
+                f"{path} is a config or a model, where labels are expected. `inspect` shows it, "
+                "and `check DATA CONFIG` checks its anchors"
+            ) from None
+        raise
+
+
+def _is_config(given: object) -> bool:
+    if isinstance(given, str | PathLike):
+        return looks_like_model(given) or looks_like_config(given)
+    return isinstance(given, Config)

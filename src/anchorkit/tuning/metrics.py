@@ -1,0 +1,110 @@
+"""The one table of metrics. The terminal, the JSON, the page and the decision all read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anchorkit.detector import Detector
+from anchorkit.detector.assigners import GroundTruth
+from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.geometry.shapes import shape_ratio
+from anchorkit.tuning.grids import too_coarse
+
+# In logarithms, this is half of the factor of 4 that YOLOv5's decoding cannot pass.
+_NEAR_FACTOR = 2
+
+
+class Trial:
+    """A detector's assignment of some boxes. Dropped boxes count under no metric."""
+
+    def __init__(self, boxes: GroundTruth, detector: Detector[Any]) -> None:
+        self.boxes, self.detector = boxes, detector
+        self.assignment = detector.assigner.assign(boxes, detector.anchors, detector.input_size)
+
+    @cached_property
+    def is_matched(self) -> Bools:
+        return np.logical_or.reduce(np.vstack([level.T for level in self.assignment.positives]))
+
+    @cached_property
+    def values(self) -> dict[str, NDArray[Any]]:
+        """For each metric that the assigner has, a value for each box. Lower is better."""
+        return {name: METRICS[name].measure(self) for name in self.detector.assigner.metrics}
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One way in which anchors can serve boxes badly.
+
+    Attributes:
+        label: Its name in a row of a table.
+        column: Its name above a column, or empty to leave it out of the tables by class and size.
+        wording: The words after a percentage in a sentence.
+        threshold: New anchors are worth a change if they lower its mean by this much.
+        measure: A value for each box.
+    """
+
+    label: str
+    column: str
+    wording: str
+    threshold: float
+    measure: Callable[[Trial], NDArray[Any]]
+
+
+def _coarse_loss(trial: Trial) -> Floats:
+    """Each box's part of the loss on grids that are too coarse. An average box has 1 in total."""
+    assignment, strides, wh_px = trial.assignment, trial.detector.strides, trial.boxes.wh_px
+    shares = assignment.level_weights / (assignment.level_weights.sum() or 1)
+    loss = np.zeros(len(wh_px))
+    for stride, positives, share in zip(strides, assignment.positives, shares, strict=True):
+        is_coarse = too_coarse(wh_px, stride, strides[0])
+        weight = len(wh_px) * share / max(np.count_nonzero(positives), 1)
+        loss[is_coarse] += weight * positives[is_coarse].sum(axis=1)
+    return loss
+
+
+def _is_far(trial: Trial) -> Bools:
+    has_near = np.zeros(len(trial.boxes), bool)
+    for level, positives in zip(trial.detector.levels, trial.assignment.positives, strict=True):
+        is_near = shape_ratio(trial.boxes.wh_px, level.anchors[:, None]) >= 1 / _NEAR_FACTOR
+        has_near |= (is_near & positives.T).any(axis=0)
+    return trial.is_matched & ~has_near
+
+
+# A box that is not trained is the worst case: 2% is also where YOLOv5's AutoAnchor starts. A far
+# anchor is the mildest, because training learns most of the distance.
+METRICS = {
+    "unmatched": Metric(
+        label="boxes without a match",
+        column="",
+        wording="of the boxes match no anchor and are not trained",
+        threshold=0.02,
+        measure=lambda trial: ~trial.is_matched & ~trial.boxes.dropped,
+    ),
+    "crowded": Metric(
+        label="boxes that lose their slot",
+        column="lose slot",
+        wording="of the boxes lose their slot to another box",
+        threshold=0.02,
+        measure=lambda trial: trial.is_matched & ~trial.assignment.has_slot,
+    ),
+    "coarse": Metric(
+        label="loss on too coarse a grid",
+        column="coarse grid",
+        wording="of the loss goes to boxes on a grid too coarse for them",
+        threshold=0.10,
+        measure=_coarse_loss,
+    ),
+    "far": Metric(
+        label="boxes far from their anchors",
+        column="far",
+        wording="of the boxes have no anchor within a factor of two of their sides",
+        threshold=0.25,
+        measure=_is_far,
+    ),
+}

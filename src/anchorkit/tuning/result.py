@@ -1,0 +1,82 @@
+"""What `check` and `tune` return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from anchorkit.configs import Config, Edit, plan_edit
+from anchorkit.datasets import Boxes
+from anchorkit.detector import Level
+from anchorkit.display import Displayable
+from anchorkit.errors import Problem
+from anchorkit.fitting.binning import binned
+from anchorkit.fitting.sizes import Sizes, checked_sizes
+from anchorkit.geometry.arrays import Floats
+from anchorkit.tuning.box_stats import ServedBox, worst_boxes
+from anchorkit.tuning.cross_validation import CrossValidation
+from anchorkit.tuning.decision import Verdict
+from anchorkit.tuning.evaluation import Evaluation
+from anchorkit.tuning.recommendations import Recommendation
+
+
+@dataclass(frozen=True, eq=False)
+class TuningResult(Displayable):
+    """Whether a config's anchors are worth changing for a dataset, and the anchors to use.
+
+    Attributes:
+        verdict: `"keep"` or `"change"`.
+        reason: The reason for the verdict, in a sentence.
+        levels: What the config should hold. For `"keep"` these are its own, unless forced.
+        before: How well the config's own anchors serve the boxes.
+        after: The same for `levels`, or None if they are the config's own.
+        evidence: Old against new anchors on held-out images, or None if there are too few images.
+        recommendations: What else to know or do.
+    """
+
+    verdict: Verdict
+    reason: str
+    levels: tuple[Level, ...]
+    before: Evaluation = field(repr=False)
+    after: Evaluation | None = field(repr=False)
+    evidence: CrossValidation | None = field(repr=False)
+    recommendations: tuple[Recommendation, ...] = field(repr=False)
+    config: Config = field(repr=False)
+    boxes: Boxes = field(repr=False)
+    wh_px: Floats = field(repr=False)
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """The text of each recommendation."""
+        return tuple(recommendation.text for recommendation in self.recommendations)
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        """The config's problems, then the dataset's."""
+        return (*self.config.problems, *self.boxes.problems)
+
+    @property
+    def worst_boxes(self) -> list[ServedBox]:
+        """The boxes whose shape IoU with the anchors of `levels` is lowest."""
+        return worst_boxes(self.boxes, self.wh_px, (self.after or self.before).iou)
+
+    @property
+    def size_bins(self) -> Sizes:
+        """The sizes of the boxes in input pixels, in few enough bins to draw."""
+        return binned(checked_sizes(self.wh_px))
+
+    def plan_edit(self, output: str | Path | None = None) -> Edit:
+        """The edit that `anchorkit tune` would write. Pass it to `apply_edit`.
+
+        Anchors that are kept are written again only to carry a new input size, and never if that
+        would change the masks that pretrained weights depend on.
+
+        Args:
+            output: Where to write a copy. By default the config itself is changed.
+
+        Raises:
+            ConfigError: If the config is a trained model, which has no text to change.
+        """
+        is_kept = self.verdict == "keep" and not self.after
+        stays = is_kept and (not self.config.options.size or self.config.harmful_problems)
+        return plan_edit(self.config, None if stays else self.levels, output=output)
