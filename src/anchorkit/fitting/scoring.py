@@ -59,10 +59,7 @@ def ratio_score(wh: ArrayLike, anchors: ArrayLike, *, weights: ArrayLike | None 
     """YOLOv5's anchor fitness: the mean of each box's best min(w/aw, aw/w, h/ah, ah/h).
 
     Args:
-        wh: (n, 2) widths and heights in any one unit: an array, a tensor or nested lists. The
-            masked rows of a masked array are left out.
-        anchors: (k, 2) widths and heights in the same unit.
-        weights: (n,) how many boxes each row represents. Rows with a masked weight are left out.
+        wh: As for `mean_iou`, and so are `anchors` and `weights`.
 
     Returns:
         A number from 0 to 1. A box counts as 0 if its best ratio is 1/4 or less.

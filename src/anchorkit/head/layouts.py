@@ -44,7 +44,10 @@ class Arrangement(NamedTuple):
 
 
 class _Mismatch(Exception):
-    """The shapes do not fit a layout. Holds a message, and a score of how close they are."""
+    """The shapes do not fit a layout. Holds a message, and a score of how close they are.
+
+    Valid outputs raise it too, under torch.compile, which cannot trace `argument`.
+    """
 
 
 @lru_cache(maxsize=64)
@@ -122,7 +125,7 @@ def _batch_size(shapes: Sequence[Shape], n_outputs: int, n_axes: int, layout: Ou
     if len(shapes) != n_outputs or len(batches) != 1 or not ranks_fit:
         raise _Mismatch(
             f"outputs have shapes {list(shapes)}; expected {n_outputs} of {n_axes + 1} axes and "
-            f"one batch size for {argument('layout', layout)}",
+            f"one batch size for the layout {layout!r}",
             _WRONG_AXES,
         )
     return math.prod(batches.pop())

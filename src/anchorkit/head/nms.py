@@ -64,10 +64,8 @@ def _survivors(boxes: Floats, group: Ints, overlap: Overlap) -> Ints:
         if len(earlier):
             same_group = block[group[block] == group[start]]
             new, old = _touching(cores.take(same_group, axis=2), cores.take(earlier, axis=2))
-            conflict = overlap.conflict(
-                boxes.take(block[new], axis=2), boxes.take(earlier[old], axis=2)
-            )
-            block = np.delete(block, new[conflict])
+            pairs = boxes.take(block[new], axis=2), boxes.take(earlier[old], axis=2)
+            block = np.delete(block, new[overlap.conflict(*pairs)])
         kept.append(block[_block_survivors(boxes.take(block, axis=2), group[block], overlap)])
         earlier = np.concatenate([earlier, kept[-1]])
     return np.sort(order[np.concatenate(kept)])

@@ -31,9 +31,8 @@ def read_export(path: Path) -> Model:
     outputs = proto.graph.output
     kept = [outputs[index].name for index in head_outputs([len(shape_of(v)) for v in outputs])]
     subgraph = DecodeSubgraph(proto, path.parent, kept)
-    convs = find_output_convs(
-        proto, path.parent, subgraph.convolutions, image, image.size_wh or _DEFAULT_WH
-    )
+    run_wh = image.size_wh or _DEFAULT_WH
+    convs = find_output_convs(proto, path.parent, subgraph.convolutions, image, run_wh)
     _check_anchor_based(convs)
     input_wh = image.size_wh or _traced_size(subgraph, convs[0].stride)
     partial_model = Model(

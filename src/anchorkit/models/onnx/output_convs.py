@@ -49,11 +49,8 @@ def _inferred(
     small = [tensor for tensor in constants if math.prod(tensor.dims) <= _SMALL_TENSOR]
     large = [tensor for tensor in constants if math.prod(tensor.dims) > _SMALL_TENSOR]
     with onnx_errors():
-        inputs = [
-            image_feed,
-            *(Feed(each.name, each.data_type, tuple(each.dims)) for each in large),
-        ]
-        graph = helper.make_graph(nodes, "shapes", [each.info for each in inputs], [], small)
+        weights = [Feed(each.name, each.data_type, tuple(each.dims)).info for each in large]
+        graph = helper.make_graph(nodes, "shapes", [image_feed.info, *weights], [], small)
         inferred = shape_inference.infer_shapes(standalone(graph, model, folder))
     return {
         value.name: Feed(value.name, value.type.tensor_type.elem_type, shape)

@@ -82,9 +82,8 @@ def run_nodes(
         inputs = [feed.info for feed in feeds]
         outputs = [onnx.ValueInfoProto(name=name) for name in names]
         graph = helper.make_graph(nodes, "part", inputs, outputs, constants_of(whole.graph, nodes))
-        session = open_session(
-            standalone(graph, whole, folder).SerializeToString(), _limited_options()
-        )
+        model = standalone(graph, whole, folder)
+        session = open_session(model.SerializeToString(), _limited_options())
         run_options = onnxruntime.RunOptions()
         run_options.log_severity_level = 4
         timer = threading.Timer(MAX_SECONDS, setattr, (run_options, "terminate", True))
