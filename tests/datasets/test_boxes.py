@@ -75,7 +75,7 @@ def test_headers_are_opened_only_when_needed_and_once(yolo, monkeypatch):
 
 def test_without_images_no_size_is_guessed(tmp_path):
     save(tmp_path / "a.txt", "0 0.5 0.5 0.2 0.5\n")
-    with pytest.raises(DatasetError, match=r"a\.txt.*--image-size.*--resize stretch"):
+    with pytest.raises(DatasetError, match=r'a\.txt.*image_size=.*resize="stretch"'):
         read_boxes(tmp_path).sized_for("letterbox")
     assert read_boxes(tmp_path, image_size="200x100").wh.tolist() == [[40, 50]]
 
@@ -85,7 +85,7 @@ def test_pixels_without_images_need_a_size_only_to_be_resized(tmp_path):
     boxes = read_boxes(path)
     assert boxes.wh.tolist() == boxes.wh_at(640, "none").tolist() == [[290, 50]]
     assert "not clipped" in boxes.assumptions[0]
-    with pytest.raises(DatasetError, match="--image-size"):
+    with pytest.raises(DatasetError, match="image_size"):
         boxes.wh_at(640, "stretch")
     assert read_boxes(path, image_size=200).wh.tolist() == [[190, 50]]
 

@@ -297,7 +297,7 @@ class Boxes:
         if not len(lacking):
             return
         first = int(lacking[0])
-        stretch, none = "--resize stretch", "--resize none"
+        stretch, none = argument("resize", "stretch"), argument("resize", "none")
         advice = (
             f"or use {stretch}, which needs no sizes for labels in fractions"
             if images.in_fractions[first]
@@ -308,7 +308,7 @@ class Boxes:
         raise DatasetError(
             f"the size of {len(lacking):,} of {len(images):,} images is unknown. The first: "
             f"{images.problem(first, 'no_image_size', images.unsized[first])}. Put the images "
-            f"with the labels, give their size with --image-size WxH, {advice}"
+            f"with the labels, give their size with {argument('image_size', 'WxH')}, {advice}"
         )
 
 
