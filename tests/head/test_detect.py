@@ -122,3 +122,49 @@ def test_darknets_letterbox_is_its_integer_division(image_wh, input_wh):
     expected = min(input_w, w * input_h // h), min(input_h, h * input_w // w)
     placement = Placement("darknet", image_wh, input_wh, letterbox=True)
     assert placement.resized_wh == tuple(max(side, 1) for side in expected)
+
+
+ONE_LEVEL = Head("v5", anchors=[[20, 30]], strides=[8], classes=2)
+
+
+def two_images(dtype, activated=False):
+    """Background, and in each image an object in row 5, column 3."""
+    outputs = np.zeros((2, 7, 16, 16))
+    outputs[:, 4:], outputs[:, 4:6, 5, 3] = -9, 9
+    return (1 / (1 + np.exp(-outputs)) if activated else outputs).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("activated", [False, True])
+@pytest.mark.parametrize("image", [0, 1])
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        *(((), value) for value in (np.nan, -np.nan, np.inf, -np.inf)),
+        *(((field, 5, 3), value) for field in (0, 3, 4, 6) for value in (np.nan, np.inf)),
+        ((2, 5, 3), -np.inf),
+        ((4, 9, 9), np.nan),
+        ((4, 9, 9), -np.nan),
+    ],
+)
+def test_nan_and_infinity_are_named(dtype, activated, image, place, value):
+    outputs = two_images(dtype, activated)
+    outputs[(image, *place)] = value
+    with pytest.raises(AnchorkitError, match=f"image {image} hold NaN or infinity"):
+        ONE_LEVEL.detect(outputs, activated=activated)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_decoded_rows_give_no_nan_boxes(value):
+    rows = np.array(ONE_LEVEL.decode(two_images(np.float32)))
+    rows[1, 5 * 16 + 3, 2] = value
+    with pytest.raises(AnchorkitError, match="image 1 hold NaN or infinity"):
+        ONE_LEVEL.detect(rows, layout="decoded")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_minus_infinity_may_mask_a_class_or_a_region(dtype):
+    outputs = two_images(dtype)
+    outputs[:, 6] = outputs[1, 4] = -np.inf
+    kept, masked = ONE_LEVEL.detect(outputs)
+    assert (kept.xyxy.tolist(), len(masked)) == ([[18, 29, 38, 59]], 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -57,12 +57,18 @@ class Placement(NamedTuple):
 
         Both trainers subtract exactly half the padding, although they paste at a whole pixel.
         """
-        (w, h), (image_w, image_h) = self.content_wh, self.image_wh
-        pad_xy = (self.input_wh[0] - w) / 2, (self.input_wh[1] - h) / 2
-        rows = pad_xy * 2, (image_w / w, image_h / h) * 2, (image_w, image_h) * 2
-        pad, scale, limit = np.array(rows, dtype=xyxy_px.dtype)
+        pad, scale, limit = _inverse_transform(self, xyxy_px.dtype)
         xyxy = (xyxy_px - pad) * scale
         return np.minimum(clip(xyxy, 0.0), limit) if self.convention == "v5" else xyxy
+
+
+@lru_cache(maxsize=64)
+def _inverse_transform(placement: Placement, dtype: np.dtype[Any]) -> tuple[Floats, ...]:
+    """The padding, the scale and the image's size, each for the four corner coordinates."""
+    (w, h), (image_w, image_h) = placement.content_wh, placement.image_wh
+    pad_xy = (placement.input_wh[0] - w) / 2, (placement.input_wh[1] - h) / 2
+    rows = pad_xy * 2, (image_w / w, image_h / h) * 2, (image_w, image_h) * 2
+    return tuple(np.array(rows, dtype))
 
 
 @lru_cache(maxsize=64)

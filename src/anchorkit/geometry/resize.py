@@ -20,13 +20,15 @@ MAX_SIDE_PX = 1_000_000
 
 def size_wh(size: Size, name: str = "size") -> tuple[int, int]:
     """`size` as (width, height). `name` is the argument's name, for errors."""
-    if isinstance(size, str):
-        words = [word.strip() for word in size.lower().split("x")]
-        sides = [int(word) if word.isdecimal() and len(word) < 10 else 0 for word in words]
-    else:
-        # A tuple skips NumPy, since `Head.detect` calls this for every image.
-        sides = list(size) if type(size) is tuple else np.ravel(np.array(size, object)).tolist()
-    in_range = all(isinstance(side, (int, Integral)) and 0 < side <= MAX_SIDE_PX for side in sides)
+    match size:
+        case (int(w), int(h)) if 0 < w <= MAX_SIDE_PX and 0 < h <= MAX_SIDE_PX:
+            return int(w), int(h)  # a fast path: `Head.detect` checks the size of every image
+        case str():
+            words = [word.strip() for word in size.lower().split("x")]
+            sides = [int(word) if word.isdecimal() and len(word) < 10 else 0 for word in words]
+        case _:
+            sides = np.ravel(np.asarray(size, dtype=object)).tolist()
+    in_range = all(isinstance(side, Integral) and 0 < side <= MAX_SIDE_PX for side in sides)
     if len(sides) not in (1, 2) or not in_range:
         raise AnchorkitError(
             f"{argument(name)} is {size!r}; expected whole pixels from 1 to {MAX_SIDE_PX:,}, "

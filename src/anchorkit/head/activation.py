@@ -1,6 +1,8 @@
-"""Checks output values against the caller's options: is the sigmoid missing, or applied twice?"""
+"""Finds values that cannot be right: a missing or doubled sigmoid, NaN and infinity."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
@@ -31,10 +33,24 @@ def check_activation(head: HeadSpec, outputs: Outputs) -> None:
         suspect = _looks_activated_twice(fields[OBJECTNESS:]) or _probability_problem(
             head, outputs, fields
         )
-        if suspect and (problem := _probability_problem(head, outputs, _all_slots(outputs))):
-            raise AnchorkitError(problem)
+        if suspect:
+            fields = _all_slots(outputs)
+            check_finite(fields, image=0)
+            if problem := _probability_problem(head, outputs, fields):
+                raise AnchorkitError(problem)
     elif min(first.real(sample[OBJECTNESS]).tolist()) >= -_SLACK:
         _check_logits(_all_slots(outputs))
+
+
+def check_finite(fields: Floats, image: int) -> None:
+    """Raises on NaN or infinity in `fields` (5 + classes, slots). A score may be -inf: a mask."""
+    if math.isfinite(np.vdot(fields.T, fields.T)):  # the fastest test of all values
+        return
+    if not (fields.max() < np.inf and fields[:OBJECTNESS].min() > -np.inf):
+        raise AnchorkitError(
+            f"the outputs for image {image} hold NaN or infinity, so boxes cannot be decoded. "
+            "Usual causes: an overflow in float16, NaN in the input, or training that diverged"
+        )
 
 
 def _all_slots(outputs: Outputs) -> Floats:

@@ -13,7 +13,7 @@ from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Floats, Ints, is_tensor, namespace, permute, to_numpy
 from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.resize import size_wh
-from anchorkit.head.activation import check_activation
+from anchorkit.head.activation import check_activation, check_finite
 from anchorkit.head.decode import activate, boxes_px, slot_table
 from anchorkit.head.nms import Overlap, nms
 from anchorkit.head.outputs import OBJECTNESS, LevelOutput, Outputs
@@ -97,6 +97,9 @@ def _candidates(
 ) -> tuple[Floats, Floats, Ints]:
     """Corners (2, 2, n) in input pixels, scores and classes of all that pass, best first."""
     slot, fields = _likely_slots(outputs, image, settings.conf_thresh)
+    # Without a candidate, any one slot shows whether the whole output is -inf.
+    checked = fields if len(slot) else to_numpy(outputs.levels[0].stored[image, :, 0, :1])
+    check_finite(checked, image)
     probabilities = activate(head, outputs, fields)
     scores = (probabilities[5:] * probabilities[OBJECTNESS]).T
     if settings.multi_label:
@@ -114,7 +117,7 @@ def _candidates(
 
 
 def _likely_slots(outputs: Outputs, image: int, conf_thresh: float) -> tuple[Ints, Floats]:
-    """Numbers and fields (5 + classes, n) of the slots whose objectness alone passes.
+    """Numbers and fields (5 + classes, n) of the slots whose objectness passes or is NaN.
 
     A score cannot exceed the objectness, so the other slots are never converted or decoded.
     """

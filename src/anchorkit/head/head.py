@@ -157,7 +157,8 @@ class Head(HeadSpec):
             The detections of each image, as NumPy arrays.
 
         Raises:
-            AnchorkitError: As for `decode`, and if a setting is out of range.
+            AnchorkitError: As for `decode`; if a setting is out of range; and if NaN or infinity
+                could change the detections.
 
         Example:
             >>> head = ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1)

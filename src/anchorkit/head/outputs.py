@@ -20,6 +20,7 @@ Quantization: TypeAlias = Sequence[Any]
 """A `(scale, zero_point)` for each output, or one pair for all."""
 
 OBJECTNESS = 4
+_FLOAT16_MINUS_INF = 0xFC00
 _LAYOUTS = (None, *get_args(OutputLayout))
 
 
@@ -39,7 +40,7 @@ class LevelOutput(NamedTuple):
         return (stored - zero_point) * scale
 
     def slots_above(self, image: int, floor: float) -> Bools:
-        """(anchors, cells): true wherever objectness exceeds `floor`, and at most a step below.
+        """(anchors, cells): true where objectness is NaN, above `floor`, or at most a step below.
 
         It converts the threshold to the stored type, which is faster than converting every value.
         """
@@ -50,13 +51,12 @@ class LevelOutput(NamedTuple):
         if objectness.dtype.kind != "f":
             return objectness >= math.floor(floor)
         if objectness.dtype.itemsize > 2:
-            return objectness >= floor
+            return ~(objectness < floor)
         # NumPy compares float16 in software. Read as integers, the bits of positive numbers rise
         # with their value, and those of negative ones lie above them and rise with their size.
-        bits = int(np.float16(floor).view(np.uint16))
-        if floor > 0:
-            return objectness.view(np.int16) >= bits
-        return objectness.view(np.uint16) <= bits | 0x8000
+        bits, stored = int(np.float16(floor).view(np.uint16)), objectness.view(np.uint16)
+        above = stored.view(np.int16) >= bits if floor > 0 else stored <= bits | 0x8000
+        return above | (stored > _FLOAT16_MINUS_INF)  # NaN may have either sign
 
 
 class Outputs(NamedTuple):
