@@ -179,3 +179,47 @@ def test_neither_torch_nor_onnx_is_imported(path):
     code = f"import sys, anchorkit; anchorkit.read_head({str(write_checkpoint(path))!r}); "
     code += "sys.exit(bool({'torch', 'onnx'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def changed_head(anchors_px=ANCHORS, **attributes):
+    network = Network(anchors_px, grid=True)
+    for name, value in attributes.items():
+        setattr(network.model[1], name, value)
+    return network
+
+
+def dfl():
+    return torch.nn.ModuleDict({"conv": torch.nn.Conv2d(16, 1, 1)})
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda: changed_head(reg_max=16, no=66),
+        lambda: changed_head(dfl=dfl()),
+        lambda: changed_head(dfl=dfl()).state_dict(),
+        lambda: changed_head(no=6),
+        lambda: changed_head(na=1),
+        lambda: changed_head(m=torch.nn.ModuleList([torch.nn.Conv2d(3, 7, 1)] * 2)),
+        lambda: changed_head(ANCHORS[:, :1], type="models.yolox.DetectX"),
+        lambda: changed_head([[[8, 8]], [[16, 16]]]),
+        lambda: changed_head([[[8, 8]], [[16, 16]]]).state_dict(),
+    ],
+)
+def test_an_anchor_free_head_with_an_anchors_buffer(path, saved):
+    torch.save({"model": saved()}, path)
+    with pytest.raises(ak.ModelError, match="Anchor-free"):
+        read_model(path)
+
+
+@pytest.mark.parametrize(
+    ("anchors_px", "attributes"),
+    [
+        (ANCHORS[:, :1], {"na": 1, "type": "models.yolo.Detect"}),
+        ([[[32, 32]], [[64, 64]]], {"na": 1}),
+        (ANCHORS, {"na": 3, "type": "models.yolo.YOLOXDecoupledHead", "m": None}),
+    ],
+)
+def test_heads_that_only_look_anchor_free(path, anchors_px, attributes):
+    head = ak.read_head(write_checkpoint(path, changed_head(anchors_px, **attributes)))
+    assert np.array_equal(head.level_anchors, anchors_px)

@@ -93,6 +93,20 @@ def test_an_anchor_free_graph(path):
         read_model(graph.save(path, SHAPE, {graph.Concat(*parts, axis=1): 4}))
 
 
+@pytest.mark.parametrize("centre", ["Sigmoid", "Identity"])
+def test_one_box_per_cell_in_units_of_the_stride_is_anchor_free(path, centre):
+    graph, levels = Graph(), []
+    for stride in STRIDES:
+        raw = graph.Conv("images", np.ones((7, 3, stride, stride)), strides=[stride] * 2)
+        rows = graph.Transpose(graph.Reshape(raw, [1, 7, -1]), perm=[0, 2, 1])
+        xy, wh, scores = graph.Split(rows, [2, 2, 3], axis=2, n_outputs=3)
+        cells = np.indices((SHAPE[2] // stride, SHAPE[3] // stride), float)[::-1].reshape(2, -1).T
+        box = graph.Concat(graph.Add(getattr(graph, centre)(xy), cells), graph.Exp(wh), axis=2)
+        levels.append(graph.Concat(graph.Mul(box, float(stride)), graph.Sigmoid(scores), axis=2))
+    with pytest.raises(ak.ModelError, match=r"[Aa]nchor-free"):
+        ak.read_head(graph.save(path, SHAPE, {graph.Concat(*levels, axis=1): 3}))
+
+
 def test_names_are_never_evaluated(path, tmp_path):
     model = read_model(write_onnx(path, names=f"[open({str(tmp_path / 'touched')!r}, 'w'), 'b']"))
     assert model.class_names == ()

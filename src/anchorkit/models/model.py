@@ -74,6 +74,13 @@ def head_from_levels(
     return Head(flavour, anchors=anchors, strides=strides, masks=masks, **options)
 
 
+def check_has_anchors(head: Head) -> None:
+    """Raises if the head only scales its boxes by the stride, as anchor-free heads do."""
+    cells = [np.full((1, 2), stride) for stride in head.strides]
+    if all(map(same_anchors, head.level_anchors, cells)):
+        raise ModelError(f"it predicts one box per cell, in units of the stride. {ANCHOR_FREE}")
+
+
 def same_anchors(first: Floats, second: Floats) -> bool:
     """Whether two arrays are equal, apart from rounding to float16, which trainers save in."""
     return first.shape == second.shape and np.allclose(first, second, rtol=_FLOAT16_STEP, atol=0)

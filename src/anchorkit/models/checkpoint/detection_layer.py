@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,17 @@ from anchorkit.models.model import (
     Model,
     ModelFormat,
     anchors_text,
+    check_has_anchors,
     extra_outputs,
     head_from_levels,
     is_number,
     listed_names,
     same_anchors,
 )
+
+# Only heads that predict the distances to a box's sides have these (distribution focal loss).
+_DFL_MEMBERS = ("reg_max", "dfl.conv.weight")
+_ANCHOR_FREE_CLASS = re.compile(r"detect_?x$|yolox|anchor_?free", re.IGNORECASE)
 
 
 def read_checkpoint(path: Path, zipped: bool) -> Model:
@@ -54,6 +60,10 @@ def read_checkpoint(path: Path, zipped: bool) -> Model:
 def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Attributes]) -> Model:
     anchors_cells = _table(archive, layer, "anchors")
     assert anchors_cells is not None
+    if _ignores_anchors(layer, n_anchors=anchors_cells.shape[1]):
+        raise ModelError(
+            f"its detection layer stores anchors, but does not use them. {ANCHOR_FREE}"
+        )
     # A buffer in pixels in YOLOv7 and early YOLOv5, which decode with it.
     grid_px = _table(archive, layer, "anchor_grid", like=anchors_cells)
     _check_positive(anchors_cells)
@@ -64,6 +74,7 @@ def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Att
 
     order = np.argsort(strides, kind="stable")
     head = head_from_levels("v5", list(anchors_px[order]), strides[order].tolist(), classes=classes)
+    check_has_anchors(head)
     parts = [*parts, _export_settings(archive)]
     names = listed_names(_outermost(parts, "names"))
     problems = (
@@ -80,6 +91,22 @@ def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Att
         input_size=_input_size(parts, max(head.strides)),
         problems=problems,
     )
+
+
+def _ignores_anchors(layer: Attributes, n_anchors: int) -> bool:
+    """Anchor-free heads that were added to YOLOv5 often keep its `anchors` buffer."""
+    if any(member(layer, name) is not None for name in _DFL_MEMBERS):
+        return True
+    classes, n_fields, class_name = map(layer.get, ("nc", "no", "type"))
+    if isinstance(classes, int) and isinstance(n_fields, int):
+        weight = as_tensor(member(layer, "m.0.weight"))
+        has_one_slot = weight is not None and weight.shape[:1] == (n_fields,)
+        if n_fields < 5 + classes or (has_one_slot and n_anchors > 1):
+            return True
+    if n_anchors > 1:
+        return any(isinstance(n, int) and n == 1 for n in map(layer.get, ("na", "n_anchors")))
+    # Anchor-based decoupled heads are named after YOLOX too, but they have several anchors.
+    return isinstance(class_name, str) and bool(_ANCHOR_FREE_CLASS.search(class_name[:200]))
 
 
 def _from_saved_head(path: Path, saved: Attributes) -> Model:

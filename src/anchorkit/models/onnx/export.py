@@ -10,7 +10,14 @@ import numpy as np
 import onnx
 
 from anchorkit.errors import ModelError, Problem
-from anchorkit.models.model import ANCHOR_FREE, Model, extra_outputs, head_outputs, listed_names
+from anchorkit.models.model import (
+    ANCHOR_FREE,
+    Model,
+    check_has_anchors,
+    extra_outputs,
+    head_outputs,
+    listed_names,
+)
 from anchorkit.models.onnx.decode_subgraph import DecodeSubgraph
 from anchorkit.models.onnx.graph import ImageInput, image_inputs, load_graph, shape_of
 from anchorkit.models.onnx.output_convs import OutputConv, find_output_convs
@@ -19,9 +26,11 @@ from anchorkit.models.onnx.recover_anchors import recover_head
 _DEFAULT_WH = (640, 640)  # for a graph that takes any size: a multiple of every stock stride
 _MIN_CHANNELS = 6  # a box, objectness and one class
 _MAX_NAMES_LENGTH = 1 << 20
-_CUT = "the graph is cut at the convolutions, so it holds no anchors"
+_FIX = "take them from the checkpoint that it was exported from"
+_CUT = f"the graph is cut at the convolutions, so it holds no anchors; {_FIX}"
 _UNREADABLE = (
-    "the graph decodes its boxes, but not in a way that shows its anchors, as after quantisation"
+    "the graph decodes its boxes, but not in a way that shows its anchors. Either the model is "
+    f"anchor-free, or quantisation hides the anchors; then {_FIX}"
 )
 
 
@@ -85,6 +94,7 @@ def _with_head(
         if rows.ndim == 3 and rows.size and rows.shape[2] >= _MIN_CHANNELS:
             zeros, ones = np.array([rows[0], at_one[name][0]], dtype=np.float64)
             if head := recover_head(zeros, ones, convs, (w, h)):
+                check_has_anchors(head)
                 problems = extra_outputs(model.path, rows.shape[2], head.classes)
                 return replace(
                     model, head=head, strides=head.strides, classes=head.classes, problems=problems
@@ -92,8 +102,7 @@ def _with_head(
     return _without_head(model, _UNREADABLE)
 
 
-def _without_head(model: Model, reason: str) -> Model:
-    message = f"{reason}; take them from the checkpoint that it was exported from"
+def _without_head(model: Model, message: str) -> Model:
     return replace(model, problems=(Problem("no_anchors", message, str(model.path)),))
 
 
