@@ -11,7 +11,7 @@ import click
 import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit
-from anchorkit.export.board_formats import BOARD_FORMATS
+from anchorkit.export.board_formats import BOARD_FORMATS, export_anchors
 from anchorkit.report import json
 from anchorkit.report.blocks import Text
 from anchorkit.report.progress import progress
@@ -102,8 +102,7 @@ def _show_model(path: Path, config: Path | None, hyp: Path | None, as_json: bool
 
 
 def _print_port(path: Path, port: str, hyp: Path | None, size: str | None, is_model: bool) -> None:
-    config = ak.read_config(path, hyp=hyp, size=size)
-    if config.head is None:
-        raise ak.ConfigError(f"{path}: --as needs a YOLO head whose anchors and classes are known")
-    names = ak.read_model(path).class_names if is_model else None
-    click.echo(BOARD_FORMATS[port](config.head, config.input_size, names).rstrip("\n"))
+    model = ak.read_model(path) if is_model else None
+    config = ak.read_config(model or path, hyp=hyp, size=size)
+    text = export_anchors(config, port, class_names=model.class_names if model else ())
+    click.echo(text, nl=False)
