@@ -91,3 +91,21 @@ def test_bad_input(arguments, message):
 def test_every_layout_is_offered():
     option = next(each for each in detect.command.params if each.name == "layout")
     assert tuple(option.type.choices) == get_args(OutputLayout)
+
+
+def test_messages_name_flags():
+    np.savez("int.npz", *(output.astype(np.int8) for output in raw_outputs()))
+    np.savez("out.npz", *(1 / (1 + np.exp(-output)) for output in raw_outputs()))
+    write_yaml(Path("m.yaml"))
+    assert "as --config" in run("out.npz").stderr
+    assert "pass --quantization" in run("int.npz --config m.yaml").stderr
+    assert "pass --activated=True" in run("out.npz --config m.yaml --activated false").stderr
+    assert run("out.npz --config m.yaml --activated=True").exit_code == 0
+    assert "--size is 32x32" in run("m.onnx a --size 32").stderr
+
+
+def test_a_stock_yamls_class_count_is_no_difference():
+    write_yaml(Path("m.yaml"), classes=80)
+    result = CliRunner().invoke(main, ["inspect", "m.onnx", "--config", "m.yaml"])
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert "agrees" in result.stdout

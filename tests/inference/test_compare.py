@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,11 +37,11 @@ def test_one_pixel_on_one_level_is(tmp_path):
     ("model", "yaml", "codes"),
     [
         (model_of(strides=(8, 32)), {}, ["strides_differ"]),
-        (model_of(), {"classes": 80}, ["classes_differ"]),
+        (model_of(), {"classes": 80}, []),
         (model_of(), {"anchors": 3}, ["anchors_differ"]),
         (model_of(ANCHORS[:, :2]), {}, ["anchors_differ"] * 2),
         (model_of(ANCHORS[:, ::-1]), {}, ["anchors_differ"] * 2),
-        (model_of(has_head=False), {"anchors": ANCHORS * 2, "classes": 5}, ["classes_differ"]),
+        (model_of(has_head=False), {"anchors": ANCHORS * 2, "classes": 5}, []),
     ],
 )
 def test_each_kind_of_difference(tmp_path, model, yaml, codes):
@@ -51,3 +52,12 @@ def test_each_kind_of_difference(tmp_path, model, yaml, codes):
 def test_another_decoding(tmp_path):
     problems = compare(model_of(), ak.read_config(write_cfg(tmp_path / "m.cfg")))
     assert [problem.code for problem in problems] == ["decoding_differs"]
+
+
+def test_classes_differ_where_the_dataset_does_not_override_them(tmp_path):
+    model = replace(model_of(has_head=False), classes=3)
+    for config in ak.read_config(write_cfg(tmp_path / "m.cfg")), ak.read_config(model_of()):
+        assert [problem.code for problem in compare(model, config)] == ["classes_differ"]
+    v7 = write_yaml(tmp_path / "m.yaml")
+    v7.write_text(v7.read_text().replace("Detect", "IDetect"))
+    assert compare(model, ak.read_config(v7)) == ()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from models_support import FIELDS, INPUT_WH, RED_SQUARE_BOX, raw_outputs, write_yaml
@@ -5,6 +7,8 @@ from PIL import Image
 
 import anchorkit as ak
 from anchorkit.inference import detect_files, dumps
+
+KERAS = Path(__file__).parent / "wild" / "decode-with-anchors-file"
 
 
 def sigmoid(x):
@@ -153,3 +157,28 @@ def test_names_as_people_save_them(save, yaml, tmp_path):
     names.write_text("cat")
     with pytest.raises(ak.AnchorkitError, match="1 names for 2 classes"):
         detect_files(save(raw_outputs()), config=yaml, names=names)
+
+
+def test_an_anchors_file_without_classes():
+    run = detect_files(KERAS / "outputs.npz", config=KERAS / "yolo_anchors.txt")
+    assert (run.input_size, run.class_names, len(boxes(run))) == ((416, 416), ("0",), 1)
+
+
+@pytest.mark.parametrize("classes", [1, 2, 8, 80])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_keras_yolo3_decodes_as_v3_and_letterboxes(save, image, classes, channels_last):
+    outputs = [np.full((1, 3 * (5 + classes), n, n), -9, np.float32) for n in (13, 26, 52)]
+    outputs[2][0, :5, 20, 10] = 0, 0, np.log(2), 0, 9  # the anchor 11x14, twice as wide
+    outputs[2][0, 4 + classes, 20, 10] = 9
+    path = save(x.transpose(0, 2, 3, 1) if channels_last else x for x in outputs)
+    run = detect_files(path, image, config=KERAS / "yolo_anchors.txt")
+    assert run.found[0].detections.class_id.tolist() == [classes - 1]
+    # The 192x96 image covers 416x208 pixels of the input, below 104 of padding.
+    in_input = np.array([84 - 11, 164 - 7, 84 + 11, 164 + 7])
+    np.testing.assert_allclose(boxes(run), [(in_input - [0, 104] * 2) * 192 / 416], atol=1e-3)
+
+
+def test_outputs_that_fit_no_class_count(save):
+    path = save(np.zeros((1, n, n, 20)) for n in (13, 26, 52))
+    with pytest.raises(ak.ConfigError, match="fit none or several"):
+        detect_files(path, config=KERAS / "yolo_anchors.txt")

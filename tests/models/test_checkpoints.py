@@ -200,7 +200,6 @@ def dfl():
         lambda: changed_head(dfl=dfl()).state_dict(),
         lambda: changed_head(no=6),
         lambda: changed_head(na=1),
-        lambda: changed_head(m=torch.nn.ModuleList([torch.nn.Conv2d(3, 7, 1)] * 2)),
         lambda: changed_head(ANCHORS[:, :1], type="models.yolox.DetectX"),
         lambda: changed_head([[[8, 8]], [[16, 16]]]),
         lambda: changed_head([[[8, 8]], [[16, 16]]]).state_dict(),

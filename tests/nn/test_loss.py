@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layer_support import COCO_ANCHORS, golden, random_outputs, random_targets
 from layer_support_torch import assert_same_gradients, evaluate, fix_shapes, leaves
+from models_support import write_yaml
 
 from anchorkit import AnchorkitError, Head, read_config
 from anchorkit.nn import YoloLoss, overlaps
@@ -140,11 +141,11 @@ def test_a_hyp_files_gains_are_scaled_as_yolov5_scales_them():
     assert YoloLoss.from_config(hyp, box=1).settings.box == 1
 
 
-def test_another_class_count_changes_the_head_and_v5s_class_gain():
-    hyp = config("v5_weights_two_levels", cls=0.4)
+def test_another_class_count_changes_the_head_and_v5s_class_gain(tmp_path):
+    hyp = read_config(write_yaml(tmp_path / "m.yaml", classes=80))  # two levels
     criterion = YoloLoss.from_config(hyp, classes=20)
     assert criterion.head == replace(hyp.head, classes=20)
-    assert criterion.settings.cls == pytest.approx(0.4 * 20 / 80 * 3 / 2)
+    assert criterion.settings.cls == pytest.approx(0.5 * 20 / 80 * 3 / 2)
     with pytest.raises(AnchorkitError, match="classes is 0"):
         YoloLoss.from_config(hyp, classes=0)
     with pytest.raises(AnchorkitError, match="expected the result of read_config"):

@@ -15,6 +15,7 @@ def compare(model: Model, config: Config) -> tuple[Problem, ...]:
     """Finds where a config differs from a trained model.
 
     Rounding to float16 is no difference. A value that one of the files lacks is not compared.
+    Neither is the `nc` of a YOLOv5 or YOLOv7 YAML, since training takes it from the dataset.
 
     Args:
         model: From `read_model`.
@@ -44,7 +45,8 @@ def _differences(model: Model, config: Config) -> Iterator[tuple[str, str]]:
             "strides_differ",
             f"the strides are {list(config.strides)} here, but {list(model.strides)} in {name}",
         )
-    if None not in (model.classes, config.classes) and model.classes != config.classes:
+    classes = None if _dataset_sets_classes(config) else config.classes
+    if None not in (model.classes, classes) and model.classes != classes:
         yield (
             "classes_differ",
             f"there are {config.classes} classes here, but {model.classes} in {name}",
@@ -66,6 +68,11 @@ def _differences(model: Model, config: Config) -> Iterator[tuple[str, str]]:
         here, there = _decoding(config.head), _decoding(model.head)
         if here != there:
             yield "decoding_differs", f"boxes are decoded with {here} here, but {there} in {name}"
+
+
+def _dataset_sets_classes(config: Config) -> bool:
+    """These trainers ignore the `nc` of a model YAML. A trained model's count is always real."""
+    return config.origin is not None and config.trainer.name in ("YOLOv5", "YOLOv7")
 
 
 def _decoding(head: Head) -> str:

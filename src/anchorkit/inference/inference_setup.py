@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeAlias
 
 from anchorkit.configs import Config, read_config
 from anchorkit.errors import (
@@ -22,7 +23,10 @@ from anchorkit.head.layouts import OutputLayout, arrange
 from anchorkit.inference.comparison import compare
 from anchorkit.models import Model, looks_like_model, read_model
 
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
 _USUAL_WH = (640, 640)
+_KERAS_YOLO3 = "keras-yolo3 (qqwweee)"
 
 
 @dataclass
@@ -50,10 +54,12 @@ class InferenceSetup:
             )
         if config_path is None:
             return cls(model, None, None)
-        if not looks_like_model(config_path):
-            return cls(model, read_config(config_path), None)
-        reference = read_model(config_path)
-        config = read_config(reference)
+        reference = read_model(config_path) if looks_like_model(config_path) else None
+        config = read_config(reference or config_path)
+        if config.trainer.name == _KERAS_YOLO3:
+            # Its code decodes as YOLOv3 does. It stretches images only in training.
+            config = read_config(config, resize="letterbox")
+            config = replace(config, head_options={"flavour": "v3"})
         return cls(model, config, reference)
 
     @property
@@ -82,12 +88,16 @@ class InferenceSetup:
                 raise ModelError(str(problem))
         if self.model and self.model.head:
             return self.model.head
-        if self.config and self.config.head is None:
+        if self.config is None:
+            return None
+        # `head_for` finds a missing class count from the outputs.
+        head = self.config.head if self.config.classes else self.config.with_classes(1).head
+        if head is None:
             raise ConfigError(
-                f"{self.config.path}: this gives no YOLO head with known anchors and classes; "
+                f"{self.config.path}: this gives no plain YOLO head with known anchors; "
                 f"pass the trained checkpoint as {argument('config')}"
             )
-        return self.config.head if self.config else None
+        return head
 
     @property
     def expects_rows(self) -> bool:
@@ -95,7 +105,7 @@ class InferenceSetup:
         return self.head is None or bool(self.model and self.model.head)
 
     def head_for(self, outputs: Sequence[Array], layout: OutputLayout | None) -> Head:
-        """`head`, with the class count of the outputs if the trainer overrides the config's."""
+        """`head`, with the class count of the outputs if the config's does not count."""
         shapes = tuple(output.shape for output in outputs)
         head, is_rows = self.head, len(shapes) == 1 and len(shapes[0]) <= 3
         if head is None:
@@ -107,31 +117,47 @@ class InferenceSetup:
                 f"{name} no anchors; pass the checkpoint or the trainer's config as "
                 f"{argument('config')}"
             )
-        if head.flavour != "v5" or any(model.head for model in self._models):
+        if self.config is None or any(model.head for model in self._models):
             return head
-        if not is_rows:
+        if head.flavour == "v5" and not is_rows:
             self.assumptions.append(
                 "Training kept the config's anchors. AutoAnchor can replace them and leave the "
                 f"file unchanged; pass the checkpoint as {argument('config')} to be sure."
             )
-        return self._with_classes_of(head, shapes, layout)
-
-    def _with_classes_of(
-        self, head: Head, shapes: tuple[tuple[int, ...], ...], layout: OutputLayout | None
-    ) -> Head:
-        """YOLOv5 and YOLOv7 take the classes from the dataset, whatever the model's YAML says."""
-        if _fits(head, shapes, layout):
+        if self.config.classes is None:
+            return self._with_found_classes(self.config, head, shapes, layout)
+        # YOLOv5 and YOLOv7 take the classes from the dataset, whatever the model's YAML says.
+        if head.flavour != "v5" or _fits(head, shapes, layout):
             return head
-        counts = {n // each - 5 for n in shapes[0] for each in (1, len(head.masks[0]))}
+        if found := self._only_fit(head, shapes, layout):
+            self.assumptions.append(
+                f"The outputs have {found.classes} classes, not the config's {head.classes}."
+            )
+        return found or head
+
+    def _with_found_classes(
+        self, config: Config, head: Head, shapes: Shapes, layout: OutputLayout | None
+    ) -> Head:
+        if found := self._only_fit(head, shapes, layout):
+            self.assumptions.append(
+                f"Boxes are decoded as in YOLO{head.flavour}, for {config.trainer.name}. The "
+                f"config has no class count; the outputs give {found.classes}."
+            )
+            return found
+        raise ConfigError(
+            f"{config.path}: this has no class count, and outputs of shapes {list(shapes)} fit "
+            f"none or several for its {[len(mask) for mask in head.masks]} anchors at strides "
+            f"{list(head.strides)}; check the file, or pass {argument('layout')}"
+        )
+
+    def _only_fit(self, head: Head, shapes: Shapes, layout: OutputLayout | None) -> Head | None:
+        """`head` with the one class count that fits the outputs. None for none or several."""
+        anchor_counts = {1, *map(len, head.masks)}
+        counts = {length // n_anchors - 5 for length in shapes[0] for n_anchors in anchor_counts}
         stated = self.model and self.model.classes
         heads = [replace(head, classes=n) for n in ([stated] if stated else counts) if n > 0]
         fitting = [each for each in heads if _fits(each, shapes, layout)]
-        if len(fitting) != 1:
-            return head
-        self.assumptions.append(
-            f"The outputs have {fitting[0].classes} classes, not the config's {head.classes}."
-        )
-        return fitting[0]
+        return fitting[0] if len(fitting) == 1 else None
 
     def input_size(self, asked: tuple[int, int] | None) -> tuple[int, int]:
         fixed_wh = self.model.input_size if self.model else None
@@ -167,7 +193,7 @@ def rows_head(classes: int = 1) -> Head:
     return Head("v5", anchors=[[1, 1]], strides=[1], classes=classes)
 
 
-def _fits(head: Head, shapes: tuple[tuple[int, ...], ...], layout: OutputLayout | None) -> bool:
+def _fits(head: Head, shapes: Shapes, layout: OutputLayout | None) -> bool:
     try:
         arrange(head, shapes, layout, None)
     except AnchorkitError:

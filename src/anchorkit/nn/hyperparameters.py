@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from anchorkit.detector.assigners.best_shape import V4_IOU_THRESH
 from anchorkit.detector.assigners.ratio import V5_HYP
-from anchorkit.errors import AnchorkitError, ConfigError, require_choice, require_type
+from anchorkit.errors import AnchorkitError, ConfigError, require_choice
 from anchorkit.geometry.boxes import IouKind
 from anchorkit.geometry.checks import number, per_level
 from anchorkit.head import Head
@@ -83,7 +83,6 @@ _STOCK: dict[str, Settings] = {
 _WITHOUT_EFFECT = ("cls_normalizer", "max_delta")
 
 
-@runtime_checkable
 class LossConfig(Protocol):
     """What `YoloLoss.from_config` reads. `anchorkit.read_config` returns one."""
 
@@ -93,6 +92,7 @@ class LossConfig(Protocol):
     def loss_settings(self) -> Mapping[str, Any]: ...
     @property
     def input_size(self) -> tuple[int, int]: ...
+    def with_classes(self, classes: int) -> LossConfig: ...
 
 
 def checked_settings(head: Head, given: Mapping[str, Any]) -> Settings:
@@ -113,12 +113,13 @@ def checked_settings(head: Head, given: Mapping[str, Any]) -> Settings:
 
 def config_settings(config: LossConfig, classes: int | None) -> tuple[Head, dict[str, Any]]:
     """The head, and the settings that train as the config's own trainer would."""
-    require_type("config", config, LossConfig, "the result of read_config")
-    head = config.head
+    if not hasattr(config, "loss_settings"):
+        raise AnchorkitError(
+            f"config is a {type(config).__name__}; expected the result of read_config"
+        )
+    head = (config if classes is None else config.with_classes(classes)).head
     if head is None:
         raise ConfigError("this config describes no YOLO head with known anchors and classes")
-    if classes is not None:
-        head = replace(head, classes=classes)
     settings = dict(config.loss_settings)
     if head.flavour == "v5":
         settings |= _v5_gains(settings, head, config.input_size)

@@ -98,11 +98,8 @@ def _ignores_anchors(layer: Attributes, n_anchors: int) -> bool:
     if any(member(layer, name) is not None for name in _DFL_MEMBERS):
         return True
     classes, n_fields, class_name = map(layer.get, ("nc", "no", "type"))
-    if isinstance(classes, int) and isinstance(n_fields, int):
-        weight = as_tensor(member(layer, "m.0.weight"))
-        has_one_slot = weight is not None and weight.shape[:1] == (n_fields,)
-        if n_fields < 5 + classes or (has_one_slot and n_anchors > 1):
-            return True
+    if isinstance(classes, int) and isinstance(n_fields, int) and n_fields < 5 + classes:
+        return True  # it has no objectness
     if n_anchors > 1:
         return any(isinstance(n, int) and n == 1 for n in map(layer.get, ("na", "n_anchors")))
     # Anchor-based decoupled heads are named after YOLOX too, but they have several anchors.
