@@ -128,8 +128,10 @@ def test_cuda_sees_no_synchronisation(name):
 
 
 @needs_compiler
-def test_decode_compiles_to_one_graph():
+@pytest.mark.parametrize("names_size", [False, True])
+def test_decode_compiles_to_one_graph(names_size):
     case = golden("v4_diou_wide")
     decode = torch.compile(case.head.decode, fullgraph=True, backend="eager")
     want = case.head.decode(case.raw)
-    np.testing.assert_allclose(decode(leaves(case.raw)).detach(), want, rtol=1e-5, atol=1e-4)
+    got = decode(leaves(case.raw), input_size=case.input_wh if names_size else None)
+    np.testing.assert_allclose(got.detach(), want, rtol=1e-5, atol=1e-4)

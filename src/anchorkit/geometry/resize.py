@@ -23,6 +23,8 @@ def size_wh(size: Size, name: str = "size") -> tuple[int, int]:
     match size:
         case (int(w), int(h)) if 0 < w <= MAX_SIDE_PX and 0 < h <= MAX_SIDE_PX:
             return int(w), int(h)  # a fast path: `Head.detect` checks the size of every image
+        case int():
+            sides = [size]
         case str():
             words = [word.strip() for word in size.lower().split("x")]
             sides = [int(word) if word.isdecimal() and len(word) < 10 else 0 for word in words]
