@@ -24,6 +24,7 @@ HARMFUL_CODES = frozenset(
         "lists_differ",
         "filters_mismatch",
         "copies_differ",
+        "too_few_classes",
     }
 )
 """Problems that lose boxes or stop the trainer. Writing anchors fixes all of them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -18,6 +19,30 @@ UNUSED_ANCHOR_PX = 1.0
 
 
 @dataclass(frozen=True)
+class Command:
+    """How a trainer is started. Words may hold {config}, {data}, {size} and {weights}.
+
+    Attributes:
+        words: What every run needs, as it is typed in a shell.
+        fine_tuning: The words that follow, to start from pretrained weights.
+        from_scratch: The words that follow, to start from random weights.
+        data_suffixes: The kinds of file that {data} can be.
+        stock_weights: Patterns for a config's file name, each with the weights that go with it.
+            The first that matches is used.
+        other_weights: Stands for the weights if no pattern matches.
+        hyp: The hyperparameter file to pass.
+    """
+
+    words: str
+    fine_tuning: str = ""
+    from_scratch: str = ""
+    data_suffixes: tuple[str, ...] = ()
+    stock_weights: tuple[tuple[str, str], ...] = ()
+    other_weights: str = "WEIGHTS"
+    hyp: Path | None = None
+
+
+@dataclass(frozen=True)
 class Trainer:
     """The constraints of one training program.
 
@@ -29,7 +54,11 @@ class Trainer:
         refit_recall: It replaces the anchors (AutoAnchor) at this best possible recall or less.
         fixed_masks: Masks that are set in its code, finest level first, or None.
         takes_hyp: It reads a separate hyperparameter file.
-        advice: Sentences to show after writing.
+        takes_classes_from_data: The dataset decides the number of classes, so the config's
+            number is never too small.
+        aspect_setting: Names the setting behind `Preprocessing.max_aspect`, if there is one.
+        command: How it is started. None if the file is not one that a trainer reads.
+        advice: What the user must do for this run that the command does not do.
     """
 
     name: str
@@ -39,6 +68,9 @@ class Trainer:
     refit_recall: float | None = None
     fixed_masks: Masks | None = None
     takes_hyp: bool = False
+    takes_classes_from_data: bool = False
+    aspect_setting: str | None = None
+    command: Command | None = None
     advice: tuple[str, ...] = ()
 
     @property

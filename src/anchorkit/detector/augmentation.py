@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,6 +37,37 @@ class Augmentation:
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.steps)) or "none"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of several augmentations, drawn for each image. `chances` add up to 1."""
+
+    branches: tuple[Augmentation, ...]
+    chances: tuple[float, ...]
+
+    def draw(self, rng: np.random.Generator, n: int) -> Floats:
+        chosen = rng.choice(len(self.branches), n, p=self.chances)
+        factors = np.empty((n, 2))
+        for index, branch in enumerate(self.branches):
+            rows = np.flatnonzero(chosen == index)
+            factors[rows] = branch.scales(rng, len(rows))
+        return factors
+
+    def __str__(self) -> str:
+        pairs = zip(self.branches, self.chances, strict=True)
+        return " or ".join(f"{branch} ({chance:.0%})" for branch, chance in pairs)
+
+
+def one_of(branches: Sequence[Augmentation], weights: Sequence[float]) -> tuple[Step, ...]:
+    """The steps of a random choice among `branches`. Branches that are alike count as one."""
+    chances: dict[Augmentation, float] = {}
+    for branch, weight in zip(branches, weights, strict=True):
+        if weight > 0:
+            chances[branch] = chances.get(branch, 0) + weight / sum(weights)
+    if len(chances) == 1:
+        return next(iter(chances)).steps
+    return (Choice(tuple(chances), tuple(chances.values())),)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
@@ -20,6 +21,8 @@ class Preprocessing:
         input_size: (w, h) in pixels.
         min_side_px: The trainer drops thinner boxes.
         max_boxes_per_image: The trainer drops an image's boxes after this many.
+        max_aspect: The trainer drops boxes whose long side is this many times the short one, or
+            more.
     """
 
     input_size: tuple[int, int]
@@ -27,6 +30,7 @@ class Preprocessing:
     augmentation: Augmentation = field(default_factory=Augmentation)
     min_side_px: float = 0.0
     max_boxes_per_image: int | None = None
+    max_aspect: float = math.inf
 
 
 @dataclass(frozen=True)

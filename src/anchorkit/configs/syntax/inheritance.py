@@ -110,6 +110,19 @@ def changed(
     return source
 
 
+def class_count_changes(
+    tree: Node, under: Keys, old: Node | None, classes: int | None
+) -> list[tuple[Keys, Any]]:
+    """Changes that put `classes` in each `num_classes` below `under` that holds the `old` one."""
+    if old is None or classes in (None, old.value):
+        return []
+    found = tree.need(*under).walk(under)
+    places = [
+        keys for keys, node in found if keys[-1:] == ("num_classes",) and node.value == old.value
+    ]
+    return [(keys, classes) for keys in places]
+
+
 def _splices(
     inherited: InheritedConfig, language: Language, keys: Keys, value: Any
 ) -> Iterable[Splice]:

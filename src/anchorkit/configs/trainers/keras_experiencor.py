@@ -13,14 +13,20 @@ from anchorkit.configs.syntax.rewrite import rewrite
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
-from anchorkit.configs.trainer import THREE_BY_THREE, Trainer
+from anchorkit.configs.trainer import THREE_BY_THREE, Command, Trainer
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import BestShape
 from anchorkit.detector.augmentation import Augmentation, InputSizes, Scale
 from anchorkit.errors import ConfigError
 from anchorkit.geometry.resize import MAX_SIDE_PX
 
-EXPERIENCOR = Trainer("keras-yolo3 (experiencor)", equal_counts=True, fixed_masks=THREE_BY_THREE)
+EXPERIENCOR = Trainer(
+    "keras-yolo3 (experiencor)",
+    equal_counts=True,
+    fixed_masks=THREE_BY_THREE,
+    takes_classes_from_data=True,
+    command=Command("python train.py -c {config}"),
+)
 
 _STRIDES = (8, 16, 32)
 _CELL_PX = max(_STRIDES)

@@ -11,7 +11,7 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import rewrite
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, comma_list
-from anchorkit.configs.trainer import THREE_BY_THREE, UNUSED_ANCHOR_PX, Trainer
+from anchorkit.configs.trainer import THREE_BY_THREE, UNUSED_ANCHOR_PX, Command, Trainer
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import BestShape
 from anchorkit.detector.augmentation import Aspect, Augmentation, Scale
@@ -27,7 +27,8 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         raise listed.error(f"{len(anchors)} anchors; keras-yolo3 takes 9, or 6 for the tiny model")
     strides, masks = _MODELS[len(anchors)]
     input_wh = options.input_size((416, 416), max(strides), because="as in train.py")
-    advice = f"The size is not in the file: set input_shape = {input_wh[::-1]} in train.py."
+    size = "" if input_wh == (416, 416) else f", and input_shape to {input_wh[::-1]}"
+    advice = f"In train.py, set anchors_path to this file{size}."
     options.assume("The trainer is qqwweee's keras-yolo3, with its code unchanged.")
     n_disabled = int(anchors[0].max() <= UNUSED_ANCHOR_PX)
     preprocessing = Preprocessing(
@@ -40,7 +41,11 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     config = Config(
         path=source.path,
         trainer=Trainer(
-            "keras-yolo3 (qqwweee)", equal_counts=True, fixed_masks=masks, advice=(advice,)
+            "keras-yolo3 (qqwweee)",
+            equal_counts=True,
+            fixed_masks=masks,
+            command=Command("python train.py"),
+            advice=(advice,),
         ),
         detector=Detector(AnchorList(anchors, masks, strides), BestShape(), preprocessing),
         classes=None,

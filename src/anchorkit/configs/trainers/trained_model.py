@@ -28,7 +28,7 @@ def read(head: Head, path: Path, options: ReadOptions) -> Config:
     else:
         detector = Detector(anchors, head.stock_rule, _darknet_preprocessing(head, options))
         config = Config(path=path, trainer=DARKNET, detector=detector, classes=None)
-    trainer = replace(config.trainer, advice=())
+    trainer = replace(config.trainer, command=None, advice=())
     return replace(config, trainer=trainer, classes=head.classes, head_options=decoding)
 
 

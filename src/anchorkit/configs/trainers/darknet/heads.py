@@ -11,6 +11,8 @@ from anchorkit.configs.trainers.darknet.graph import HEADS, layer_outputs
 from anchorkit.configs.trainers.darknet.sections import Section
 from anchorkit.errors import ConfigError, Problem
 
+DEFAULT_CLASSES = 20
+
 _ABSENT_SIDE = 0.5
 _MAX_HEADS = 32
 
@@ -79,7 +81,7 @@ def _head(section: Section, stride: float, convolution: Section | None) -> HeadS
     if max(num, len(mask.value) if mask else 0) > MAX_ANCHORS:
         raise section.title.error(f"over {MAX_ANCHORS:,} anchors")
     indices = [item.whole(-MAX_NUMBER) for item in mask.value] if mask else list(range(num))
-    classes = section.whole("classes", 20)
+    classes = section.whole("classes", DEFAULT_CLASSES)
     head = HeadSection(
         section, int(stride), convolution, listed, listed.sides(), num, indices, classes
     )

@@ -11,7 +11,7 @@ from anchorkit.configs.config import Config, with_order_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers.darknet.heads import HeadSection, find_heads, head_problems
 from anchorkit.configs.trainers.darknet.sections import Section, parse_sections
 from anchorkit.detector import AnchorList, Detector, Preprocessing
@@ -19,7 +19,27 @@ from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.detector.assigners import BestShape
 from anchorkit.detector.augmentation import Augmentation, JitterCrop, RandomMultiScale, Step
 
-DARKNET = Trainer("Darknet")
+DARKNET = Trainer(
+    "Darknet",
+    command=Command(
+        "./darknet detector train {data} {config}",
+        fine_tuning="{weights}",
+        data_suffixes=(".data",),
+        stock_weights=(
+            ("yolov3[-_]tiny", "yolov3-tiny.conv.11"),
+            ("yolov4[-_]tiny", "yolov4-tiny.conv.29"),
+            ("yolov7[-_]tiny", "yolov7-tiny.conv.87"),
+            ("yolov4[-_]p5", "yolov4-p5.conv.232"),
+            ("yolov4[-_]p6", "yolov4-p6.conv.289"),
+            ("yolov7x", "yolov7x.conv.147"),
+            # Any other variant may have another backbone, and Darknet loads weights unchecked.
+            ("^yolov3([-_](spp|voc|5l|obj|custom))*$", "darknet53.conv.74"),
+            ("^yolov4([-_](obj|custom))*$", "yolov4.conv.137"),
+            ("^yolov7([-_](obj|custom))*$", "yolov7.conv.132"),
+        ),
+        other_weights="WEIGHTS.conv",
+    ),
+)
 MIN_SIDE_PX = 1.0
 MAX_BOXES = 200
 RANDOM_LIMIT = 1.4

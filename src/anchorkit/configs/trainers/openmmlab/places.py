@@ -21,6 +21,10 @@ def generator(tree: Node) -> Keys:
     return *HEAD, "prior_generator" if tree.get(*HEAD, "prior_generator") else "anchor_generator"
 
 
+def class_count(tree: Node) -> Node | None:
+    return tree.get(*HEAD, "head_module", "num_classes") or tree.get(*HEAD, "num_classes")
+
+
 def level_strides(tree: Node) -> list[int]:
     """In the order of `base_sizes`."""
     items = tree.need(*generator(tree), "strides").items()

@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from anchorkit.configs.config import Config, with_order_checked
 from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Node
-from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.configs.trainers.openmmlab import places
 from anchorkit.configs.trainers.openmmlab.language import LANGUAGE
-from anchorkit.detector import AnchorList, Detector, Preprocessing
+from anchorkit.configs.trainers.openmmlab.preprocessing import read_preprocessing
+from anchorkit.detector import AnchorList, Detector
 from anchorkit.detector.anchors import Level
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
-from anchorkit.detector.augmentation import (
-    CROP_ASSUMPTION,
-    CROP_CHANCE,
-    Augmentation,
-    InputSizes,
-    Scale,
-    Step,
-    Window,
-)
 from anchorkit.errors import ConfigError, Problem
 
-MMDETECTION = Trainer("MMDetection", equal_counts=True)
+_COMMAND = Command(
+    "python tools/train.py {config}",
+    fine_tuning="--cfg-options load_from={weights}",
+    other_weights="WEIGHTS.pth",
+)
+MMDETECTION = Trainer("MMDetection", equal_counts=True, command=_COMMAND)
 MMYOLO = Trainer(
     "MMYOLO",
     equal_counts=True,
-    advice=("A checkpoint trained with YOLOAutoAnchorHook brings its own anchors.",),
+    aspect_setting="max_aspect_ratio of YOLOv5RandomAffine in the config's training pipeline",
+    command=_COMMAND,
 )
 
 
@@ -51,24 +50,13 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         None if own_wh else "the usual size",
     )
     input_wh = options.input_size(own_wh or usual_wh, levels[-1].stride, because=because)
-    train = places.pipeline(tree, "train")
-    stretches = any(
-        t.at("keep_ratio") is not True
-        for t in train
-        if places.kind(t) in ("Resize", "RandomResize")
-    )
-    classes = head.get("head_module", "num_classes") or head.get("num_classes")
+    classes = places.class_count(tree)
     rule = _ratio_rule(head, options) if is_mmyolo else _grid_rule(tree, options)
     is_covered = places.kind(head) in ("YOLOV3Head", "YOLOv5Head", "YOLOv7Head")
-    preprocessing = Preprocessing(
-        input_wh,
-        options.resize_mode("stretch" if stretches else "letterbox"),
-        Augmentation(tuple(_steps(tree, train, input_wh, options))),
-        min_side_px=2.0 if is_mmyolo else 0.0,
-    )
+    preprocessing = read_preprocessing(tree, input_wh, options)
     config = Config(
         path=source.path,
-        trainer=MMYOLO if is_mmyolo else MMDETECTION,
+        trainer=_for_this_run(MMYOLO if is_mmyolo else MMDETECTION, tree),
         detector=Detector(AnchorList.from_levels(levels), rule, preprocessing),
         classes=classes.whole() if classes else None,
         loss_settings={"anchor_t": rule.reach} if is_mmyolo else {},
@@ -77,6 +65,17 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         origin=inherited.origin,
     )
     return with_order_checked(config, listed)
+
+
+def _for_this_run(trainer: Trainer, tree: Node) -> Trainer:
+    if tree.get("load_from"):
+        command = replace(_COMMAND, fine_tuning="", from_scratch="--cfg-options load_from=None")
+        trainer = replace(trainer, command=command)
+    hooks = tree.get("custom_hooks")
+    if hooks and any(places.kind(hook) == "YOLOAutoAnchorHook" for _, hook in hooks.entries()):
+        advice = "Remove YOLOAutoAnchorHook from custom_hooks, or it will replace these anchors."
+        trainer = replace(trainer, advice=(advice,))
+    return trainer
 
 
 def _check_kind(inherited: InheritedConfig) -> None:
@@ -138,34 +137,3 @@ def _problems(inherited: InheritedConfig, listed: Node, count: int) -> Iterator[
                 "num_mismatch",
                 f"num_base_priors is {declared:g}, but each level has {count} anchors",
             )
-
-
-def _steps(
-    tree: Node, train: list[Node], input_wh: tuple[int, int], options: ReadOptions
-) -> Iterator[Step]:
-    if not train:
-        options.assume("There is no scale augmentation, as no training pipeline was found.")
-    for transform in train:
-        name = places.kind(transform)
-        if name.endswith("RandomAffine"):
-            yield Scale(*_range(transform, "scaling_ratio_range", (0.5, 1.5)))
-        elif name == "Expand":
-            yield Window(
-                *_range(transform, "ratio_range", (1, 4)), transform.number_at("prob", 0.5)
-            )
-        elif name == "MinIoURandomCrop":
-            options.assume(CROP_ASSUMPTION)
-            yield Window(transform.number_at("min_crop_size", 0.3, minimum=0.01), 1, CROP_CHANCE)
-    last = next(filter(places.sizes_of, reversed(train)), None)
-    sizes = [places.resized(tree, size, input_wh) for size in places.sizes_of(last)] if last else []
-    if last and len(sizes) == 2 and not last.get("scales"):
-        low, high = sorted(max(size) / max(input_wh) for size in sizes)
-        yield Scale(low, high)
-    elif sizes not in ([], [list(input_wh)]):
-        yield InputSizes(tuple((w, h) for w, h in sizes), input_wh)
-
-
-def _range(transform: Node, key: str, default: tuple[float, float]) -> tuple[float, float]:
-    node = transform.get(key)
-    low, high = sorted(node.pair()) if node else default
-    return low, high

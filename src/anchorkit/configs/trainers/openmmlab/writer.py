@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.syntax.inheritance import InheritedConfig, changed
+from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
 from anchorkit.configs.syntax.rewrite import plain_numbers
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node
@@ -27,6 +27,11 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     declared = tree.at(*places.PRIOR_COUNT) or places.DEFAULT_PRIOR_COUNT
     if tree.get(*places.PRIOR_COUNT[:-1]) and declared != len(rows[0]):
         changes.append((places.PRIOR_COUNT, len(rows[0])))
+    if inherited.own.get("num_classes"):
+        changes += class_count_changes(
+            tree, ("num_classes",), places.class_count(tree), config.classes
+        )
+    changes += class_count_changes(tree, ("model",), places.class_count(tree), config.classes)
     return changed(source, LANGUAGE, [*changes, *_size_changes(tree, config.input_size)])
 
 

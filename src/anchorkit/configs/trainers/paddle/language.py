@@ -45,7 +45,7 @@ def _block_lines(keys: Keys, value: Any, indent: str) -> Iterator[str]:
     if len(keys) > 1:
         yield f"{indent}{keys[0]}:"
         yield from _block_lines(keys[1:], value, indent + "  ")
-    elif isinstance(value[0], dict):
+    elif isinstance(value, list) and isinstance(value[0], dict):
         yield f"{indent}{keys[0]}:"
         yield from (
             f"{indent}  - {_flow(item)[1:-1] if len(item) == 1 else _flow(item)}" for item in value
@@ -55,7 +55,9 @@ def _block_lines(keys: Keys, value: Any, indent: str) -> Iterator[str]:
 
 
 def _flow(value: Any) -> str:
-    return yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=math.inf).strip()
+    # Inside a list, because a scalar alone is followed by a line that ends the document.
+    listed = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf)
+    return listed.strip()[1:-1]
 
 
 LANGUAGE = Language(_parse, _locate, _override)

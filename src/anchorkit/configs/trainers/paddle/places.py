@@ -25,6 +25,10 @@ def copies(tree: Node) -> list[Keys]:
     return [HEAD, *transforms(tree, "TrainReader", "Gt2YoloTarget")]
 
 
+def class_count(tree: Node) -> Node | None:
+    return tree.get(*HEAD, "num_classes") or tree.get("num_classes")
+
+
 def level_strides(tree: Node) -> list[int]:
     """In the order of the masks."""
     n_levels = len(tree.need(*HEAD, "anchor_masks").items())

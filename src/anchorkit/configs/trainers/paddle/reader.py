@@ -13,7 +13,7 @@ from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node
-from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.configs.trainers.paddle import places
 from anchorkit.configs.trainers.paddle.language import LANGUAGE
@@ -31,7 +31,9 @@ from anchorkit.detector.augmentation import (
 from anchorkit.errors import ConfigError, Problem
 
 # Its yolo_box operator takes a list of integers.
-PADDLE = Trainer("PaddleDetection", whole_pixels=True)
+PADDLE = Trainer(
+    "PaddleDetection", whole_pixels=True, command=Command("python tools/train.py -c {config}")
+)
 
 _ANCHOR_FREE_PARTS = {
     "PPYOLOEHead",
@@ -59,7 +61,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     masks_node = tree.need(*places.HEAD, "anchor_masks")
     masks = [_mask(row, len(anchors)) for row in masks_node.items()]
     strides = places.level_strides(tree)
-    head, *targets = places.copies(tree)
+    _, *targets = places.copies(tree)
     if not targets:
         options.assume("The reader's Gt2YoloTarget, which is not here, holds the same anchors.")
     own_wh = places.own_size(tree)
@@ -68,7 +70,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     keeps_ratio = any(
         tree.at(*keys[:-1], "keep_ratio") for keys in places.size_places(tree, "TrainReader")
     )
-    classes = tree.get(*head, "num_classes") or tree.get("num_classes")
+    classes = places.class_count(tree)
     max_boxes = _setting(tree, places.transforms(tree, "TrainReader", "PadBox"), "num_max_boxes", 0)
     rule = BestShape(_setting(tree, targets, "iou_thresh", 1))
     loss = [("YOLOv3Loss",)]

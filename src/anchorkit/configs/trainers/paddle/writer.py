@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.syntax.inheritance import InheritedConfig, changed
+from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
 from anchorkit.configs.syntax.rewrite import plain_numbers
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node
@@ -23,6 +23,7 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     changes = [
         ((*keys, name), value) for keys in places.copies(tree) for name, value in values.items()
     ]
+    changes += class_count_changes(tree, (), places.class_count(tree), config.classes)
     return changed(source, LANGUAGE, [*changes, *_size_changes(tree, config.input_size)])
 
 

@@ -38,7 +38,12 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         _placeholders(rows, detect.strides, options) if is_count else _levels(rows, detect.strides)
     )
     config = training_config(
-        source.path, YOLOV7 if detect.is_yolov7 else YOLOV5, _finest_first(listed), side, options
+        source.path,
+        YOLOV7 if detect.is_yolov7 else YOLOV5,
+        _finest_first(listed),
+        side,
+        options,
+        detect.module,
     )
     # The hyp file can show that the trainer is YOLOv7, whose check of the order differs.
     trainer = config.trainer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +11,28 @@ from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
-from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import Ratio
 from anchorkit.detector.assigners.ratio import V5_HYP
 from anchorkit.detector.augmentation import Augmentation, Scale
 from anchorkit.errors import Problem
+
+_FLAGS = "--cfg {config} --data {data} --img {size}"
+_V5_COMMAND = Command(
+    f"python train.py {_FLAGS}",
+    fine_tuning="--weights {weights}",
+    from_scratch="--weights ''",
+    data_suffixes=(".yaml", ".yml"),
+    stock_weights=(("yolov5[nsmlx](6|-seg)?", r"\g<0>.pt"),),
+    other_weights="WEIGHTS.pt",
+)
+_V7_WEIGHTS = (
+    ("yolov7[-_]tiny", "yolov7-tiny.pt"),
+    ("yolov7(x|-w6|-e6e?|-d6)?", r"\g<0>_training.pt"),
+)
+# By the detection layer, which train.py cannot train.
+_OTHER_SCRIPTS = {"IAuxDetect": "train_aux.py", "Segment": "segment/train.py"}
 
 YOLOV5 = Trainer(
     "YOLOv5",
@@ -23,20 +40,16 @@ YOLOV5 = Trainer(
     order_check="mean_area",
     refit_recall=0.98,
     takes_hyp=True,
-    advice=(
-        "Pass the file to train.py with --cfg: with --weights alone, or --resume, the "
-        "checkpoint's anchors win.",
-    ),
+    takes_classes_from_data=True,
+    aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
+    command=_V5_COMMAND,
 )
 YOLOV7 = replace(
     YOLOV5,
     name="YOLOv7",
     order_check="end_anchors",
-    advice=(
-        *YOLOV5.advice,
-        "cfg/deploy holds a second copy of the anchors: give it the same ones before you "
-        "reparameterise the model.",
-    ),
+    aspect_setting="ar_thr of box_candidates() in utils/datasets.py",
+    command=replace(_V5_COMMAND, stock_weights=_V7_WEIGHTS),
 )
 
 _V7_HYP = V5_HYP | {"obj": 0.7, "cls": 0.3}
@@ -49,9 +62,17 @@ def default_side(coarsest_stride: int) -> int:
 
 
 def training_config(
-    path: Path, trainer: Trainer, anchors: AnchorList, side: int, options: ReadOptions
+    path: Path,
+    trainer: Trainer,
+    anchors: AnchorList,
+    side: int,
+    options: ReadOptions,
+    module: str = "Detect",
 ) -> Config:
-    """A config without classes or origin. `side` is the input size unless the user gave one."""
+    """A config without classes or origin.
+
+    `side` is the input size unless the user gave one. `module` names the detection layer.
+    """
     hyp = _read_hyp(options)
     is_v7 = trainer is YOLOV7 or bool(hyp and hyp.get("loss_ota"))
     trainer, loss, scale = (YOLOV7, _V7_HYP, 0.9) if is_v7 else (YOLOV5, V5_HYP, 0.5)
@@ -70,25 +91,40 @@ def training_config(
     if is_v7 and (hyp is None or hyp.number_at("loss_ota", 1) == 1):
         options.assume(OTA_ASSUMPTION)
     input_wh = options.input_size((side, side), anchors.strides[-1], because="the usual size")
-    is_square = input_wh[0] == input_wh[1]
-    prepared = "" if is_square else " on images padded to {}x{} beforehand".format(*input_wh)
-    advice = (
-        f"The size is not in the file: train with --img {max(input_wh)}{prepared}, and give "
-        "`check` the same size.",
-        *(() if hyp else ["An anchors: key in the hyp file would replace these anchors."]),
-    )
     step = Scale(1 - scale, (1.1 if is_v7 else 1) + scale)
     augmentation = Augmentation(() if step == Scale(1, 1) else (step,))
     resize = options.resize_mode("letterbox")
-    preprocessing = Preprocessing(input_wh, resize, augmentation, _MIN_SIDE_PX)
+    preprocessing = Preprocessing(
+        input_wh, resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
+    )
+    assert trainer.command
+    words = f"python {_OTHER_SCRIPTS.get(module, 'train.py')} {_FLAGS}"
+    command = replace(trainer.command, words=words, hyp=options.hyp)
     return Config(
         path=path,
-        trainer=replace(trainer, advice=trainer.advice + advice),
+        trainer=replace(trainer, command=command, advice=tuple(_advice(path, preprocessing))),
         detector=Detector(anchors, Ratio(loss["anchor_t"]), preprocessing),
         classes=None,
         loss_settings=dict(loss),
         problems=_anchors_override(hyp),
     )
+
+
+def _advice(path: Path, preprocessing: Preprocessing) -> Iterator[str]:
+    yield "Without --cfg, or with --resume, the checkpoint's anchors win."
+    w, h = preprocessing.input_size
+    if preprocessing.resize == "stretch":
+        yield f"Stretch the images to {w}x{h} before training: the trainer keeps their aspect."
+    elif preprocessing.resize == "none":
+        yield f"Cut the images into tiles of {w}x{h} before training: the trainer resizes them."
+    elif w != h:
+        yield f"Pad the images to {w}x{h} before training: the trainer's input is square."
+    folder = path.absolute().parent
+    if folder.name == "training" and folder.with_name("deploy").is_dir():
+        yield (
+            "The model's YAML in cfg/deploy has its own copy of the anchors. Give it the same ones "
+            "before you reparameterise the model."
+        )
 
 
 def _read_hyp(options: ReadOptions) -> Node | None:

@@ -19,6 +19,8 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     rows = [level.anchors.ravel().tolist() for level in in_order_of(config.levels, detect.strides)]
     note = f"# anchors for --img {max(config.input_size)}"
     splices = [Splice(*match.span(), note) for match in SIZE_NOTE.finditer(source.text)]
+    if config.classes:
+        splices += rewrite(argument_value(model, detect, 0), config.classes)
     if isinstance(node.value, list) or node is not model.get("anchors"):
         return source.spliced([*splices, *rewrite(node, rows)])
     return source.spliced(
