@@ -15,12 +15,19 @@ from anchorkit.datasets.formats import FORMATS
 if TYPE_CHECKING:
     from anchorkit.datasets.boxes import Boxes
     from anchorkit.datasets.pipeline import read_boxes
+    from anchorkit.datasets.quirks import LabelQuirk
     from anchorkit.datasets.summary import Summary, summarise
 
-__all__ = ["FORMATS", "Boxes", "Summary", "read_boxes", "summarise"]
+__all__ = ["FORMATS", "Boxes", "LabelQuirk", "Summary", "read_boxes", "summarise"]
 
 # Imported on first use, so that `--help` can list the formats without loading NumPy.
-_HOME = {"Boxes": "boxes", "read_boxes": "pipeline", "Summary": "summary", "summarise": "summary"}
+_HOME = {
+    "Boxes": "boxes",
+    "LabelQuirk": "quirks",
+    "read_boxes": "pipeline",
+    "Summary": "summary",
+    "summarise": "summary",
+}
 
 
 def __getattr__(name: str) -> Any:

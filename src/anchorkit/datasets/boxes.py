@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,9 @@ from anchorkit.datasets.rows import Rows
 from anchorkit.errors import DatasetError, Problem, argument, require_choice, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.resize import Resize, Size, resize_scale, size_wh
+
+if TYPE_CHECKING:
+    from anchorkit.datasets.quirks import LabelQuirk
 
 _Array = TypeVar("_Array", bound=np.ndarray)
 
@@ -95,6 +98,16 @@ class Boxes:
         """What was repaired or dropped, with file and line."""
         return tuple(problem for problem, _ in self._problems)
 
+    @cached_property
+    def label_quirks(self) -> tuple[LabelQuirk, ...]:
+        """Where YOLOv5 or YOLOv7 would skip or misread a YOLO label file; empty for other formats.
+
+        There is one entry for each file and kind, whichever classes were chosen.
+        """
+        from anchorkit.datasets.quirks import find_quirks
+
+        return tuple(find_quirks(self._rows.images))
+
     @property
     def n_images(self) -> int:
         """The number of images, with or without boxes."""
@@ -102,7 +115,7 @@ class Boxes:
 
     @property
     def class_id(self) -> Ints:
-        """(n,) indices into `class_names`."""
+        """(n,) indices into `class_names`. In YOLO and keras labels, the numbers as written."""
         return _read_only(self._rows.classes.ids)
 
     @cached_property

@@ -55,7 +55,9 @@ def clean(
         refuse_mostly_bad(what, n_unusable, len(rows) + len(lost), "boxes are unusable", first)
 
     kept = chosen & ~unusable & (flags != _BIT["duplicate"])
-    problems = _report(rows, flags, chosen & (flags != 0))
+    flagged = flags != 0
+    rows.images.irregular[rows.image_index[flagged]] = True
+    problems = _report(rows, flags, chosen & flagged)
     return replace(rows, corners=corners).only(kept), problems
 
 

@@ -39,6 +39,10 @@ class Images:
     """Why the image's header gave no size; None unless that was tried and failed."""
     splits: NDArray[np.object_]
     """The split that the label file itself puts the image in, if any."""
+    irregular: Bools
+    """Whether its label file has more than plain, valid rows, and so may have a `LabelQuirk`."""
+    false_polygon_line: Ints
+    """A line of its YOLO file that is as long as a polygon without being one, or 0."""
 
     @classmethod
     def of(
@@ -50,8 +54,17 @@ class Images:
         if stated_wh is not None:
             possible = (stated_wh >= 1) & (stated_wh <= MAX_SIDE_PX)
             np.copyto(wh, stated_wh, where=possible[:, :1] & possible[:, 1:])
-        blank = (np.empty(n, object) for _ in range(4))
-        return cls(np.fromiter(names, object, n), wh, np.full(n, in_fractions), *blank)
+        return cls(
+            names=np.fromiter(names, object, n),
+            wh=wh,
+            in_fractions=np.full(n, in_fractions),
+            sources=np.empty(n, object),
+            files=np.empty(n, object),
+            unsized=np.empty(n, object),
+            splits=np.empty(n, object),
+            irregular=np.zeros(n, bool),
+            false_polygon_line=np.zeros(n, np.intp),
+        )
 
     @classmethod
     def join(cls, parts: Sequence[Images]) -> Images:

@@ -188,7 +188,7 @@ def _is_unrelated(source: LabelSource, file: str, problem: ParseProblem, rows: R
 def _add_backgrounds(loaded: Loaded) -> None:
     """YOLO gives an empty image no label file."""
     source = loaded.source
-    if not loaded.parts or not source.format.name.startswith("yolo"):
+    if not loaded.parts or not source.format.is_yolo:
         return
     files = source.unlabelled if source.listed else source.image_paths.without_labels()
     if files:

@@ -205,7 +205,7 @@ def _gather(
 def _without_orphan_labels(rows: Rows, problems: list[Problem]) -> Rows:
     """A YOLO trainer goes through the images, so it never sees the labels of a deleted one."""
     source = rows.images.sources[0] if len(rows) else None
-    if source is None or not source.format.name.startswith("yolo"):
+    if source is None or not source.format.is_yolo:
         return rows
     if source.has_all_images or not (files := {*source.image_paths.without_images()}):
         return rows

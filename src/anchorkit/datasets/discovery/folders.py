@@ -59,7 +59,7 @@ class FolderSearch:
 
     def _described_in(self, folder: str) -> list[LabelSource]:
         """What a data.yaml or .data file here names, if it leads to labels."""
-        if self._forced is not None and not self._forced.name.startswith("yolo"):
+        if self._forced is not None and not self._forced.is_yolo:
             return []
         for path in description_files(self._tree, folder):
             try:

@@ -44,7 +44,7 @@ def listed_sources(
         rest = [name for name, stem in zip(names, stems, strict=True) if stem not in labelled]
         if source is not None:
             sources.append(source)
-            if source.format.name.startswith("yolo"):
+            if source.format.is_yolo:
                 source.unlabelled = _backgrounds(source, rest)
                 rest = sorted({*rest} - {*source.unlabelled})
         elif folder := next(conventions.locate(tree, written, bases), None):

@@ -22,6 +22,10 @@ class LabelFormat(NamedTuple):
     path_signature: str = ""
 
     @property
+    def is_yolo(self) -> bool:
+        return self.name.startswith("yolo")
+
+    @property
     def may_name_splits(self) -> bool:
         """Whether one file can hold several splits, and say which image is in which."""
         return self.name in ("cvat", "csv")

@@ -68,13 +68,14 @@ def _rows(
         sixth = fields.columns(has_sixth, _BOX_FIELDS, _BOX_FIELDS + 1)[0]
         good[has_sixth] = (sixth >= 0) & ((sixth <= 1) | (sixth == np.floor(sixth)))
 
-    corners = outlines.from_centres(fields.columns(good, 1, _BOX_FIELDS))
+    values = fields.columns(good, 1, _BOX_FIELDS)
+    corners = outlines.from_centres(values)
     if (polygons := good & is_polygon).any():
         n_points = (fields.count[polygons] - 1) // 2
         owner, nth = owners(n_points)
         x_at = fields.first[polygons][owner] + 2 * nth - 1
         xy = fields.numbers(np.array([x_at, x_at + 1]))
-        corners[:, polygons[good]] = outlines.from_points(xy, n_points)
+        values[:, polygons[good]] = corners[:, polygons[good]] = outlines.from_points(xy, n_points)
 
     if is_named and good.any():
         classes = Classes.named(fields.words(fields.first[good]))
@@ -82,7 +83,26 @@ def _rows(
         classes = Classes.numbered(class_id[good].astype(np.intp), batch.source.class_list.names)
     rows = fields.rows(good, corners, classes, Images.of(batch.stems(), in_fractions=True))
     rows.problems = fields.problems(good, "a class number, then cx cy w h or a polygon")
+    plain = good & (not is_named)
+    if not 0 <= values.min(initial=0) <= values.max(initial=0) <= 1:
+        plain[good] &= ((values >= 0) & (values <= 1)).all(axis=0)
+    _mark_irregular(rows.images, fields, plain, is_polygon)
     return rows
+
+
+def _mark_irregular(images: Images, fields: Fields, plain: Bools, is_polygon: Bools) -> None:
+    """Marks the files that a trainer may read differently. Marking too many only costs time."""
+    count, file = fields.count, fields.file
+    is_box = count == _BOX_FIELDS
+    if not is_box.all():
+        has_box = np.bincount(file[is_box], minlength=len(images)) > 0
+        plain_polygon = is_polygon & (count > _POLYGON_FIELDS) & (count % 2 == 1) & ~has_box[file]
+        plain = plain & (is_box | plain_polygon)
+        false_polygon = (count >= _POLYGON_FIELDS) & ~is_polygon
+        # Backwards, so that the first line of a file is written last.
+        images.false_polygon_line[file[false_polygon][::-1]] = fields.line[false_polygon][::-1]
+    images.irregular[file[~plain]] = True
+    images.irregular[fields.untidy_files()] = True
 
 
 def _are_tracked(fields: Fields, long: Bools) -> bool:

@@ -35,6 +35,7 @@ class Fields:
 
     def __init__(self, contents: Sequence[bytes]) -> None:
         self._problems: list[ParseProblem] = []
+        self._edited: list[int] = []
         text = _joined(contents)
         if not text.isascii() or any(mark in text for mark in _UNTIDY):
             contents = [self._tidy(i, content) for i, content in enumerate(contents)]
@@ -100,6 +101,12 @@ class Fields:
             *(problem._replace(code=FOREIGN) for problem in foreign.values()),
         ]
 
+    def untidy_files(self) -> list[int]:
+        """Files with more than fields, spaces and line ends, or with a gap between two lines."""
+        after_gap = np.flatnonzero(self.line[1:] > self.line[:-1] + 1) + 1
+        files = self.file[after_gap]
+        return self._edited + files[files == self.file[after_gap - 1]].tolist()
+
     def _tidy(self, file: int, content: bytes) -> bytes:
         """UTF-8 with line feeds, spaces between fields, decimal points and no comments."""
         try:
@@ -113,7 +120,10 @@ class Fields:
             text = re.sub(_DECIMAL_COMMAS, lambda line: line[0].replace(b",", b"."), text)
         # Files that were joined end to end keep their byte-order marks.
         text = text.replace("\u00a0".encode(), b" ").replace("\ufeff".encode(), b"")
-        return text.translate(_TO_SPACES)
+        text = text.translate(_TO_SPACES)
+        if text != content.replace(b"\r\n", b"\n") or b"\0" in text:
+            self._edited.append(file)
+        return text
 
 
 def _joined(contents: Sequence[bytes]) -> bytes:
