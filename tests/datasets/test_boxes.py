@@ -244,3 +244,14 @@ def test_summary(yolo):
 def test_summary_without_images(tmp_path):
     summary = summarise(read_boxes(save(tmp_path / "a.txt", "0 0.5 0.5 0.2 0.5\n")))
     assert (summary.unit, {*summary.width}, summary.image_sizes) == ("fractions", {0.2}, ())
+
+
+def test_summary_in_input_pixels():
+    boxes = Boxes.from_arrays([[50, 50, 40, 50]], image_wh=(200, 100))
+    for resize, height in (("letterbox", 100), ("stretch", 200)):
+        summary = summarise(boxes, size=400, resize=resize)
+        assert (summary.unit, {*summary.width}, {*summary.height}) == (
+            "input_pixels",
+            {80},
+            {height},
+        )

@@ -162,6 +162,30 @@ def test_a_second_copy_counts_once_but_other_data_of_the_same_names_counts(tmp_p
     assert len(read_boxes(tmp_path)) == n_boxes + sum(len(p.boxes) for p in different)
 
 
+@pytest.mark.parametrize(
+    ("image", "labels", "n_boxes"),
+    [(None, BOX, 3), (jpeg((60, 60)), BOX, 4), (None, BOX.replace("0.2", "0.3"), 4)],
+    ids=["copy", "other image", "other boxes"],
+)
+def test_part_of_a_set_copied_with_its_images(tmp_path, image, labels, n_boxes):
+    files = {f"data/{stem}.{end}": c for stem in "abc" for end, c in (("txt", BOX), ("jpg", None))}
+    boxes = read_boxes(lay_out(tmp_path, files | {"b.txt": labels, "b.jpg": image}))
+    assert (len(boxes), boxes.n_images) == (n_boxes, n_boxes)
+
+
+@pytest.mark.parametrize("kind", ["voc", "yolo", "labelme"])
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_folder_of_labels_for_each_class(tmp_path, kind, shared):
+    for c in range(12):
+        image = LabelledImage("a", (100, 50), [(0, 5 * c, 0, 5 * c + 9, 9 + 2 * c)])
+        written = WRITERS[kind](tmp_path / "new", [image])
+        (tmp_path / "labels").mkdir(exist_ok=True)
+        written.rename(tmp_path / "labels" / f"class{c}")
+        lay_out(tmp_path, {"images/a.jpg" if shared else f"images/class{c}/a.jpg": None})
+    boxes = read_boxes(tmp_path)
+    assert (len(boxes.wh), boxes.n_images, boxes.problems) == (12, 1 if shared else 12, ())
+
+
 def test_a_copy_in_another_format_does_not_bring_back_a_split_left_out(tmp_path):
     a, b = (LabelledImage(stem, (100, 50), [(0, 10, 10, 30, 30)]) for stem in "ab")
     files = {"yolo/data.yaml": "train: train/images\nval: val/images", "all.json": coco([a, b])}

@@ -24,6 +24,8 @@ def label(root, split=""):
         ("predictions.json", json.dumps([{"image_id": 1, "category_id": 1, "bbox": [1, 1, 5, 5]}])),
         ("loss.txt", "1 0.5 0.4 0.3 0.2\n"),
         ("runs/detect/predict/labels/b.txt", "0 0.5 0.5 0.1 0.1 0.9\n"),
+        ("train_log.csv", "epoch,train/box_loss,x/lr0,x/lr1\n0,0.1,0.01,0.01\n"),
+        ("curve.csv", "x,precision\n0.1,0.9\n"),
     ],
 )
 def test_by_products_are_not_labels(tmp_path, name, text):
@@ -31,6 +33,14 @@ def test_by_products_are_not_labels(tmp_path, name, text):
     save(tmp_path / name, text)
     boxes = read_boxes(tmp_path)
     assert (boxes.wh.tolist(), boxes.problems) == ([[40, 50]], ())
+
+
+def test_predictions_beside_drawn_images_are_not_labels(tmp_path):
+    label(tmp_path / "set")
+    save(tmp_path / "runs/detect/exp/b.jpg", jpeg((200, 100)))
+    save(tmp_path / "runs/detect/exp/labels/b.txt", LINE)
+    assert read_boxes(tmp_path).image_names == ("a",)
+    assert read_boxes(tmp_path / "runs/detect/exp").image_names == ("b",)
 
 
 @pytest.mark.parametrize("text", ["", '{"info": {"year": 20'])

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from anchorkit.datasets import limits
+from anchorkit.datasets.box_conventions import refuse_other_convention, sample_of
+from anchorkit.datasets.cleaning import MAX_FRACTION, look_like_fractions
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.outlines import from_centres
 from anchorkit.datasets.rows import Classes, Rows
@@ -16,6 +18,7 @@ from anchorkit.geometry.arrays import Floats, Ints, to_numpy
 from anchorkit.geometry.resize import MAX_SIDE_PX
 
 _MOST_IMAGES = 100_000_000
+_MOST_UNUSED_SIZES = 10
 
 
 def rows_from_arrays(
@@ -58,7 +61,29 @@ def rows_from_arrays(
             unmasked &= ~np.ma.getmaskarray(values).reshape(n, -1).any(axis=1)
     if not unmasked.any():
         raise DatasetError("every box is masked")
-    return rows.only_images(unmasked) if image_index is None else rows.only(unmasked)
+    if image_index is not None and sizes.shape == (n, 2):
+        _refuse_a_size_per_box(sizes[unmasked], sizes[index[unmasked]], index[unmasked])
+    rows = rows.only_images(unmasked) if image_index is None else rows.only(unmasked)
+    if sizes.max() > MAX_FRACTION and look_like_fractions(rows.corners):
+        raise DatasetError(
+            "every value of cxcywh_px is about 1 or less, like a fraction of the image; expected "
+            "pixels. Multiply them by the image's width and height"
+        )
+    at = sample_of(0, len(rows))
+    refuse_other_convention(rows.corners[:, at], rows.extent(at), "cxcywh", "cxcywh_px")
+    return rows
+
+
+def _refuse_a_size_per_box(by_box: Floats, by_image: Floats, index: Ints) -> None:
+    """`image_wh` has as many rows as there are boxes. Each box's size is given in both readings."""
+    _, first, image = np.unique(index, return_index=True, return_inverse=True)
+    if len(first) == len(index) or (by_box != by_box[first][image]).any():
+        return  # no image has two boxes, or the boxes of one image would disagree about its size
+    if (by_box != by_image).any() or len(index) - index.max() > _MOST_UNUSED_SIZES:
+        raise DatasetError(
+            "image_wh seems to have one row for each box; with image_index, expected one row for "
+            "each image, so that image_wh[image_index] is the size of each box's image"
+        )
 
 
 def _floats(values: ArrayLike, name: str) -> Floats:

@@ -64,7 +64,7 @@ class Boxes:
 
         Args:
             cxcywh_px: (n, 4) centre and size in pixels. A box with a masked value is left out.
-            image_wh: One (width, height) for all images, or (n_images, 2).
+            image_wh: One (width, height) for all images, or (n_images, 2): not one for each box.
             image_index: (n,) the image of each box. By default each box has its own image.
             class_id: (n,) the class of each box. By default all are of class 0.
             class_names: The name of each class. By default a class is named by its number.
@@ -73,7 +73,8 @@ class Boxes:
             The usable boxes. The arguments are copied, and never changed.
 
         Raises:
-            DatasetError: If shapes or values are wrong, or most boxes are unusable.
+            DatasetError: If shapes or values are wrong, if most boxes are unusable, or if the boxes
+                look like fractions or corners.
 
         Example:
             >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20], [5, 5, 0, 9]], image_wh=(640, 480))

@@ -131,8 +131,9 @@ def _clip(raw: Floats, ordered: Floats, extent: Floats, in_fractions: Bools) -> 
         "clipped": overhang > rounding,
     }
     flags = np.zeros(raw.shape[1], np.uint8)
-    for code, (on_x, on_y) in found.items():
-        flags |= (on_x | on_y) * _BIT[code]
+    for code, on_axes in found.items():
+        if np.count_nonzero(on_axes):
+            flags |= (on_axes[0] | on_axes[1]) * _BIT[code]
     return flags
 
 

@@ -1,16 +1,20 @@
-"""Finds images that were read twice: from a second format, a second export or two lists."""
+"""Finds images that were read twice: as a copy of the same labels, or with other labels."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from anchorkit.datasets.discovery.label_source import LabelSource
 from anchorkit.datasets.files.tree import folded
 from anchorkit.datasets.formats import TABLE
+from anchorkit.datasets.images import Images
 from anchorkit.datasets.rows import Rows
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats
@@ -19,6 +23,7 @@ _NEIGHBOURS = 8
 """A source is compared with this many others for each folder name in its path, not with all."""
 _IMAGES_COMPARED = 20
 _BOXES_COMPARED = 1_000
+_IMAGE_BYTES_COMPARED = 262_144
 _CONVERSION_PX = 1.5
 """Converters round, and some count pixels from 1."""
 _CONVERSION_FRACTION = 0.003
@@ -32,19 +37,55 @@ class _Part:
     def by_name(self) -> dict[str, int]:
         """Image indices by file name, without folder or suffix."""
         images = self.rows.images
-        if self.source.format.per_image:
-            return {folded(file.rpartition(".")[0]): i for i, file in enumerate(images.files)}
-        names = (folded(name.replace("\\", "/").rpartition("/")[2]) for name in images.names)
-        return {
-            name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name: i
-            for i, name in enumerate(names)
-        }
+        return {name: i for i, name in enumerate(_stems(images, self.source))}
+
+    @cached_property
+    def checksums(self) -> Floats:
+        """For each image, a number that is the same for the same boxes."""
+        values = np.nan_to_num(self.rows.corners, posinf=0, neginf=0).clip(-1e9, 1e9)
+        weighted = (values * np.sqrt([[2], [3], [5], [7]])).sum(axis=0)
+        return np.bincount(self.rows.image_index, weighted, len(self.rows.images)).astype(float)
+
+    def image_hashes(self, images: list[int]) -> list[int | None]:
+        """Of the start of each image's file; None where there is no file."""
+        paths, tree = [*map(self.rows.images.path, images)], self.source.tree
+        with closing(tree):
+            in_order = sorted(filter(None, paths), key=tree.position)
+            hashes = {path: hash(tree.head(path, _IMAGE_BYTES_COMPARED)) for path in in_order}
+        return [hashes.get(path or "") for path in paths]
 
     def boxes_in(self, images: list[int]) -> list[Floats]:
         """The (n, 4) corners in each of a few images, in its own unit."""
         at = np.flatnonzero(np.isin(self.rows.image_index, images))
         owner, corners = self.rows.image_index[at], self.rows.corners[:, at].T
         return [corners[owner == image][:_BOXES_COMPARED] for image in images]
+
+
+def _stems(images: Images, source: LabelSource, at: slice = slice(None)) -> list[str]:
+    """The names of the images `at`, all of one `source`, without folder or suffix."""
+    if source.format.per_image:
+        return [folded(file.rpartition(".")[0]) for file in images.files[at]]
+    names = (folded(name.replace("\\", "/").rpartition("/")[2]) for name in images.names[at])
+    return [name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name for name in names]
+
+
+def merge_shared_images(rows: Rows) -> Rows:
+    """Makes one image of those that are the same file, as when each class was labelled apart."""
+    images = rows.images
+    edges = [0, *(np.flatnonzero(images.sources[1:] != images.sources[:-1]) + 1), len(images)]
+    stems = [s for a, b in pairwise(edges) for s in _stems(images, images.sources[a], slice(a, b))]
+    count = Counter(stems)
+    if len(count) == len(stems):
+        return rows
+    first_of: dict[object, int] = {}
+    target = np.arange(len(images))
+    for i, stem in enumerate(stems):
+        if count[stem] > 1 and (path := images.path(i)):
+            # Boxes can share an image only if they are measured alike.
+            key = (path, images.in_fractions[i], images.wh[i].tobytes())
+            target[i] = first_of.setdefault(key, i)
+    merged = replace(rows, image_index=target[rows.image_index])
+    return merged.only_images(target == np.arange(len(images)))
 
 
 def deduplicate(parts: Sequence[tuple[LabelSource, Rows]]) -> tuple[list[Rows], list[str]]:
@@ -60,8 +101,8 @@ def deduplicate(parts: Sequence[tuple[LabelSource, Rows]]) -> tuple[list[Rows], 
                 keep[again] = False
                 notes.append(
                     f"Skipped the {source.format.name} labels of {len(again):,} images in "
-                    f"{source.tree.shown(source.path)}: a second copy of the "
-                    f"{other.source.format.name} labels in {source.tree.shown(other.source.path)}."
+                    f"{source.shown}: a second copy of the "
+                    f"{other.source.format.name} labels in {other.source.shown}."
                 )
         if keep.any() or not len(keep):
             kept[source] = rows.only_images(keep)
@@ -85,13 +126,28 @@ def _copied(this: _Part, other: _Part) -> list[int]:
             and there
             and a.tree.identity(here) != b.tree.identity(there)
         ):
-            return []
+            return _copied_with_image(this, mine, other, theirs)
     has_boxes = np.bincount(this.rows.image_index, minlength=len(this.rows.images))[mine] > 0
     if not has_boxes.any():
         return [] if a.format.per_image else mine  # such as COCO's captions
     sample = np.flatnonzero(has_boxes)[:: max(1, np.count_nonzero(has_boxes) // _IMAGES_COMPARED)]
     agree = _mostly_agree(this, [mine[k] for k in sample], other, [theirs[k] for k in sample])
     return mine if agree else []
+
+
+def _copied_with_image(this: _Part, mine: list[int], other: _Part, theirs: list[int]) -> list[int]:
+    """Each part has image files of its own. A copy then has the same boxes and the same file."""
+    checksums = this.checksums[mine]
+    same = np.flatnonzero(checksums == other.checksums[theirs]).tolist()
+
+    def with_same_file(which: list[int]) -> list[int]:
+        ours = this.image_hashes([mine[k] for k in which])
+        others = other.image_hashes([theirs[k] for k in which])
+        return [mine[k] for k, a, b in zip(which, ours, others, strict=True) if a and a == b]
+
+    # A few are tried first: colour and infrared images may share all their names and boxes.
+    sample = [k for k in same if checksums[k]][:_IMAGES_COMPARED]
+    return with_same_file(same) if sample and with_same_file(sample) else []
 
 
 def _mostly_agree(this: _Part, mine: list[int], other: _Part, theirs: list[int]) -> bool:

@@ -99,21 +99,29 @@ class Images:
     ) -> None:
         """Fills in the `wanted` sizes that no label states, opening each header once at most."""
         todo = np.flatnonzero(wanted & ~self.has_size() & ~self.unsized.astype(bool))
+        if not len(todo):
+            return
         jobs = self._files_of(todo)
         done, total = 0, sum(len(files) for _, _, files in jobs)
         with ExitStack() as open_trees:
             for tree in {tree for tree, _, _ in jobs}:
                 open_trees.callback(tree.close)
             for tree, folder, files in jobs:
-                names, indices = zip(*files, strict=True)
-                sizes = headers.read_sizes(tree, folder, names)
-                self.unsized[[*indices]] = [s if isinstance(s, str) else None for s in sizes]
-                self.wh[[*indices]] = [(np.nan, np.nan) if isinstance(s, str) else s for s in sizes]
+                self._read_headers(tree, folder, files)
                 done += len(files)
                 if progress and total > _IMAGES_AT_ONCE:
                     progress(done, total)
         if default_wh is not None:
             self.wh[todo[np.isnan(self.wh[todo, 0])]] = default_wh
+
+    def _read_headers(self, tree: Tree, folder: str, files: list[tuple[str, int]]) -> None:
+        names, indices = zip(*files, strict=True)
+        sides: list[float] = []
+        for i, size in zip(indices, headers.read_sizes(tree, folder, names), strict=True):
+            if isinstance(size, str):
+                self.unsized[i] = size
+            sides += (np.nan, np.nan) if isinstance(size, str) else size
+        self.wh[np.array(indices)] = np.array(sides, np.float64).reshape(-1, 2)
 
     def _files_of(self, indices: Ints) -> list[tuple[Tree, str, list[tuple[str, int]]]]:
         """Groups of (file name, index) in one folder, in the order that is fastest to read."""

@@ -10,7 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from anchorkit.datasets import cleaning
+from anchorkit.datasets.box_conventions import refuse_other_convention, sample_of
 from anchorkit.datasets.boxes import Boxes
+from anchorkit.datasets.deduplicate import deduplicate, merge_shared_images
 from anchorkit.datasets.discovery import splits
 from anchorkit.datasets.discovery.paths import find_sources, open_tree, unrecognised_note
 from anchorkit.datasets.files.tree import Disk
@@ -18,6 +20,7 @@ from anchorkit.datasets.formats import BY_NAME, FORMATS, LabelFormat
 from anchorkit.datasets.images import Progress
 from anchorkit.datasets.loading import Loaded, load
 from anchorkit.datasets.rows import Rows
+from anchorkit.datasets.stated_sizes import correct_sizes
 from anchorkit.errors import DatasetError, Problem, argument, require_type
 from anchorkit.geometry.resize import Size, size_wh
 
@@ -93,6 +96,8 @@ def read_boxes(
     if not len(rows):
         raise DatasetError(f"{what}: no usable box is left by {argument('skip_difficult', True)}")
     formats = sorted({source.format.name for source in set(rows.images.sources)})
+    if len(loaded) > 1:
+        rows = merge_shared_images(rows)
     problems = (*((problem, None) for problem in (*bad_files, *bad_rows)), *repairs)
     boxes = Boxes("+".join(formats), (*dict.fromkeys(notes),), rows, problems, default_wh, strict)
     if classes is not None:
@@ -152,7 +157,7 @@ def _choose_inside(part: Loaded, wanted: str | None) -> list[str]:
     named = {text: (text or "").strip().lower() or None for text in set(rows.images.splits)}
     if not (any(named.values()) or source.split_in_contents):
         return []
-    chosen, notes = splits.choose({*named.values()}, wanted, source.tree.shown(source.path))
+    chosen, notes = splits.choose({*named.values()}, wanted, source.shown)
     part.parts[0] = rows.only_images(
         np.array([named[s] in chosen for s in rows.images.splits], bool)
     )
@@ -178,12 +183,11 @@ def _gather(
         return None
     kept = [parts[0][1]]
     if len(parts) > 1:
-        from anchorkit.datasets.deduplicate import deduplicate
-
         kept, skipped = deduplicate(parts)
         notes += skipped
     if default_wh is None:
         kept = [_without_orphan_labels(rows, problems) for rows in kept]
+    problems += [problem for rows in kept for problem in correct_sizes(rows, progress)]
     rows = Rows.join(kept)
     notes += rows.notes
 
@@ -199,7 +203,20 @@ def _gather(
                 f"The size of {count:,} images is unknown, so their boxes were not clipped at the "
                 f"right and bottom; {argument('image_size')} gives it."
             )
+    _refuse_other_conventions(rows, kept)
     return rows
+
+
+def _refuse_other_conventions(joined: Rows, parts: list[Rows]) -> None:
+    """Each source is judged alone: one export among several may be the wrong one."""
+    start = 0
+    for part in parts:
+        at, start = sample_of(start, start + len(part)), start + len(part)
+        if part.convention and len(part):
+            where = part.images.sources[0].shown
+            refuse_other_convention(
+                joined.corners[:, at], joined.extent(at), part.convention, where
+            )
 
 
 def _without_orphan_labels(rows: Rows, problems: list[Problem]) -> Rows:
@@ -221,6 +238,6 @@ def _without_orphan_labels(rows: Rows, problems: list[Problem]) -> Rows:
 def _refuse_fractions_as_pixels(part: Loaded, rows: Rows) -> None:
     if len(rows) and not rows.images.in_fractions[0] and cleaning.look_like_fractions(rows.corners):
         raise DatasetError(
-            f"{part.source.tree.shown(part.source.path)}: every coordinate is about 1 or less, "
+            f"{part.source.shown}: every coordinate is about 1 or less, "
             f"like a fraction of the image, but {part.source.format.name} labels are in pixels"
         )

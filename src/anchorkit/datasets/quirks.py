@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -137,7 +139,7 @@ def _in_file(data: bytes, false_polygon_line: int) -> Iterator[tuple[QuirkKind, 
         seen.add((row[0], *box))
 
 
-def _numbers_or_quirk(line: str) -> list[np.float32] | QuirkKind:
+def _numbers_or_quirk(line: str) -> list[float] | QuirkKind:
     """In single precision, as the trainers compare them: there, 1.00000001 is not above 1."""
     words = line.split()
     if not line:
@@ -147,17 +149,15 @@ def _numbers_or_quirk(line: str) -> list[np.float32] | QuirkKind:
     if len(words) < 5:
         return "bad_row"
     try:
-        with np.errstate(over="ignore"):
-            row = np.array(words, np.float32)
+        row = array("f", map(float, words)).tolist()
     except ValueError:
         is_named = any(map(str.isalpha, words[0])) and words[-1][-1].isdigit()
         return "class_name" if is_named else "bad_row"
-    if not np.isfinite(row).all():
+    if not math.isfinite(sum(row)):
         return "bad_row"
-    return [*row] if len(row) % 2 else "extra_column"
+    return row if len(row) % 2 else "extra_column"
 
 
-def _hull_cxcywh(points: list[np.float32]) -> list[np.float32]:
-    xs, ys = points[0::2], points[1::2]
-    with np.errstate(over="ignore"):
-        return [(min(v) + max(v)) / 2 for v in (xs, ys)] + [max(v) - min(v) for v in (xs, ys)]
+def _hull_cxcywh(points: list[float]) -> list[float]:
+    x0, x1, y0, y1 = min(points[::2]), max(points[::2]), min(points[1::2]), max(points[1::2])
+    return array("f", [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0]).tolist()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from anchorkit.datasets.discovery.label_source import LabelSource
 from anchorkit.datasets.images import Images, Progress
+from anchorkit.datasets.parsing.outlines import BoxConvention
 from anchorkit.errors import DatasetError, argument, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
@@ -134,9 +135,16 @@ class Rows:
     difficult: Bools | None = None
     problems: list[ParseProblem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    convention: BoxConvention | None = None
+    """What the four numbers of a box were taken to mean, where a script may have meant another."""
 
     def __len__(self) -> int:
         return len(self.image_index)
+
+    def extent(self, at: slice) -> Floats:
+        """(2, n) width and height of the image of the rows `at`, in their unit; NaN if unknown."""
+        index = self.image_index[at]
+        return np.where(self.images.in_fractions[index], 1.0, self.images.wh.T.take(index, axis=1))
 
     def only(self, keep: Bools) -> Rows:
         if keep.all():
@@ -184,6 +192,7 @@ class Rows:
             Images.join([part.images for part in parts]),
             np.concatenate(flags),
             notes=[*dict.fromkeys(note for part in parts for note in part.notes)],
+            convention=parts[0].convention,
         )
 
 

@@ -108,3 +108,15 @@ def mirror_folders(tree: Tree, folder: str, *, of_images: bool) -> Iterator[str]
             mirror = join(above, other) + folder[len(level) :]
             if tree.is_folder(mirror):
                 yield mirror
+
+
+def may_be_unrelated(labels: str, images: str, written: str) -> bool:
+    """True for the folders `my_labels` and `holiday_images`; not for `label_2` and `image_2`.
+
+    `written` is the path that the labels give for an image.
+    """
+    for own, other in zip(labels.split("/"), images.split("/"), strict=False):
+        if own != other:
+            known, words = (re.findall(r"[^\W_]+", s.lower()) for s in (f"{own}/{written}", other))
+            return not all(word in known or holds_images(word) or split_in(word) for word in words)
+    return False

@@ -17,6 +17,9 @@ from anchorkit.datasets.files.tree import Tree, WalkError, join, walk
 from anchorkit.datasets.formats import SUFFIXES, TABLE, LabelFormat
 from anchorkit.errors import DatasetError, argument
 
+_RUN_FOLDER = r"/runs/(?:train|val|test|detect|predict|segment|pose|obb)[\w-]*/"
+"""Where YOLO trainers save predictions, next to copies of the images with the boxes drawn in."""
+
 
 class FolderSearch:
     """One search of `root`. Afterwards, `unrecognised` holds the files of no known format."""
@@ -52,7 +55,7 @@ class FolderSearch:
         if described and unsplit and self._is_divided and self._wanted != splits.ALL:
             found = [source for source in found if source.split]
             self._notes.append(
-                f"Left out labels outside any split, such as {self._tree.shown(unsplit[0].path)} "
+                f"Left out labels outside any split, such as {unsplit[0].shown} "
                 f"({argument('split', splits.ALL)} reads them)."
             )
         return described + self._choose(found, described), self._notes
@@ -119,7 +122,7 @@ class FolderSearch:
     def _without_trainer_outputs(
         self, found: list[LabelSource], described: list[LabelSource]
     ) -> list[LabelSource]:
-        """A trainer's log or predictions look like YOLO labels, but have no images beside them."""
+        """A trainer's log or predictions look like YOLO labels, but are not the dataset's."""
 
         def may_be_output(source: LabelSource) -> bool:
             folders = source.folder[len(self._root) :].lower().split("/")
@@ -127,6 +130,7 @@ class FolderSearch:
             return source.format.name == "yolo" and (is_loose or "runs" in folders)
 
         outputs = {s for s in found if not s.listed and may_be_output(s) and not _has_images(s)}
+        outputs |= {s for s in found if re.search(_RUN_FOLDER, f"{s.folder[len(self._root) :]}/")}
         others = [source for source in found if source not in outputs]
         if not outputs or not (described or any(map(_has_images, others))):
             return found

@@ -24,6 +24,7 @@ class ImagePaths:
     split: str | None
     image_folder: str | None
     _folders_for: dict[str, list[tuple[str, dict[str, str]]]] = field(default_factory=dict)
+    _last_found: list[str] = field(default_factory=list)
 
     def find(self, label_file: str, name: str) -> tuple[str, str] | None:
         """Folder and file name of the image of `label_file`, or the one the labels call `name`."""
@@ -40,6 +41,19 @@ class ImagePaths:
                 if key in index:
                     return folder, index[key]
         return None
+
+    def find_quickly(self, label_file: str, name: str) -> tuple[str, str] | None:
+        """`find` for a few images. It tries the exact name before it lists a folder of images."""
+        exact = name.replace("\\", "/").rpartition("/")[2]
+        if self.per_image:
+            exact = label_file.rpartition(".")[0] + exact[exact.rfind(".") :]
+        if self._folders_for or not exact.lower().endswith(IMAGE_SUFFIXES):
+            return self.find(label_file, name)
+        for folder in self._last_found or self._nearby_folders():
+            if self.tree.is_file(join(folder, exact)):
+                self._last_found = [folder]
+                return folder, exact
+        return self.find(label_file, name)
 
     def may_exist(self) -> bool:
         """False if looking for each image in turn cannot find any."""
@@ -85,15 +99,22 @@ class ImagePaths:
 
     @cached_property
     def _near(self) -> list[str]:
+        return [*dict.fromkeys(self._nearby_folders())]
+
+    def _nearby_folders(self) -> Iterator[str]:
+        """The likeliest first."""
+        yield from self._paired
         above, name = posixpath.split(self.folder)
         own_name = None if self.per_image else split_in(self.files[0])
         split = self.split or own_name or split_in(name)
         bases = [self.folder, *([above] if conventions.holds_labels(name) else [])]
-        found = [*self._paired]
         for base in bases:
             inner = [*self._inside(base, split)]
-            found += [base, *inner, *(f for folder in inner for f in self._inside(folder, split))]
-        return [*dict.fromkeys(found)]
+            yield from (base, *inner)
+            yield from (deeper for folder in inner for deeper in self._inside(folder, split))
+        if self.per_image and self._paired == [self.folder] and not split_in(name):
+            # The labels may have a folder for each class, while the images share one.
+            yield from conventions.mirror_folders(self.tree, above, of_images=False)
 
     def _inside(self, folder: str, split: str | None) -> Iterator[str]:
         """Folders of images or of `split`. Another split may reuse the names, so it is avoided."""

@@ -41,6 +41,11 @@ class LabelSource:
     def path(self) -> str:
         return join(self.folder, self.files[0]) if len(self.files) == 1 else self.folder
 
+    @property
+    def shown(self) -> str:
+        """`path` for a message."""
+        return self.tree.shown(self.path)
+
     @cached_property
     def image_paths(self) -> ImagePaths:
         per_image = self.format.per_image

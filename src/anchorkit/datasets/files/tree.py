@@ -28,6 +28,10 @@ def folded(name: str) -> str:
     return (name if name.isascii() else unicodedata.normalize("NFC", name)).lower()
 
 
+def _all_folded(names: list[str]) -> list[str]:
+    return folded("/".join(names)).split("/") if names else []
+
+
 def join(folder: str, name: str) -> str:
     return folder + name if folder.endswith("/") else f"{folder}/{name}"
 
@@ -58,18 +62,19 @@ class Listing:
     def by_stem(self, suffixes: tuple[str, ...]) -> dict[str, str]:
         """File names by their folded stem. Of two with one stem, the earlier suffix wins."""
         if suffixes not in self._by_stem:
-            self._by_stem[suffixes] = {
-                folded(name[: -len(suffix)]): name
-                for suffix in reversed(suffixes)
-                for name in self.by_suffix.get(suffix, ())
-            }
+            names = [
+                name for suffix in reversed(suffixes) for name in self.by_suffix.get(suffix, ())
+            ]
+            stems = _all_folded([name.rpartition(".")[0] for name in names])
+            self._by_stem[suffixes] = dict(zip(stems, names, strict=True))
         return self._by_stem[suffixes]
 
     def by_name(self, suffixes: tuple[str, ...]) -> dict[str, str]:
         """The same files by their folded name too."""
         if suffixes not in self._by_name:
-            names = (name for suffix in suffixes for name in self.by_suffix.get(suffix, ()))
-            self._by_name[suffixes] = self.by_stem(suffixes) | {folded(n): n for n in names}
+            names = [name for suffix in suffixes for name in self.by_suffix.get(suffix, ())]
+            by_name = dict(zip(_all_folded(names), names, strict=True))
+            self._by_name[suffixes] = self.by_stem(suffixes) | by_name
         return self._by_name[suffixes]
 
 

@@ -40,6 +40,11 @@ class LabelFormat(NamedTuple):
 
 _N = r"(?:[-+]?[\d.][\d.e+-]*|nan)"
 _GAP = r"[ \t,;\xa0]+"
+_MORE_WORDS = r"(?:[ \t]+[^\W\d][^\s,;]*){0,7}"
+"""The rest of a class name with spaces."""
+_PX = r"-?(?:[1-9]\d*(?:\.\d*)?|0+(?:\.0*)?|0\d+)"
+"""A number of pixels that is not a fraction of the image."""
+_WHOLE = r"-?\d+(?:\.0*)?"
 _VOC = r"<annotation[\s>/]"
 _CVAT = r"<annotations[\s>]"
 # Not by "categories", which Label Studio also writes beside its YOLO labels.
@@ -50,18 +55,26 @@ _STUDIO = (
 )
 _CREATEML = r'\A\s*\[(?=[\s\S]*"annotations?"\s*:)[\s\S]*"(?:coordinates|image\w*)"\s*:'
 _VIA = r'"(?:_via_settings|_via_img_metadata|shape_attributes|file_attributes)"\s*:'
+# A header with a column for x and one for y, or a row with an image and four numbers. A training
+# log may have a column such as x/lr0.
 _CSV = (
-    r"\b(?:bbox_)?(?:x[ _]?(?:min|1|tl|c|cent(?:er|re))?|cx|left|cent(?:er|re)_x)\b"
+    r"^(?=.*(?:(?<![a-z])(?:y(?![a-z])|ymin|ytl|yc|cy|top)|miny|cent(?:er|re)y)).*?"
+    r"\b(?:bbox_)?(?:x[ _]?(?:min|1|tl|c|cent(?:er|re))?|cx|left|cent(?:er|re)_x)\b(?!/)"
     r"[^\n]{0,20}[,;\t|]"
     r'|\.[a-z]{3,4}"? ?[,;\t|] ?(?:"?-?\d[\d.e+-]*"? ?[,;\t|] ?){4}'
 )
 _KERAS = rf"\.[a-z]{{3,4}}\"?[ \t]+(?:\S{{1,40}}[ \t]+)?(?:{_N}, ?){{4}}"
-_WIDER = r"\.(?:jpe?g|png)[ \t]*\n\s*\d+[ \t]*\n\s*-?\d+[ \t]"
-_KITTI = rf"^[ \t]*[^\W\d][^\s,;]*(?:{_GAP}{_N}){{14}}"
+_WIDER = r"\.(?:jpe?g|png)[ \t]*\n\s*\d+[ \t]*\n\s*-?[\d.]+[ \t]"
+_KITTI = rf"^[ \t]*[^\W\d][^\s,;]*{_MORE_WORDS}(?:{_GAP}{_N}){{14}}"
 _DOTA = rf"^imagesource:|^[ \t]*(?:{_N}{_GAP}){{8}}(?!nan\b|inf\b)[^\W\d]"
-_VISDRONE = rf"^[ \t]*(?:-?\d+{_GAP}){{4}}[01](?:{_GAP}-?\d+){{3}}[ \t,;]*$"
-_DEEPPCB = rf"^[ \t]*(?:\d+{_GAP}){{4}}[1-6][ \t]*$"
-_YOLO = rf"^[ \t]*(?:{_N}(?:{_GAP}{_N}){{4}}|[\w-]+(?:[ \t]+[01]?\.\d+){{4}}[ \t]*$)"
+_VISDRONE = (
+    rf"^[ \t]*(?:{_N}{_GAP}){{2}}(?:{_PX}{_GAP}){{2}}[01](?:\.0*)?(?:{_GAP}{_WHOLE}){{3}}[ \t,;]*$"
+)
+_DEEPPCB = rf"^[ \t]*(?:{_PX}{_GAP}){{4}}[1-6](?:\.0*)?[ \t]*$"
+_YOLO = (
+    rf"^[ \t]*(?:{_N}(?:{_GAP}{_N}){{4}}"
+    rf"|[\w-]+{_MORE_WORDS}(?:[ \t]+\d+)?(?:[ \t]+[01]?\.\d+){{4}}[ \t]*$)"
+)
 
 # A file has the first format that recognises it. Of two copies of the same labels, the one whose
 # format stands first is kept, so formats that state image sizes and class names come first.

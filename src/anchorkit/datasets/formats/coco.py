@@ -1,4 +1,4 @@
-"""COCO JSON: `bbox` is the top-left corner and the size, in pixels."""
+"""COCO JSON: `bbox` is the top-left corner and the size, in pixels, unless `bbox_mode` differs."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ class _Annotation(Record):
     image_id: Any = None
     category_id: Any = None
     bbox: _Box | str | float | None = None
+    bbox_mode: Any = None
     iscrowd: Any = 0
     ignore: Any = 0
     attributes: Any = None
@@ -60,6 +61,8 @@ class _Document(Record):
     categories: list[_Category] | None = None
 
 
+_BBOX_MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")
+"""Detectron2's `BoxMode`, in the order of its numbers."""
 _NO_BOX = _Box()
 _DECODER: msgspec.json.Decoder[_Document | list[_Annotation]] = msgspec.json.Decoder(
     _Document | list[_Annotation]
@@ -75,6 +78,12 @@ def parse(batch: LabelBatch) -> Rows:
 
     boxes = [a.bbox if type(a.bbox) is _Box and not a.bbox.angle else _NO_BOX for a in found]
     corners = outlines.from_corner_and_size(attributes_of(boxes, "x", "y", "width", "height"))
+    image_index = _positions([a.image_id for a in found], image_ids)
+    modes = [a.bbox_mode for a in found]
+    if has_modes := modes.count(None) < len(modes):
+        with_mode = [i for i, mode in enumerate(modes) if mode is not None]
+        image_wh = np.hstack([wh, [[np.nan], [np.nan]]])[:, image_index[with_mode]]
+        corners[:, with_mode] = _by_bbox_mode([found[i] for i in with_mode], image_wh)
     for i in np.flatnonzero(np.isnan(corners[0])).tolist():
         if boxes[i] == _NO_BOX:
             corners[:, i] = _polygon_hull(found[i].segmentation)
@@ -84,9 +93,15 @@ def parse(batch: LabelBatch) -> Rows:
     if None in own_ids:
         own_ids = [f"#{i}" if own is None else own for i, own in enumerate(own_ids, 1)]
     place = np.fromiter(own_ids, object, len(found))
-    image_index = _positions([a.image_id for a in found], image_ids)
     classes = _classes([a.category_id for a in found], categories)
-    rows = Rows(corners, classes, image_index, place, Images.of(names, wh.T))
+    rows = Rows(
+        corners,
+        classes,
+        image_index,
+        place,
+        Images.of(names, wh.T),
+        convention=None if has_modes else "xywh",
+    )
 
     crowd = flags([a.iscrowd for a in found]) | flags([a.ignore for a in found])
     for i in np.flatnonzero((image_index < 0) & ~crowd).tolist():
@@ -110,6 +125,26 @@ def _parts(data: bytes) -> tuple[list[_Image], list[_Annotation], list[_Category
     return entries, found, document.categories or []
 
 
+def _by_bbox_mode(found: list[_Annotation], image_wh: Floats) -> Floats:
+    """The corners in pixels of annotations that have Detectron2's `bbox_mode`."""
+    boxes = [a.bbox if type(a.bbox) is _Box else _NO_BOX for a in found]
+    values = attributes_of(boxes, "x", "y", "width", "height", "angle")
+    written = np.array(ids([a.bbox_mode for a in found]))
+    by_number = {str(number): name for number, name in enumerate(_BBOX_MODES)}
+    corners = np.empty((4, len(found)))
+    for text in np.unique(written).tolist():
+        mode, at = by_number.get(text, text.upper().removeprefix("BOXMODE.")), written == text
+        if mode not in _BBOX_MODES:
+            expected = f"0 to 4, or one of {', '.join(_BBOX_MODES)}"
+            raise DatasetError(f"a bbox_mode is {quoted(text)}; expected {expected}")
+        box = values[:4, at] * (np.tile(image_wh[:, at], (2, 1)) if mode.endswith("REL") else 1)
+        if mode == "XYWHA_ABS":
+            corners[:, at] = outlines.turned(outlines.from_centres(box), np.radians(values[4, at]))
+        else:
+            corners[:, at] = box if mode.startswith("XYXY") else outlines.from_corner_and_size(box)
+    return corners
+
+
 def _cvat_degrees(found: list[_Annotation]) -> Floats:
     """CVAT saves a rotated box upright, with its angle among the attributes."""
     written = [a.attributes.get("rotation") if type(a.attributes) is dict else 0 for a in found]
@@ -118,6 +153,8 @@ def _cvat_degrees(found: list[_Annotation]) -> Floats:
 
 def _refuse_shared_ids(image_ids: list[Any], names: list[str]) -> None:
     """Files merged by hand have this problem, and nothing then says whose a box is."""
+    if {*map(type, image_ids)} <= {int} and len({*image_ids}) == len(image_ids):
+        return
     keys = ids(image_ids)
     name_of = dict(zip(keys, names, strict=True))
     for key, name in zip(keys, names, strict=True) if len(name_of) < len(keys) else ():

@@ -44,4 +44,5 @@ def parse(batch: LabelBatch) -> Rows:
     cxcywh = attributes_of(boxes, "x", "y", "width", "height")
     images = Images.of([str(i.image or i.imagefilename or i.imageURL) for i in entries])
     classes = Classes.named(labels([annotation.label for annotation in found]))
-    return Rows(outlines.from_centres(cxcywh), classes, *owners([*map(len, groups)]), images)
+    corners, counts = outlines.from_centres(cxcywh), [*map(len, groups)]
+    return Rows(corners, classes, *owners(counts), images, convention="cxcywh")

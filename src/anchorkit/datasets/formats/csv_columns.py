@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anchorkit.datasets.parsing.outlines import BoxConvention
 from anchorkit.datasets.parsing.text import quoted
 from anchorkit.errors import DatasetError
 
@@ -16,12 +17,12 @@ _XMIN, _YMIN = "xmin x1 xtl left minx topleftx", "ymin y1 ytl top miny toplefty"
 _W, _H = "boxwidth boxw w width", "boxheight boxh h height"
 _XMAX, _YMAX = "xmax x2 xbr right maxx bottomrightx", "ymax y2 ybr bottom maxy bottomrighty"
 _CX, _CY = "cx xc xcenter xcentre centerx centrex", "cy yc ycenter ycentre centery centrey"
-_SHAPES = (
-    ("corners", (_XMIN, _YMIN, _XMAX, _YMAX)),
-    ("corners", ("x0", "y0", "x1", "y1")),
-    ("corner and size", (f"{_XMIN} x0 boxx", f"{_YMIN} y0 boxy", _W, _H)),
-    ("centre and size", (_CX, _CY, _W, _H)),
-    ("x, y and size", ("x", "y", _W, _H)),
+_CONVENTIONS: tuple[tuple[BoxConvention | None, tuple[str, ...]], ...] = (
+    ("xyxy", (_XMIN, _YMIN, _XMAX, _YMAX)),
+    ("xyxy", ("x0", "y0", "x1", "y1")),
+    ("xywh", (f"{_XMIN} x0 boxx", f"{_YMIN} y0 boxy", _W, _H)),
+    ("cxcywh", (_CX, _CY, _W, _H)),
+    (None, ("x", "y", _W, _H)),
 )
 _IMAGE = "filename imagename imagepath filepath imagefile image path file imageid imgname img frame"
 _IMAGE_WH = ("imagewidth imgwidth imgw width w", "imageheight imgheight imgh height h")
@@ -41,7 +42,8 @@ class CsvLayout(NamedTuple):
     last_named: int
     """The number of columns up to the last one with a name."""
     image: int
-    shape: str
+    convention: BoxConvention | None
+    """None for columns x, y, w and h, which may be a corner or a centre."""
     box: tuple[int, ...]
     label: int | None
     size: tuple[int, ...] = ()
@@ -98,7 +100,8 @@ def _from_header(line: str, index: int) -> CsvLayout | None:
         found = tuple(i for aliases in columns if (i := find(aliases, taken)) is not None)
         return found if len(found) == len(columns) else ()
 
-    shape, box = next(((s, b) for s, c in _SHAPES if (b := find_all(c))), ("", ()))
+    readings = ((convention, find_all(columns)) for convention, columns in _CONVENTIONS)
+    convention, box = next((reading for reading in readings if reading[1]), (None, ()))
     if not box:
         return None
     if repeated := [names[i] for i in box if names.count(names[i]) > 1]:
@@ -115,7 +118,7 @@ def _from_header(line: str, index: int) -> CsvLayout | None:
         width=len(names),
         last_named=max(i for i, name in enumerate(names) if name) + 1,
         image=image,
-        shape=shape,
+        convention=convention,
         box=box,
         label=find(f"{_LABEL} {classlike}", [image]),
         size=find_all(_IMAGE_WH, box),
@@ -140,4 +143,4 @@ def _headerless(head: Sequence[str], index: int, delimiter: str) -> CsvLayout | 
         return None
     if sum(re.fullmatch(r"[-+\d.,eE ]*", cell) is not None for cell in cells[1:5]) < 3:
         return None
-    return CsvLayout(delimiter, index, 6, 6, 0, "corners", (1, 2, 3, 4), 5, has_header=False)
+    return CsvLayout(delimiter, index, 6, 6, 0, "xyxy", (1, 2, 3, 4), 5, has_header=False)

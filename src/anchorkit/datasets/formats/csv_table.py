@@ -108,7 +108,7 @@ class _Table:
         self._sizes: list[tuple[Ints, Floats]] = []
         self._split_of: dict[int, str] = {}
         self._problems: list[ParseProblem] = []
-        self._sizes_match_boxes = layout.shape == "corners"
+        self._sizes_match_boxes = layout.convention == "xyxy"
         self._has_groups = False
         self._marks = _Marks()
 
@@ -182,11 +182,24 @@ class _Table:
             self._marks.refuse_ambiguous()
         image_index = new_index[image_index]
         notes = [not_boxes("Groups and crowds")] * self._has_groups
-        corners = _corners(box, self._layout, images, image_index, notes)
+        convention = self._layout.convention or _corner_or_centre(box, images, image_index, notes)
+        corners = outlines.from_convention(box, convention)
+        if not self._layout.has_header:
+            refuse_sizes_as_corners(corners)
         used = np.bincount(labels, minlength=len(self._label_ids)) > 0
         named = Classes.named([label for label, i in self._label_ids.items() if used[i]])
         classes = named._replace(ids=named.ids[np.cumsum(used)[labels] - 1])
-        return Rows(corners, classes, image_index, lines, images, difficult, self._problems, notes)
+        return Rows(
+            corners,
+            classes,
+            image_index,
+            lines,
+            images,
+            difficult,
+            self._problems,
+            notes,
+            convention,
+        )
 
     def _images(self, in_fractions: bool) -> tuple[Images, Ints]:
         """Spellings that differ only in spaces or in how accents were saved name one image."""
@@ -213,16 +226,10 @@ def _ids(id_of: dict[str, int], keys: Sequence[str]) -> Ints:
     return np.fromiter(map(id_of.__getitem__, keys), np.intp, len(keys))
 
 
-def _corners(
-    box: Floats, layout: CsvLayout, images: Images, index: Ints, notes: list[str]
-) -> Floats:
-    if layout.shape == "corners":
-        if not layout.has_header:
-            refuse_sizes_as_corners(box)
-        return box
+def _corner_or_centre(
+    box: Floats, images: Images, index: Ints, notes: list[str]
+) -> outlines.BoxConvention:
     as_corner, as_centre = outlines.from_corner_and_size(box), outlines.from_centres(box)
-    if layout.shape != "x, y and size":
-        return as_centre if layout.shape == "centre and size" else as_corner
     # The sizes are the same either way, unless the wrong reading pushes boxes over an edge.
     extent = np.where(images.in_fractions, 1.0, images.wh.T)[:, index]
     overhangs = [
@@ -233,4 +240,4 @@ def _corners(
     notes.append(
         f"Took the columns x and y for each box's {'centre' if is_centre else 'top-left corner'}."
     )
-    return as_centre if is_centre else as_corner
+    return "cxcywh" if is_centre else "xywh"

@@ -19,7 +19,7 @@ def parse(batch: LabelBatch) -> Rows:
     # Beside each tested board lies its template, X_temp.jpg, which has no defects.
     images = Images.of([f"{stem}_test" for stem in batch.stems()])
     rows = fields.rows(
-        good, values[:4], Classes.from_one(values[4].astype(np.intp), _NAMES), images
+        good, values[:4], Classes.from_one(values[4].astype(np.intp), _NAMES), images, "xyxy"
     )
     rows.problems = fields.problems(good, "x1 y1 x2 y2 and a class from 1 to 6")
     return rows

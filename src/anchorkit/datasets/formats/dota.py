@@ -7,18 +7,22 @@ import numpy as np
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.rows import Classes, LabelBatch, Rows
+from anchorkit.datasets.rows import LabelBatch, Rows
+
+_DIFFICULTIES = (-1, 0, 1, 2)
+"""Any other number at the end of a line is part of the name, as in "Boeing 737"."""
 
 
 def parse(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
-    good = (fields.count == 9) | (fields.count == 10)
+    is_long, last = fields.count > 9, np.full(len(fields.count), np.nan)
+    last[is_long] = fields.numbers((fields.first + fields.count - 1)[is_long])
+    has_flag = np.isin(last, _DIFFICULTIES)
+    good, classes = fields.names(fields.count >= 9, 8, fields.count - 8 - has_flag)
     xy = fields.columns(good, 0, 8).T.reshape(-1, 2).T
     corners = outlines.from_points(xy, np.full(np.count_nonzero(good), 4))
-    classes = Classes.named(fields.words(fields.first[good] + 8))
     rows = fields.rows(good, corners, classes, Images.of(batch.stems()))
-    has_flag = fields.count[good] == 10
-    rows.difficult = has_flag & (fields.numbers(fields.first[good] + 8 + has_flag) > 0)
+    rows.difficult = (has_flag & (last > 0))[good]
 
     understood = good.copy()
     # The header: imagesource:..., gsd:... and, in later versions, 'acquisition dates':...

@@ -44,7 +44,8 @@ def parse(batch: LabelBatch) -> Rows:
     image_index, line_numbers, counts = np.array(entries, np.intp).reshape(-1, 3).T
     entry, _ = owners(counts)
     classes, images = _classes(cells[4::5], batch), Images.of([*index_of])
-    return Rows(corners, classes, image_index[entry], line_numbers[entry], images, None, problems)
+    index, place = image_index[entry], line_numbers[entry]
+    return Rows(corners, classes, index, place, images, problems=problems, convention="xyxy")
 
 
 def _classes(labels: list[str], batch: LabelBatch) -> Classes:

@@ -1,16 +1,35 @@
-"""KITTI: one text file per image. Fields 5 to 8 of a line's 15 are the corners, in pixels."""
+"""KITTI: one text file per image. A line has a class and 14 numbers; 4 to 7 are the corners."""
 
 from __future__ import annotations
 
+import numpy as np
+
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.rows import Classes, LabelBatch, Rows
+from anchorkit.datasets.rows import LabelBatch, Rows
+from anchorkit.geometry.arrays import Ints
+
+_NUMBERS = 14
 
 
 def parse(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
-    good = (fields.count == 15) | (fields.count == 16)  # predictions add a score
-    classes = Classes.named(fields.words(fields.first[good]))
-    rows = fields.rows(good, fields.columns(good, 4, 8), classes, Images.of(batch.stems()))
+    n_words = _name_lengths(fields)
+    good, classes = fields.names(n_words > 0, 0, n_words)
+    corners = fields.numbers((fields.first + n_words)[good] + np.arange(3, 7)[:, None])
+    rows = fields.rows(good, corners, classes, Images.of(batch.stems()), "xyxy")
     rows.problems = fields.problems(good, "the 15 fields of a KITTI label")
     return rows.without_class("dontcare", "DontCare regions")
+
+
+def _name_lengths(fields: Fields) -> Ints:
+    """The words in each line's class name. Predictions add a score, as a 15th number."""
+    n_words = fields.count - _NUMBERS
+    if len(longer := np.flatnonzero(n_words > 1)):
+        last = fields.first[longer] + n_words[longer] - 1
+        has_score = ~np.isnan(fields.numbers(last))
+        # Or the name ends in a number. Truncation follows, with decimals, and then occlusion.
+        triples = zip(*(fields.words(last + k) for k in range(3)), strict=True)
+        has_score &= [not (a.isdigit() and "." in b and "." not in c) for a, b, c in triples]
+        n_words[longer] -= has_score
+    return n_words

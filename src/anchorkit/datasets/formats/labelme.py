@@ -12,7 +12,7 @@ import numpy as np
 from anchorkit.datasets.files.headers import header_wh
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
-from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, labels, tuples
+from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, ids, labels, tuples
 from anchorkit.datasets.parsing.numbers import flags
 from anchorkit.datasets.rows import (
     FOREIGN,
@@ -24,6 +24,7 @@ from anchorkit.datasets.rows import (
     owners,
 )
 from anchorkit.errors import DatasetError
+from anchorkit.geometry.arrays import Bools
 
 _WITHOUT_AREA = {"point", "points", "line", "linestrip"}
 
@@ -33,6 +34,7 @@ class _Shape(Record):
     points: Any = None
     shape_type: Any = None
     difficult: Any = False
+    group_id: Any = None
 
 
 class _File(Record, rename="camel"):
@@ -77,10 +79,28 @@ def parse(batch: LabelBatch) -> Rows:
     image_index, place = owners([len(file.shapes or ()) for file in files])
     difficult = flags([shape.difficult for shape in shapes])
     rows = Rows(corners, classes, image_index, place, images, difficult, problems)
-    rows = rows.without(
-        np.array([kind in _WITHOUT_AREA for kind in kinds], bool), "Points and lines"
-    )
+    without_area = np.array([kind in _WITHOUT_AREA for kind in kinds], bool)
+    if grouped := [i for i, shape in enumerate(shapes) if shape.group_id is not None]:
+        whole = _merge_groups(rows, {i: shapes[i].group_id for i in grouped if not without_area[i]})
+        rows, without_area = rows.only(whole), without_area[whole]
+    rows = rows.without(without_area, "Points and lines")
     return rows.without_class("__ignore__", "Shapes labelled __ignore__")
+
+
+def _merge_groups(rows: Rows, group_of: dict[int, object]) -> Bools:
+    """Grows the first shape of each object over its other parts, and returns the rows to keep.
+
+    As in LabelMe's own converters, an object is one label and one `group_id` in one image.
+    """
+    keep, corners = np.ones(len(rows), bool), rows.corners
+    first_of: dict[tuple[int, int, str], int] = {}
+    for i, group in zip(group_of, ids([*group_of.values()]), strict=True):
+        if group and np.isfinite(corners[:, i]).all():
+            first = first_of.setdefault((rows.image_index[i], rows.classes.ids[i], group), i)
+            corners[:2, first] = np.minimum(corners[:2, first], corners[:2, i])
+            corners[2:, first] = np.maximum(corners[2:, first], corners[2:, i])
+            keep[i] = first == i
+    return keep
 
 
 def _embedded_wh(image_data: msgspec.Raw) -> tuple[float, float]:

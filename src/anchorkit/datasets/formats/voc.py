@@ -46,9 +46,10 @@ def parse(batch: LabelBatch) -> Rows:
         corners[:, boxless] = np.hstack([_other_outline(objects[i]) for i in boxless])
     if objects and objects[0].find("attributes") is not None:
         corners = outlines.turned(corners, _cvat_radians(objects))
-    return Rows(
-        corners, Classes.named(labels), image_index, place, images, flags(difficult), problems
-    )
+    classes = Classes.named(labels)
+    rows = Rows(corners, classes, image_index, place, images, flags(difficult), problems)
+    rows.convention = "xyxy"
+    return rows
 
 
 def _objects(files: Element) -> list[Element]:

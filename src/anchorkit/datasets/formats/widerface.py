@@ -44,4 +44,5 @@ def parse(batch: LabelBatch) -> Rows:
     rows = Rows(
         corners, classes, image_index, fields.line[is_box], Images.of(names), None, problems
     )
+    rows.convention = "xywh"
     return rows.only(is_face).without(invalid[is_face], "Faces marked invalid")

@@ -9,16 +9,19 @@ from __future__ import annotations
 import numpy as np
 
 from anchorkit.datasets import limits
+from anchorkit.datasets.box_conventions import refuse_other_convention, sample_of
 from anchorkit.datasets.files.tree import join
+from anchorkit.datasets.formats.yolo_joined import joined_rows
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.rows import Classes, LabelBatch, Rows, owners
+from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, owners
 from anchorkit.errors import DatasetError, argument
 from anchorkit.geometry.arrays import Bools, Floats
 
 _BOX_FIELDS = 5
 _POLYGON_FIELDS = 7
+_EXPECTED = "a class number, then cx cy w h or a polygon"
 _LINES_SAMPLED = 200
 _MIN_SCORED_POINTS = 12
 """Fewer of a polygon's numbers may look like scored keypoints by chance."""
@@ -30,16 +33,20 @@ def parse(batch: LabelBatch) -> Rows:
     if values is not None:
         is_pose = np.isin(fields.count - _BOX_FIELDS, (values, values + 1))
         return _rows(batch, fields, np.zeros_like(long), ~long | is_pose)
+    if long.any() and _are_named(fields):
+        return _named_rows(batch, fields)
     if long.any() and _are_tracked(fields, long):
         return _rows(batch, fields, np.zeros_like(long))
+    joined = joined_rows(fields)
+    long &= ~joined
     if long.any() and _are_poses(batch, fields, long):
-        rows = _rows(batch, fields, np.zeros_like(long))
+        rows = _rows(batch, fields, np.zeros_like(long), joined=joined)
         rows.notes.append(
             f"Read the numbers after each box as keypoints; use {argument('format', 'yolo-seg')} "
             "if they are polygons."
         )
         return rows
-    return _rows(batch, fields, long)
+    return _rows(batch, fields, long, joined=joined)
 
 
 def parse_outlines(batch: LabelBatch) -> Rows:
@@ -53,19 +60,22 @@ def parse_poses(batch: LabelBatch) -> Rows:
 
 
 def _rows(
-    batch: LabelBatch, fields: Fields, is_polygon: Bools, allowed: Bools | bool = True
+    batch: LabelBatch,
+    fields: Fields,
+    is_polygon: Bools,
+    allowed: Bools | bool = True,
+    joined: Bools | bool = False,
 ) -> Rows:
     class_id = fields.numbers(fields.first)
-    good = (fields.count >= _BOX_FIELDS) & allowed
-    is_named = bool(np.isnan(class_id).all())
-    if is_named:
-        good[good] = ~np.isnan(fields.columns(good, 1, _BOX_FIELDS)).all(axis=0)  # not prose
-        good &= fields.count == _BOX_FIELDS
-    else:
-        good &= (class_id == np.floor(class_id)) & (class_id >= 0) & (class_id <= limits.CLASS_ID)
+    if len(class_id) and np.isnan(class_id).all():
+        return _named_rows(batch, fields)
+    good = (fields.count >= _BOX_FIELDS) & allowed & np.logical_not(joined)
+    good &= (class_id == np.floor(class_id)) & (class_id >= 0) & (class_id <= limits.CLASS_ID)
     if (has_sixth := good & (fields.count == _BOX_FIELDS + 1)).any():
+        numbers = fields.columns(has_sixth, 1, _BOX_FIELDS + 1)
+        _refuse_confidence_first(batch, numbers[:, sample_of(0, numbers.shape[1])])
         # A confidence or a track's number leaves the box as it is. An angle would not.
-        sixth = fields.columns(has_sixth, _BOX_FIELDS, _BOX_FIELDS + 1)[0]
+        sixth = numbers[-1]
         good[has_sixth] = (sixth >= 0) & ((sixth <= 1) | (sixth == np.floor(sixth)))
 
     values = fields.columns(good, 1, _BOX_FIELDS)
@@ -77,17 +87,49 @@ def _rows(
         xy = fields.numbers(np.array([x_at, x_at + 1]))
         values[:, polygons[good]] = corners[:, polygons[good]] = outlines.from_points(xy, n_points)
 
-    if is_named and good.any():
-        classes = Classes.named(fields.words(fields.first[good]))
-    else:
-        classes = Classes.numbered(class_id[good].astype(np.intp), batch.source.class_list.names)
-    rows = fields.rows(good, corners, classes, Images.of(batch.stems(), in_fractions=True))
-    rows.problems = fields.problems(good, "a class number, then cx cy w h or a polygon")
-    plain = good & (not is_named)
+    classes = Classes.numbered(class_id[good].astype(np.intp), batch.source.class_list.names)
+    images = Images.of(batch.stems(), in_fractions=True)
+    rows = fields.rows(good, corners, classes, images, None if polygons.any() else "cxcywh")
+    rows.problems = fields.problems(good | joined, _EXPECTED)
+    for i in np.flatnonzero(joined).tolist():
+        reason = (
+            "several boxes stand on one line; put the lost line end back, or use "
+            f"{argument('format', 'yolo-seg')} if it is a polygon"
+        )
+        place = int(fields.file[i]), int(fields.line[i])
+        rows.problems.append(ParseProblem("bad_row", reason, *place))
+    plain = good.copy()
     if not 0 <= values.min(initial=0) <= values.max(initial=0) <= 1:
         plain[good] &= ((values >= 0) & (values <= 1)).all(axis=0)
     _mark_irregular(rows.images, fields, plain, is_polygon)
     return rows
+
+
+def _are_named(fields: Fields) -> bool:
+    return all(np.isnan(fields.numbers(at)).all() for at in (fields.first[:1], fields.first))
+
+
+def _named_rows(batch: LabelBatch, fields: Fields) -> Rows:
+    """Boxes with a class name, which may have spaces, in place of the class number."""
+    good = fields.count >= _BOX_FIELDS
+    box_at = fields.first + fields.count - np.arange(4, 0, -1)[:, None]
+    n_numbers = np.count_nonzero(~np.isnan(fields.numbers(box_at[:, good])), axis=0)
+    good[good] = (n_numbers == 4) | ((n_numbers > 0) & (fields.count[good] == _BOX_FIELDS))
+    good, classes = fields.names(good, 0, fields.count - 4)
+    corners = outlines.from_centres(fields.numbers(box_at[:, good]))
+    images = Images.of(batch.stems(), in_fractions=True)
+    images.irregular[:] = True
+    if not good.any():
+        classes = Classes.numbered(classes.ids, batch.source.class_list.names)
+    rows = fields.rows(good, corners, classes, images, "cxcywh")
+    rows.problems = fields.problems(good, _EXPECTED)
+    return rows
+
+
+def _refuse_confidence_first(batch: LabelBatch, numbers: Floats) -> None:
+    """`numbers` (5, n) follow the class. Only here is the fifth still at hand."""
+    corners, extent = outlines.from_centres(numbers[:4]), np.ones_like(numbers[:2])
+    refuse_other_convention(corners, extent, "cxcywh", batch.source.shown, numbers[4])
 
 
 def _mark_irregular(images: Images, fields: Fields, plain: Bools, is_polygon: Bools) -> None:

@@ -6,13 +6,15 @@ line of each, and runs without the interpreter's lock, so the next files are rea
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing.numbers import numbers
+from anchorkit.datasets.parsing.numbers import number, numbers
+from anchorkit.datasets.parsing.outlines import BoxConvention
 from anchorkit.datasets.parsing.text import quoted, utf8
 from anchorkit.datasets.rows import FOREIGN, UNREADABLE, Classes, ParseProblem, Rows
 from anchorkit.errors import DatasetError
@@ -24,6 +26,7 @@ _UNTIDY = (b"\0", b"\r", b",", b";", b"#")
 _DECIMAL_COMMAS = rb"(?m)^[ \t]*(?:[^\s;.]+(?<!,)[ \t;]+){4}[^.\n]+$"
 """A line with no decimal point, and five fields or more without its commas."""
 _HEADER = r"(?i)\W?(?:class|label|cls|id)\w*\W? \W?\w*x\w*\W? \W?\w*y\w*\W?(?: \W?[a-z]\w*\W?)+"
+_MOST_WORDS = 8
 _TO_SPACES = bytes.maketrans(b",;", b"  ")
 
 
@@ -71,13 +74,40 @@ class Fields:
         """(stop - start, n) floats from the chosen lines, each of which must be long enough."""
         return self.numbers(self.first[lines] + np.arange(start, stop)[:, None])
 
-    def words(self, at: Ints) -> list[str]:
-        spans = zip(self._starts[at].tolist(), self._ends[at].tolist(), strict=True)
-        return b" ".join([self._text[a:b] for a, b in spans]).decode().split(" ")[: len(at)]
+    def words(self, at: Ints, n_words: Ints | int = 1) -> list[str]:
+        """The text of the fields `at`, each with the rest of its `n_words` on the same line."""
+        starts = self._starts[at]
+        lengths = self._ends[at + (n_words - 1)] - starts + 1
+        stops = lengths.cumsum()
+        text = self._bytes[(starts - stops + lengths).repeat(lengths) + np.arange(lengths.sum())]
+        text[stops - 1] = ord("\n")
+        return text.tobytes().decode().split("\n")[:-1]
 
-    def rows(self, lines: Bools, corners: Floats, classes: Classes, images: Images) -> Rows:
+    def names(self, lines: Bools, start: int, n_words: Ints) -> tuple[Bools, Classes]:
+        """Those of `lines` that have a class name from field `start` on, and their classes.
+
+        A name of several words may hold one whole number, as "speed limit 50" does. With more
+        numbers, columns are out of place.
+        """
+        lines = lines & (n_words >= 1) & (n_words <= _MOST_WORDS)
+        texts = self.words(self.first[lines] + start, n_words[lines])
+        name_of = {text: " ".join(text.split()) for text in {*texts} if _is_name(text.split())}
+        if n_words.max(initial=0) > 1:
+            lines[lines] = [text in name_of for text in texts]
+            texts = [name_of[text] for text in texts if text in name_of]
+        return lines, Classes.named(texts)
+
+    def rows(
+        self,
+        lines: Bools,
+        corners: Floats,
+        classes: Classes,
+        images: Images,
+        convention: BoxConvention | None = None,
+    ) -> Rows:
         """Rows from the chosen lines, where each file labels one image."""
-        return Rows(corners, classes, self.file[lines], self.line[lines], images)
+        file, line = self.file[lines], self.line[lines]
+        return Rows(corners, classes, file, line, images, convention=convention)
 
     def problems(self, understood: Bools, expected: str) -> list[ParseProblem]:
         """One for each other line, or for its whole file if that holds nothing like a record."""
@@ -124,6 +154,11 @@ class Fields:
         if text != content.replace(b"\r\n", b"\n") or b"\0" in text:
             self._edited.append(file)
         return text
+
+
+def _is_name(words: list[str]) -> bool:
+    numeric = [word for word in words if not math.isnan(number(word))]
+    return len(words) == 1 or not numeric or (len(numeric) == 1 and numeric[0].isdigit())
 
 
 def _joined(contents: Sequence[bytes]) -> bytes:

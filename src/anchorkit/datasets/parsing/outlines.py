@@ -6,11 +6,13 @@ NaN and overflow pass through without a warning, for the cleaning step to report
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from anchorkit.geometry.arrays import Floats, Ints
+
+BoxConvention: TypeAlias = Literal["xyxy", "xywh", "cxcywh"]
 
 
 def from_corner_and_size(xywh: Floats) -> Floats:
@@ -22,6 +24,12 @@ def from_centres(cxcywh: Floats) -> Floats:
     with np.errstate(all="ignore"):
         half = cxcywh[2:] / 2
         return np.concatenate([cxcywh[:2] - half, cxcywh[:2] + half])
+
+
+def from_convention(values: Floats, convention: BoxConvention) -> Floats:
+    if convention == "xywh":
+        return from_corner_and_size(values)
+    return from_centres(values) if convention == "cxcywh" else values
 
 
 def from_points(xy: Floats, counts: Sequence[int] | Ints) -> Floats:
