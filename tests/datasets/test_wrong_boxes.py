@@ -1,7 +1,8 @@
-"""Labels that could give wrong boxes without a warning, and the sound labels that resemble them."""
+"""Labels that could give wrong boxes without a warning, and the valid labels that resemble them."""
 
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -96,7 +97,7 @@ def test_a_confidence_before_the_box_is_refused_and_one_after_it_is_not(tmp_path
     assert codes(read_boxes(save(tmp_path / "a.txt", "\n".join(yolo_rows(last))))) == []
 
 
-def test_one_wrong_export_among_sound_ones_is_named(tmp_path):
+def test_one_wrong_export_among_valid_ones_is_named(tmp_path):
     save(tmp_path / "good" / "a.txt", "\n".join(yolo_rows(written_as("cxcywh", made_up(0, 900)))))
     save(tmp_path / "wrong" / "b.txt", "\n".join(yolo_rows(made_up(1, 20))))
     with pytest.raises(DatasetError, match=r"b\.txt: read as a centre"):
@@ -183,6 +184,7 @@ ROW_OF = {
     "kitti": "{} 0.00 0 -1.5 10 20 50 40 1.5 1.6 3.9 1 1 20 0.1",
     "kitti with scores": "{} -1 -1 -10 10 20 50 40 1.5 1.6 3.9 1 1 20 0.1 0.93",
     "dota": "10 20 50 20 50 40 10 40 {} 1",
+    "dota with scores": "10 20 50 20 50 40 10 40 {} 0.93",
     "dota without difficulty": "10 20 50 20 50 40 10 40 {}",
     "yolo": "{} 0.3 0.3 0.4 0.2",
 }
@@ -225,7 +227,7 @@ def test_pixels_with_decimals(tmp_path, name, text, format):
 def test_stated_sizes_that_are_not_the_images(tmp_path, kind, factor, resized):
     """Either only the stated size is wrong, or the images were resized after labelling."""
     true = [image for image in random_images(0, 12) if image.boxes]
-    write_images(tmp_path / "images", true)
+    write_images(tmp_path / "set" / "images", true)
     scale = factor if resized else 1
     stated = [
         LabelledImage(
@@ -235,10 +237,12 @@ def test_stated_sizes_that_are_not_the_images(tmp_path, kind, factor, resized):
         )
         for image in true
     ]
-    boxes = read_boxes(WRITERS[kind](tmp_path, stated))
-    assert codes(boxes) == ["size_mismatch"] * len(true)
-    assert boxes.image_wh.tolist() == [[*image.wh] for image in true]
-    np.testing.assert_allclose(boxes.wh, [box[3:] for image in true for box in image.xywh()])
+    path = WRITERS[kind](tmp_path / "set", stated)
+    archive = shutil.make_archive(tmp_path / "export", "gztar", tmp_path / "set")
+    for boxes in map(read_boxes, (path, archive)):
+        assert codes(boxes) == ["size_mismatch"] * len(true)
+        assert boxes.image_wh.tolist() == [[*image.wh] for image in true]
+        np.testing.assert_allclose(boxes.wh, [box[3:] for image in true for box in image.xywh()])
 
 
 @pytest.mark.parametrize(("box", "image_width"), [((0, 0, 90, 40), 100), ((0, 0, 40, 90), 50)])

@@ -187,7 +187,7 @@ def _gather(
         notes += skipped
     if default_wh is None:
         kept = [_without_orphan_labels(rows, problems) for rows in kept]
-    problems += [problem for rows in kept for problem in correct_sizes(rows, progress)]
+    problems += correct_sizes(kept, progress)
     rows = Rows.join(kept)
     notes += rows.notes
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 
 from anchorkit.datasets.discovery.conventions import may_be_unrelated
 from anchorkit.datasets.files import headers
+from anchorkit.datasets.files.tree import Tree, join
 from anchorkit.datasets.images import Images, Progress
 from anchorkit.datasets.rows import Rows
 from anchorkit.errors import Problem
@@ -18,15 +21,46 @@ _SLACK_PX = 1.5
 """Some tools count pixels from 1."""
 
 
-def correct_sizes(rows: Rows, progress: Progress | None) -> list[Problem]:
-    """Opens a few headers, and all if one differs. Changes the `rows` of one source in place.
+class _Sample(NamedTuple):
+    part: int
+    tree: Tree
+    folder: str
+    file: str
+    stated_wh: list[float]
 
-    A trainer loads the image, so the image's size is the one that counts.
-    """
-    images = rows.images
-    is_stated = images.has_size()
-    if not _any_sample_differs(images, is_stated):
-        return []
+
+def correct_sizes(parts: Sequence[Rows], progress: Progress | None) -> list[Problem]:
+    """Opens a few headers for each source, and all if one differs. Changes `parts` in place."""
+    samples = [sample for k, rows in enumerate(parts) for sample in _samples(k, rows.images)]
+    # In the order of the files, so that a compressed archive is unpacked only once.
+    samples.sort(key=lambda sample: sample.tree.position(join(sample.folder, sample.file)))
+    differing = set()
+    with ExitStack() as open_trees:
+        for tree in {sample.tree for sample in samples}:
+            open_trees.callback(tree.close)
+        for k, tree, folder, file, stated_wh in samples:
+            (wh,) = headers.read_sizes(tree, folder, [file])
+            if not isinstance(wh, str) and [*wh] != stated_wh:
+                differing.add(k)
+    return [problem for k in sorted(differing) for problem in _correct(parts[k], progress)]
+
+
+def _samples(part: int, images: Images) -> Iterator[_Sample]:
+    """A few images from all over one source."""
+    stated = np.flatnonzero(images.has_size())
+    spread = {k * (len(stated) - 1) // (_IMAGES_SAMPLED - 1) for k in range(_IMAGES_SAMPLED)}
+    for i in stated[sorted(spread)].tolist() if len(stated) else ():
+        source, name = images.sources[i], images.names[i]
+        if found := source.image_paths.find_quickly(images.files[i], name):
+            folder, file = found
+            is_inside = folder.startswith(f"{source.root}/")
+            if is_inside or not may_be_unrelated(source.folder, folder, name):
+                yield _Sample(part, source.tree, folder, file, images.wh[i].tolist())
+
+
+def _correct(rows: Rows, progress: Progress | None) -> list[Problem]:
+    """A trainer loads the image, so the image's size is the one that counts."""
+    images, is_stated = rows.images, rows.images.has_size()
     stated_wh, real = images.wh.copy(), images.only(is_stated)
     real.wh[:] = np.nan
     real.measure(np.ones(len(real), bool), None, progress)
@@ -51,23 +85,6 @@ def correct_sizes(rows: Rows, progress: Progress | None) -> list[Problem]:
         images.problem(i, "size_mismatch", message.format(*stated_wh[i], *real_wh[i], outcome[i]))
         for i in np.flatnonzero(differs).tolist()
     ]
-
-
-def _any_sample_differs(images: Images, is_stated: Bools) -> bool:
-    stated = np.flatnonzero(is_stated)
-    if not len(stated):
-        return False
-    source, last = images.sources[0], _IMAGES_SAMPLED - 1
-    sample = {int(stated[k * (len(stated) - 1) // last]) for k in range(_IMAGES_SAMPLED)}
-    with closing(source.tree):
-        for i in sorted(sample):
-            if found := source.image_paths.find_quickly(images.files[i], images.names[i]):
-                folder, file = found
-                (wh,) = headers.read_sizes(source.tree, folder, [file])
-                if not isinstance(wh, str) and list(wh) != images.wh[i].tolist():
-                    is_inside = folder.startswith(f"{source.root}/")
-                    return is_inside or not may_be_unrelated(source.folder, folder, images.names[i])
-    return False
 
 
 def _were_drawn_at(stated_wh: Floats, real_wh: Floats, rows: Rows, which: Bools) -> bool:

@@ -130,4 +130,4 @@ def _why_unknown(tree: Tree, path: str) -> str:
             reason = "its format was not recognised"
     except DatasetError as error:
         reason = str(error)
-    return f"{tree.shown(path)}: {reason}. {argument('format')} names one of {', '.join(FORMATS)}"
+    return f"{tree.shown(path)}: {reason}. Set {argument('format')} to one of {', '.join(FORMATS)}"

@@ -9,15 +9,15 @@ from anchorkit.datasets.parsing import outlines
 from anchorkit.datasets.parsing.fields import Fields
 from anchorkit.datasets.rows import LabelBatch, Rows
 
-_DIFFICULTIES = (-1, 0, 1, 2)
-"""Any other number at the end of a line is part of the name, as in "Boeing 737"."""
+_MAX_DIFFICULTY = 2
+"""A larger number at the end of a line is part of the name, as in "Boeing 737"."""
 
 
 def parse(batch: LabelBatch) -> Rows:
     fields = Fields(batch.contents)
     is_long, last = fields.count > 9, np.full(len(fields.count), np.nan)
     last[is_long] = fields.numbers((fields.first + fields.count - 1)[is_long])
-    has_flag = np.isin(last, _DIFFICULTIES)
+    has_flag = last <= _MAX_DIFFICULTY
     good, classes = fields.names(fields.count >= 9, 8, fields.count - 8 - has_flag)
     xy = fields.columns(good, 0, 8).T.reshape(-1, 2).T
     corners = outlines.from_points(xy, np.full(np.count_nonzero(good), 4))
