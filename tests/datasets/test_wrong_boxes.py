@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from datasets_support import WRITERS, LabelledImage, jpeg, random_images, save, voc, write_images
+from datasets_support import WRITERS, LabelledImage, jpeg, random_images, save, voc
 from PIL import Image
 
 from anchorkit.datasets import Boxes, read_boxes
@@ -227,7 +227,8 @@ def test_pixels_with_decimals(tmp_path, name, text, format):
 def test_stated_sizes_that_are_not_the_images(tmp_path, kind, factor, resized):
     """Either only the stated size is wrong, or the images were resized after labelling."""
     true = [image for image in random_images(0, 12) if image.boxes]
-    write_images(tmp_path / "set" / "images", true)
+    for image in true:
+        save(tmp_path / "set" / "images" / image.name, jpeg(image.wh))
     scale = factor if resized else 1
     stated = [
         LabelledImage(

@@ -78,14 +78,16 @@ def _rows(
         sixth = numbers[-1]
         good[has_sixth] = (sixth >= 0) & ((sixth <= 1) | (sixth == np.floor(sixth)))
 
-    values = fields.columns(good, 1, _BOX_FIELDS)
-    corners = outlines.from_centres(values)
-    if (polygons := good & is_polygon).any():
-        n_points = (fields.count[polygons] - 1) // 2
-        owner, nth = owners(n_points)
-        x_at = fields.first[polygons][owner] + 2 * nth - 1
-        xy = fields.numbers(np.array([x_at, x_at + 1]))
-        values[:, polygons[good]] = corners[:, polygons[good]] = outlines.from_points(xy, n_points)
+    polygons = good & is_polygon
+    cxcywh = fields.columns(good & ~polygons, 1, _BOX_FIELDS)
+    corners = outlines.from_centres(cxcywh)
+    plain = good.copy()
+    plain[good & ~polygons] = _are_fractions(cxcywh)
+    if polygons.any():
+        hulls = _hulls(fields, polygons)
+        plain[polygons] = _are_fractions(hulls)
+        boxes, corners = corners, np.empty((4, np.count_nonzero(good)))
+        corners[:, polygons[good]], corners[:, ~polygons[good]] = hulls, boxes
 
     classes = Classes.numbered(class_id[good].astype(np.intp), batch.source.class_list.names)
     images = Images.of(batch.stems(), in_fractions=True)
@@ -98,11 +100,19 @@ def _rows(
         )
         place = int(fields.file[i]), int(fields.line[i])
         rows.problems.append(ParseProblem("bad_row", reason, *place))
-    plain = good.copy()
-    if not 0 <= values.min(initial=0) <= values.max(initial=0) <= 1:
-        plain[good] &= ((values >= 0) & (values <= 1)).all(axis=0)
     _mark_irregular(rows.images, fields, plain, is_polygon)
     return rows
+
+
+def _hulls(fields: Fields, polygons: Bools) -> Floats:
+    n_points = (fields.count[polygons] - 1) // 2
+    owner, nth = owners(n_points)
+    x_at = fields.first[polygons][owner] + 2 * nth - 1
+    return outlines.from_points(fields.numbers(np.array([x_at, x_at + 1])), n_points)
+
+
+def _are_fractions(values: Floats) -> Bools:
+    return ((values >= 0) & (values <= 1)).all(axis=0)
 
 
 def _are_named(fields: Fields) -> bool:
