@@ -112,7 +112,7 @@ def _hulls(fields: Fields, polygons: Bools) -> Floats:
 
 
 def _are_fractions(values: Floats) -> Bools:
-    return ((values >= 0) & (values <= 1)).all(axis=0)
+    return (values.min(axis=0) >= 0) & (values.max(axis=0) <= 1)
 
 
 def _are_named(fields: Fields) -> bool:
