@@ -72,17 +72,44 @@ def test_levels_that_would_not_be_used_as_given_are_refused(tmp_path, levels, me
         plan_edit(read_config(edited(tmp_path)), levels)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
+STYLES = [
+    [],
+    [(ROWS, " 3  # fine  # coarse")],
+    [(ROWS, "\n- - 4\n  - 6\n  - 9.5  # fine\n  - 8\n- [20, 30,\n  50,  # coarse\n  40]")],
+    [("anchors:", "anchors: &shapes"), ("[nc, anchors]", "[2, *shapes]")],
+    [("[5, 3]", "[3, 5]"), (ROWS, "\n - [20,30, 50,40] # coarse\n - [4,6, 9,8] # fine")],
+    [(ROWS, " [[4,6, 9,8],  # fine\n  [20,30, 50,40]]  # coarse")],
+    [("[nc, anchors]", "[nc, [[4,6, 9,8], [20,30, 50,40]]]")],
+    [("[nc, anchors]", "[nc, 2]")],
+]
+
+
 @pytest.mark.parametrize(
-    "edits",
-    [
-        [],
-        [(ROWS, " 3  # fine  # coarse")],
-        [(ROWS, "\n- - 4\n  - 6\n  - 9.5  # fine\n  - 8\n- [20, 30,\n  50,  # coarse\n  40]")],
-        [("anchors:", "anchors: &shapes"), ("[nc, anchors]", "[2, *shapes]")],
-        [("[5, 3]", "[3, 5]"), (ROWS, "\n - [20,30, 50,40] # coarse\n - [4,6, 9,8] # fine")],
-    ],
+    ("size", "comment"),
+    [(None, "--img 640\n"), (320, "--img 320\n"), ((256, 512), "--img 512 (input 256x512)\n")],
 )
+@pytest.mark.parametrize("edits", STYLES)
+def test_the_input_size_is_recorded_once(tmp_path, edits, size, comment):
+    path = edited(tmp_path, *edits)
+    tuned(path, size=96)
+    text = tuned(path, 1, size=size or 640)
+    assert (text.count("# anchors for"), text.count(comment)) == (1, 1)
+    config = read_config(path)
+    assert config.input_size == read_config(path, size=size or 640).input_size
+    assert any("as the comment" in sentence for sentence in config.assumptions)
+    assert not plan_edit(config, config.levels).changed
+    assert read_config(path, size=128).input_size == (128, 128)
+
+
+def test_the_same_anchors_record_only_a_size_that_is_not_the_usual_one(tmp_path):
+    path = edited(tmp_path)
+    assert not plan_edit(read_config(path, size=640), TWO_LEVELS).changed
+    after = plan_edit(read_config(path, size=320), TWO_LEVELS).after.text
+    assert after == YOLOV5.replace("anchors:\n", "anchors:\n  # anchors for --img 320\n")
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("edits", STYLES)
 def test_every_way_to_write_anchors(tmp_path, edits, count):
     text = tuned(edited(tmp_path, *edits), count)
     assert "# fine" in text

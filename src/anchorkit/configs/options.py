@@ -11,16 +11,21 @@ from anchorkit.errors import ConfigError, argument, require_choice, require_type
 from anchorkit.geometry.resize import Resize, Size, size_wh
 
 OTA_ASSUMPTION = "OTA picks its positives among the ratio rule's matches. Here they all count."
+USUAL_SIZE = "the usual size"
 
 
 @dataclass
 class ReadOptions:
-    """Options for one read of a config. It also collects the reader's `assumptions`."""
+    """Options for one read of a config. It also collects the reader's `assumptions`.
+
+    `comment_size` is set by a reader that finds a size in a comment. It replaces only `USUAL_SIZE`.
+    """
 
     hyp: Path | None = None
     size: tuple[int, int] | None = None
     resize: Resize | None = None
     assumptions: list[str] = field(default_factory=list)
+    comment_size: tuple[int, int] | None = None
 
     @classmethod
     def checked(
@@ -48,6 +53,8 @@ class ReadOptions:
         `because` says where `own_wh` comes from, if not from the file.
         """
         if self.size is None:
+            if because == USUAL_SIZE and self.comment_size:
+                own_wh, because = self.comment_size, "as the comment above the anchors says"
             if because:
                 self.assume(
                     f"The input is {own_wh[0]}x{own_wh[1]}, {because}. If you train at another "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,11 +12,9 @@ from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainers.yolov5.graph import argument_value, find_detect_layer
-from anchorkit.configs.trainers.yolov5.training import YOLOV5, YOLOV7, default_side, training_config
+from anchorkit.configs.trainers.yolov5.input_size import recorded_size, usual_side
+from anchorkit.configs.trainers.yolov5.training import YOLOV5, YOLOV7, training_config
 from anchorkit.detector.anchors import AnchorList, Level
-
-SIZE_NOTE = re.compile(r"# anchors for --img (\d{1,6})")
-"""Written where anchors replace a count, which would otherwise change the default size."""
 
 _PLAIN_HEADS = ("Detect", "IDetect", "IAuxDetect")
 # The first placeholder is 0 wide, which no ratio or logarithm can take.
@@ -32,8 +29,8 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     rows = argument_value(model, detect, 1)
     is_count = type(rows.value) is int
     stride = max(detect.strides)
-    note = SIZE_NOTE.search(source.text)
-    side = max(int(note[1]), stride) if note else 640 if is_count else default_side(stride)
+    options.comment_size = recorded_size(source, stride)
+    side = usual_side(detect.strides, rows)
     listed = (
         _placeholders(rows, detect.strides, options) if is_count else _levels(rows, detect.strides)
     )
