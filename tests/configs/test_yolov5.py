@@ -132,7 +132,7 @@ def test_unknown_modules(tmp_path):
     config = read_config(edited(tmp_path, deep, ("nn.MaxPool2d, [2]", "MP, []"), ("Concat", "Mix")))
     assert config.strides == (16, 32)
     assert "Mix" in config.assumptions[0]
-    with pytest.raises(ConfigError, match="strides of Shuffle are not known"):
+    with pytest.raises(ConfigError, match=r"strides depend on Shuffle.* as model_strides"):
         read_config(edited(tmp_path, ("nn.MaxPool2d", "Shuffle")))
 
 

@@ -65,7 +65,7 @@ class Edit:
             f"{source.path}: nothing was written, as the result would not read back as planned"
         )
         try:
-            found = read_text(source, ReadOptions())
+            found = read_text(source, ReadOptions(model_strides=self.config.options.model_strides))
         except ConfigError as error:
             raise ConfigError(f"{failure}: {error}") from None
         planned = self.config

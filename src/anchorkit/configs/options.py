@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import get_args
+from typing import TypeAlias, get_args
 
 from anchorkit.errors import ConfigError, argument, require_choice, require_type
+from anchorkit.geometry.checks import whole_number
 from anchorkit.geometry.resize import Resize, Size, size_wh
+from anchorkit.models import read_model
+
+ModelStrides: TypeAlias = Sequence[int] | str | PathLike[str]
+"""Strides, also as text such as "8,16,32", or the path of a trained model that has them."""
 
 OTA_ASSUMPTION = "OTA picks its positives among the ratio rule's matches. Here they all count."
 USUAL_SIZE = "the usual size"
@@ -24,22 +31,35 @@ class ReadOptions:
     hyp: Path | None = None
     size: tuple[int, int] | None = None
     resize: Resize | None = None
+    model_strides: tuple[int, ...] | None = None
     assumptions: list[str] = field(default_factory=list)
     comment_size: tuple[int, int] | None = None
 
     @classmethod
     def checked(
-        cls, hyp: str | PathLike[str] | None, size: Size | None, resize: Resize | None
+        cls,
+        hyp: str | PathLike[str] | None,
+        size: Size | None,
+        resize: Resize | None,
+        model_strides: ModelStrides | None = None,
     ) -> ReadOptions:
         require_type("hyp", hyp, str | PathLike | None, "the path of a hyp file")
         if resize is not None:
             require_choice("resize", resize, get_args(Resize), ConfigError)
         return cls(
-            None if hyp is None else Path(hyp), None if size is None else size_wh(size), resize
+            None if hyp is None else Path(hyp),
+            None if size is None else size_wh(size),
+            resize,
+            None if model_strides is None else _strides(model_strides),
         )
 
     def updated(self, new: ReadOptions) -> ReadOptions:
-        return ReadOptions(new.hyp or self.hyp, new.size or self.size, new.resize or self.resize)
+        return ReadOptions(
+            new.hyp or self.hyp,
+            new.size or self.size,
+            new.resize or self.resize,
+            new.model_strides or self.model_strides,
+        )
 
     def assume(self, sentence: str) -> None:
         if sentence not in self.assumptions:
@@ -76,6 +96,19 @@ class ReadOptions:
                 "written: set the trainer to it, or prepare the images so."
             )
         return self.resize or own
+
+
+def _strides(given: ModelStrides) -> tuple[int, ...]:
+    """Finest first."""
+    expected = "strides such as 8, 16, 32, or the path of a trained model"
+    require_type("model_strides", given, Iterable | PathLike, expected)
+    if isinstance(given, str) and re.fullmatch(r"[ ,]*([0-9]{1,9}\b[ ,]*)*", given):
+        given = [int(word) for word in given.replace(",", " ").split()]
+    elif isinstance(given, str | PathLike):
+        given = read_model(given).strides
+    if strides := sorted(whole_number("model_strides", stride) for stride in given):
+        return tuple(strides)
+    raise ConfigError(f"{argument('model_strides')} gives no strides; expected {expected}")
 
 
 def scaled_side(side: float, factor: float, stride: int) -> int:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.options import ModelStrides, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import is_config, module_for
-from anchorkit.errors import ConfigError, require_type
+from anchorkit.errors import ConfigError, argument, require_type
 from anchorkit.geometry.resize import Resize, Size
 from anchorkit.head import Head
 from anchorkit.models import Model, looks_like_model, read_model
@@ -26,6 +26,7 @@ def read_config(
     size: Size | None = None,
     resize: Resize | None = None,
     classes: int | None = None,
+    model_strides: ModelStrides | None = None,
 ) -> Config:
     """Reads a trainer's config, with the files that it inherits. Nothing in them is executed.
 
@@ -37,6 +38,8 @@ def read_config(
         size: The input size, in place of the config's. It is rounded up to whole grid cells.
         resize: `"letterbox"`, `"stretch"` or `"none"`, in place of the config's.
         classes: The number of classes, in place of the config's.
+        model_strides: The strides of a modified YOLOv5 or YOLOv7 model, where its layers leave
+            them in doubt. Or the path of a checkpoint or an export of that model.
 
     Raises:
         ConfigError: If the file cannot be read, or the model has no list of anchors.
@@ -49,7 +52,7 @@ def read_config(
     """
     expected = "the path of a config or a model, a Model or a Head"
     require_type("the config", path, str | PathLike | Config | Model | Head, expected)
-    config = _read(path, ReadOptions.checked(hyp, size, resize))
+    config = _read(path, ReadOptions.checked(hyp, size, resize, model_strides))
     return config if classes is None else config.with_classes(classes)
 
 
@@ -100,5 +103,10 @@ def _finished(config: Config, options: ReadOptions) -> Config:
     if options.hyp is not None and not config.trainer.takes_hyp:
         raise ConfigError(
             f"{config.path}: {config.trainer.name} takes no hyp file; leave out {options.hyp}"
+        )
+    if options.model_strides not in (None, config.strides):
+        raise ConfigError(
+            f"{config.path}: this model's strides are {list(config.strides)}; leave out "
+            f"{argument('model_strides')}, which is for a YOLOv5 or YOLOv7 YAML"
         )
     return replace(config, assumptions=tuple(options.assumptions), options=options)

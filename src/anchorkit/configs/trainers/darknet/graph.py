@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
@@ -27,6 +28,28 @@ _SAME_CHANNELS = {
     "shift_channels",
     "shortcut",
 }
+_SAME_GRID = (
+    _SAME_CHANNELS
+    | HEADS
+    | {
+        *(
+            "contrastive",
+            "cost",
+            "crop",
+            "detection",
+            "empty",
+            "gru",
+            "history",
+            "l2norm",
+            "logistic",
+        ),
+        *("lrn", "lstm", "normalization", "rnn", "silence", "soft", "softmax"),
+    }
+)
+_MOVING = _STRIDED | _POOLED_WHOLE | {"route", "scale_channels", "sam", "reorg", "reorg3d"}
+_GROWING = re.compile("upsample|deconv|transpose")
+# Nearly every backbone gets this coarse. One that seems not to has a step that went unseen.
+_USUAL_BACKBONE_STRIDE = 32
 
 
 class Output(NamedTuple):
@@ -43,24 +66,37 @@ def layer_outputs(layers: list[Section]) -> list[Output]:
         if output.stride > MAX_NUMBER:
             raise layer.title.error("the strides so far leave no cell of any input")
         outputs.append(output)
+    unseen = [layer for layer in layers if _is_unknown(layer) and not layer.get("stride")]
+    is_too_fine = max((output.stride for output in outputs), default=0) < _USUAL_BACKBONE_STRIDE
+    if unseen and (is_too_fine or unseen[0] is layers[0]):
+        raise unseen[0].title.error(
+            f"[{unseen[0].kind}] is not one of Darknet's sections, and it may shrink the grid; add "
+            "stride=2 to it if it halves the grid, or stride=1 if it keeps it"
+        )
     return outputs
+
+
+def _is_unknown(layer: Section) -> bool:
+    return not (layer.kind in _SAME_GRID or layer.kind in _MOVING or _GROWING.search(layer.kind))
 
 
 def _output(layer: Section, earlier: list[Output]) -> Output:
     previous = earlier[-1] if earlier else Output(1)
     kind = layer.kind
-    if kind in _STRIDED:
+    # A fork's own section, such as [depthwise], states its stride as a convolution does.
+    if kind in _STRIDED or _is_unknown(layer):
         convolution = layer if kind in _CONVOLUTIONS else None
         return Output(previous.stride * _step(layer), convolution)
     if kind == "route":
         return _route(layer, earlier)
     if kind in ("scale_channels", "sam"):
         return Output(_named(layer.need("from").value[0], earlier).stride)
-    if kind == "upsample":
-        step = layer.whole("stride", 2, -MAX_NUMBER) or 1
+    if _GROWING.search(kind):
+        step = layer.whole("stride", 2 if "upsample" in kind else 1, -MAX_NUMBER) or 1
         return Output(previous.stride / step if step > 0 else previous.stride * -step)
     if kind in ("reorg", "reorg3d"):
-        step = layer.whole("stride", 1)
+        # With Darknet's default of 1 the layer would do nothing. YOLOR's bare [reorg] halves.
+        step = layer.whole("stride", 2)
         return Output(previous.stride / step if layer.is_on("reverse") else previous.stride * step)
     if kind in _POOLED_WHOLE:
         return Output(0)

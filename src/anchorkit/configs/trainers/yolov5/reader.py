@@ -11,22 +11,25 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
-from anchorkit.configs.trainers.yolov5.graph import argument_value, find_detect_layer
+from anchorkit.configs.trainers.yolov5.graph import find_levels
 from anchorkit.configs.trainers.yolov5.input_size import recorded_size, usual_side
+from anchorkit.configs.trainers.yolov5.layers import PLAIN_HEADS, Layer, parse_layers
+from anchorkit.configs.trainers.yolov5.modules import YOLOV7_MODULES
 from anchorkit.configs.trainers.yolov5.training import YOLOV5, YOLOV7, training_config
 from anchorkit.detector.anchors import AnchorList, Level
+from anchorkit.errors import Problem
 
-_PLAIN_HEADS = ("Detect", "IDetect", "IAuxDetect")
 # The first placeholder is 0 wide, which no ratio or logarithm can take.
 _NEARLY_ZERO_PX = 1e-3
 
 
 def read(source: ConfigText, options: ReadOptions) -> Config:
-    model = parse_yaml(source)
-    detect = find_detect_layer(model)
-    if detect.unknown:
-        options.assume(f"{', '.join(detect.unknown)} keep the size of the grid.")
-    rows = argument_value(model, detect, 1)
+    graph = parse_layers(parse_yaml(source))
+    rows = graph.anchors()
+    detect = find_levels(graph, options.model_strides)
+    for sentence in detect.assumptions:
+        options.assume(sentence)
+    is_yolov7 = any(layer.module in YOLOV7_MODULES for layer in graph.layers)
     is_count = type(rows.value) is int
     stride = max(detect.strides)
     options.comment_size = recorded_size(source, stride)
@@ -36,11 +39,11 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     )
     config = training_config(
         source.path,
-        YOLOV7 if detect.is_yolov7 else YOLOV5,
+        YOLOV7 if is_yolov7 else YOLOV5,
         _finest_first(listed),
         side,
         options,
-        detect.module,
+        graph.detect.module,
     )
     # The hyp file can show that the trainer is YOLOv7, whose check of the order differs.
     trainer = config.trainer
@@ -48,14 +51,25 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     config = replace(
         config,
         detector=config.detector.with_anchors(anchors),
-        classes=argument_value(model, detect, 0).whole(),
-        head_options={"flavour": "v5"} if detect.module in _PLAIN_HEADS else None,
+        classes=graph.detect_argument(0).whole(),
+        head_options={"flavour": "v5"} if graph.detect.module in PLAIN_HEADS else None,
+        problems=(*config.problems, *_repeated_strides(graph.detect, detect.strides)),
         origin=Origin(source),
     )
     if is_count or not trainer.would_reverse(listed):
         return with_order_checked(config, rows)
     message = f"the rows are out of order for their strides, so {trainer.name} reverses them"
     return replace(config, problems=(*config.problems, rows.problem("anchor_order", message)))
+
+
+def _repeated_strides(detect: Layer, strides: list[int]) -> tuple[Problem, ...]:
+    if len(set(strides)) == len(strides):
+        return ()
+    message = (
+        f"{detect.module} reads layers {list(detect.sources[: len(strides)])}, whose strides are "
+        f"{strides}; if you added or removed a layer, correct these numbers"
+    )
+    return (detect.row.problem("repeated_stride", message),)
 
 
 def _finest_first(levels: Sequence[Level]) -> AnchorList:

@@ -7,29 +7,29 @@ from anchorkit.configs.syntax.rewrite import literal, rewrite
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
-from anchorkit.configs.trainers.yolov5.graph import argument_value, find_detect_layer
+from anchorkit.configs.trainers.yolov5.graph import find_levels
 from anchorkit.configs.trainers.yolov5.input_size import record_size, recorded_size, usual_side
+from anchorkit.configs.trainers.yolov5.layers import parse_layers
 from anchorkit.detector.anchors import in_order_of
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:
-    model = parse_yaml(source)
-    detect = find_detect_layer(model)
-    node = argument_value(model, detect, 1)
+    graph = parse_layers(parse_yaml(source))
+    node = graph.anchors()
+    detect = find_levels(graph, config.options.model_strides)
     rows = [level.anchors.ravel().tolist() for level in in_order_of(config.levels, detect.strides)]
     stride, input_wh = max(detect.strides), config.input_size
-    if isinstance(node.value, list) or node is not model.get("anchors"):
+    if isinstance(node.value, list) or node is not graph.model.get("anchors"):
         splices = list(rewrite(node, rows))
     else:
         splices = _in_place_of_count(node, [f"- {literal(row)}" for row in rows])
     if config.classes:
-        splices += rewrite(argument_value(model, detect, 0), config.classes)
+        splices += rewrite(graph.detect_argument(0), config.classes)
     assumed_wh = recorded_size(source, stride) or (usual_side(detect.strides, node),) * 2
     if not splices and input_wh == assumed_wh:
         return source
     written = source.spliced(splices)
-    model = parse_yaml(written)
-    node = argument_value(model, find_detect_layer(model), 1)
+    node = parse_layers(parse_yaml(written)).anchors()
     return written.spliced(record_size(node, input_wh))
 
 

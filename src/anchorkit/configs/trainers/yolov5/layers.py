@@ -1,0 +1,135 @@
+"""The rows of a model YAML as layers, and the detection layer among them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
+from anchorkit.configs.trainers import ANCHOR_FREE
+
+IMAGE = -1
+"""The source of the first layer."""
+
+MAX_LAYERS = 2000
+
+PLAIN_HEADS = ("Detect", "IDetect", "IAuxDetect")
+STOCK_HEADS = (*PLAIN_HEADS, "Segment", "ISegment", "IBin", "IKeypoint")
+
+# Forks pass `anchors` to these heads only because their parser expects it.
+_ANCHOR_FREE_NAME = re.compile(r"yolox|detectx|v[689]|anchor_?free", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One row: [from, number, module, arguments].
+
+    Attributes:
+        sources: The numbers of the layers that it reads, counted from the start.
+        repeats: The row's number, before the depth multiple.
+    """
+
+    index: int
+    row: Node
+    sources: tuple[int, ...]
+    repeats: int
+    module: str
+    arguments: list[Any]
+    in_backbone: bool
+
+    @property
+    def source_nodes(self) -> list[Node]:
+        return _source_nodes(self.row)
+
+    def argument(self, position: int, default: Any = None) -> Any:
+        """The trainer evaluates strings, so the word None is no value."""
+        found = self.arguments[position] if position < len(self.arguments) else None
+        return default if found in (None, "None") else found
+
+
+@dataclass(frozen=True, eq=False)
+class LayerGraph:
+    """A parsed model YAML. `depth` and `width` multiply each layer's repeats and channels."""
+
+    model: Node
+    layers: list[Layer]
+    detect: Layer
+    depth: float
+    width: float
+
+    def repeats(self, layer: Layer) -> int:
+        return max(round(layer.repeats * self.depth), 1) if layer.repeats > 1 else 1
+
+    def detect_argument(self, position: int) -> Node:
+        """An argument of the detection layer, which may name a key of the file."""
+        argument = self.detect.row.need(3, position)
+        return self.model.need(argument.value) if isinstance(argument.value, str) else argument
+
+    def anchors(self) -> Node:
+        """The rows of anchors, or their count. Raises ConfigError for an anchor-free model."""
+        if self.is_anchor_free:
+            raise self.detect.row.error(ANCHOR_FREE)
+        if self.detect.argument(1) == "anchors" and not self.model.get("anchors"):
+            raise self.detect.row.error("this layer takes anchors, but the file has no anchors:")
+        return self.detect_argument(1)
+
+    @property
+    def is_anchor_free(self) -> bool:
+        return _is_anchor_free(self.model, self.detect.row)
+
+
+def parse_layers(model: Node) -> LayerGraph:
+    backbone = model.need("backbone").items()
+    rows = [*backbone, *model.need("head").items()]
+    if len(rows) > MAX_LAYERS:
+        raise rows[-1].error(f"over {MAX_LAYERS:,} layers")
+    for row in rows:
+        if not (len(row.items("a layer")) == 4 and isinstance(row.value[3].value, list)):
+            raise row.unexpected("a layer: [from, number, module, [arguments]]")
+    extra = _extra_outputs(rows, len(backbone))
+    layers = [_layer(0, rows[0], True)]
+    layers += [replace(layers[0], index=i + 1, sources=(i,)) for i in range(extra)]
+    layers += [_layer(i + extra, row, i < len(backbone)) for i, row in enumerate(rows) if i]
+    # In a multi-task model other heads can follow the one that detects.
+    detect = next((x for x in reversed(layers) if x.argument(1) == "anchors"), layers[-1])
+    depth, width = (model.number_at(key, 1) for key in ("depth_multiple", "width_multiple"))
+    return LayerGraph(model, layers, detect, depth, width)
+
+
+def _source_nodes(row: Node) -> list[Node]:
+    sources: Node = row.value[0]
+    return sources.items() if isinstance(sources.value, list) else [sources]
+
+
+def _extra_outputs(rows: list[Node], n_backbone: int) -> int:
+    """A whole backbone in one row, as from timm, takes a layer number for each of P1 to P5."""
+    last = max(item.whole(-MAX_NUMBER) for item in _source_nodes(rows[-1]))
+    return 4 if n_backbone <= 3 and last == len(rows) + 2 else 0
+
+
+def _layer(index: int, row: Node, in_backbone: bool) -> Layer:
+    sources = []
+    for item in _source_nodes(row):
+        source = item.whole(-MAX_NUMBER)
+        if index and not -index <= source < index:
+            raise item.unexpected(f"one of the {index} layers before this one")
+        sources.append(source % index if index else IMAGE)
+    _, number, module, arguments = row.value
+    repeats, name = number.whole(0), str(module.value)
+    return Layer(index, row, tuple(sources), repeats, name, arguments.plain(), in_backbone)
+
+
+def _is_anchor_free(model: Node, row: Node) -> bool:
+    """Decided by what the head is given: files keep an `anchors:` key that nothing uses."""
+    module, given = str(row.value[2].value), row.at(3, 1)
+    if _ANCHOR_FREE_NAME.search(module):
+        return True
+    is_named = isinstance(given, str)
+    value = model.at(given) if is_named else given
+    if type(value) is int:
+        if is_named and module not in STOCK_HEADS:
+            return value == 1 or "anchor" not in given
+        return not is_named and module not in PLAIN_HEADS
+    is_rows = isinstance(value, list) and any(isinstance(item, list) for item in value)
+    return not (is_rows or given == "anchors")

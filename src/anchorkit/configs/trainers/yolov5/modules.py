@@ -1,0 +1,62 @@
+"""What the stock modules of YOLOv5, YOLOv7 and Ultralytics do to the grid.
+
+Forks' modules do not belong here: `strides.py` works them out from the graph.
+"""
+
+from __future__ import annotations
+
+from anchorkit.configs.trainers.yolov5.layers import Layer
+
+YOLOV7_MODULES = frozenset(
+    {"IDetect", "IAuxDetect", "IBin", "IKeypoint", "MP", "SPPCSPC", "ReOrg", "DownC"}
+)
+JOINS = frozenset({"concat", "chuncat", "shortcut", "add", "sum"})
+"""Modules, in lower case, whose inputs and output all have one grid."""
+
+# Their arguments start with channels, kernel and stride.
+_CONVOLUTIONS = {
+    *("Conv", "DWConv", "GhostConv", "RepConv", "RepConv_OREPA", "RobustConv", "CrossConv"),
+    *("MixConv2d", "GhostBottleneck", "Ghost", "Focus", "nn.Conv2d", "SCDown"),
+}
+_TRANSPOSED = {"nn.ConvTranspose2d", "DWConvTranspose2d"}
+# Module: where its step stands among its arguments, and the default.
+_SHRINKING = {"Contract": (0, 2), "MP": (0, 2), "SP": (1, 1), "DownC": (2, 2)}
+_GROWING = {"nn.Upsample": (1, None), "Expand": (0, 2)}
+_POOLS = {"nn.MaxPool2d", "nn.AvgPool2d"}
+_SAME_GRID = {
+    *("Bottleneck", "BottleneckCSP", "C3", "C3x", "C3TR", "C3SPP", "C3Ghost", "SPP", "SPPF"),
+    *("SPPCSPC", "Foldcut", "ImplicitA", "ImplicitM", "C2", "C2f", "C3k2", "C2PSA"),
+    *("nn.ZeroPad2d", "nn.BatchNorm2d", "nn.Identity"),
+}
+_MAX_KERNEL = 15
+
+
+def stock_step(layer: Layer) -> float | None:
+    """Output stride over input stride, for one repeat. None if the module is not a stock one.
+
+    A stock name with arguments that the stock module would not take is a fork's own module.
+    """
+    module = layer.module
+    if module in _SAME_GRID or module.lower() in JOINS:
+        return 1
+    if module == "ReOrg":
+        return 2
+    if module in _POOLS:
+        return _positive(layer.argument(1, layer.argument(0)))
+    if module in _SHRINKING:
+        return _positive(layer.argument(*_SHRINKING[module]))
+    if module in _GROWING:
+        step = _positive(layer.argument(*_GROWING[module]))
+        return step and 1 / step
+    if module not in _CONVOLUTIONS and module not in _TRANSPOSED:
+        return None
+    is_odd = (_positive(layer.argument(1)) or 1) > _MAX_KERNEL
+    is_odd |= module == "GhostBottleneck" and len(layer.arguments) > 3
+    step = _positive(layer.argument(2, 1))
+    if is_odd or step is None:
+        return None
+    return 1 / step if module in _TRANSPOSED else step * (2 if module == "Focus" else 1)
+
+
+def _positive(value: object) -> float | None:
+    return value if isinstance(value, int | float) and 1e-3 < value < 1e3 else None

@@ -1,0 +1,271 @@
+"""Solves for the strides of a model YAML, which may hold modules that only its fork defines.
+
+Facts come first: the steps of the stock modules, and that joined layers share a grid. What they
+leave open is settled by customs, the most reliable first. A custom never overrides what is already
+known. Where the customs leave two answers, or none, the model is refused.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import log2
+
+from anchorkit.configs.syntax.tree import MAX_NUMBER
+from anchorkit.configs.trainers.yolov5.grids import Grids, Link
+from anchorkit.configs.trainers.yolov5.layers import IMAGE, Layer, LayerGraph
+from anchorkit.configs.trainers.yolov5.modules import JOINS, stock_step
+from anchorkit.errors import ConfigError, argument
+
+_P5, _P6 = 5, 6
+_P6_LEVELS = 4
+# Variants of the stock blocks are named after them.
+_BLOCK_NAME = re.compile(r"^C[23]|CSP|SPP")
+_STRIDE_COMMENT = re.compile(r"#.*?\bP\d/(\d{1,3})\b")
+
+
+@dataclass(frozen=True)
+class Strides:
+    """The solution.
+
+    Attributes:
+        of_levels: In the order of the detection layer's inputs.
+        of_layers: For each layer. Between modules that are not stock ones they are only a guess.
+    """
+
+    of_levels: list[int]
+    of_layers: list[float]
+    assumptions: list[str]
+
+
+def solve_strides(graph: LayerGraph, levels: Sequence[int]) -> Strides:
+    """`levels` are the numbers of the layers that the levels read.
+
+    Raises:
+        ConfigError: If the layers contradict each other, or leave the strides in doubt.
+    """
+    return _Solver(graph, levels).solve()
+
+
+def how_to_settle() -> str:
+    return (
+        f"give the strides, or a checkpoint or export of this model, as {argument('model_strides')}"
+    )
+
+
+class _Solver:
+    def __init__(self, graph: LayerGraph, levels: Sequence[int]) -> None:
+        self.graph, self.levels = graph, levels
+        self.layers = graph.layers[: graph.detect.index]
+        self.grids = Grids()
+        self.assumptions: list[str] = []
+        self.unknown = [layer for layer in self.layers if stock_step(layer) is None]
+        self.single = [layer for layer in self.unknown if len(layer.sources) == 1]
+        self.fusions = [layer for layer in self.unknown if len(layer.sources) > 1]
+
+    def solve(self) -> Strides:
+        self._add_facts()
+        if not self._are_levels_tied_to(IMAGE):
+            self._add_customs()
+        # What is still open has no effect on the levels.
+        self._keep_grid(self.unknown)
+        strides = [self.grids.stride(level) or 0 for level in self.levels]
+        if any(stride % 1 or not 1 <= stride < MAX_NUMBER for stride in strides):
+            raise self._doubt(f"the layers give strides {_listed(strides)}, which cannot be right")
+        of_layers = [self.grids.stride(layer.index) or 0 for layer in self.layers]
+        return Strides(list(map(int, strides)), of_layers, self.assumptions)
+
+    def _add_facts(self) -> None:
+        for layer in self.layers:
+            if (step := stock_step(layer)) is None:
+                continue
+            octaves = log2(step) * self.graph.repeats(layer)
+            sources = layer.sources if layer.module.lower() in JOINS else layer.sources[:1]
+            if not self.grids.link((source, layer.index, octaves) for source in sources):
+                strides = [self.grids.stride(source) or 0 for source in sources]
+                joined = f"strides {_listed(strides)}" if all(strides) else "different strides"
+                raise layer.row.error(
+                    f"this layer joins {joined}; expected one stride. Check its layer numbers. If "
+                    f"the model does build, {how_to_settle()}"
+                )
+
+    def _add_customs(self) -> None:
+        blocks = [x for x in self.single if x.index and _BLOCK_NAME.search(x.module)]
+        self._keep_grid([layer for layer in blocks if _is_plain(layer)])
+        self._settle_neck()
+        self._copy_steps()
+        if not self._are_levels_tied_to(self.levels[0]):
+            self._space_levels()
+        self._join_fusions()
+        if not self._are_levels_tied_to(IMAGE):
+            self._tie_levels_to_backbone()
+        if not self._are_levels_tied_to(IMAGE):
+            self._settle_backbone()
+        self._check_fusions()
+        if not self.assumptions:
+            self.assumptions.append(
+                f"The code of {_names(self.unknown)} is not known. Where the other layers do not "
+                "show what such a module does, it keeps the size of the grid."
+            )
+
+    def _settle_neck(self) -> None:
+        """In a neck, a module changes the grid only to be joined with another layer."""
+        joined = {i for layer in self.layers if len(layer.sources) > 1 for i in layer.sources}
+        joined -= set(self.levels)
+        for layer in self.unknown:
+            if len(layer.sources) > 1:
+                if all(self.grids.octaves(a, b) == 0 for a, b in pairwise(layer.sources)):
+                    self._keep_grid([layer])
+            elif not layer.in_backbone and layer.index not in joined and _is_plain(layer):
+                self._keep_grid([layer])
+
+    def _copy_steps(self) -> None:
+        """A module does the same wherever it has the same arguments, its channels aside."""
+        alike = defaultdict(list)
+        for layer in self.single:
+            if layer.row is not self.layers[0].row:
+                alike[layer.module, repr(layer.arguments[1:])].append(layer)
+        for layers in alike.values():
+            steps = {self.grids.octaves(layer.sources[0], layer.index) for layer in layers}
+            known = [step for step in steps if step is not None]
+            if len(known) == 1:
+                self.grids.link((layer.sources[0], layer.index, known[0]) for layer in layers)
+
+    def _space_levels(self) -> None:
+        """Each level has twice the stride of the one before, or else half."""
+        for octaves in (1, -1):
+            if self.grids.link((a, b, octaves) for a, b in pairwise(self.levels)):
+                self._assume("each level has twice the stride of the next finer one")
+                return
+        self._join_fusions()
+        self._keep_grid([layer for layer in self.single if not layer.in_backbone])
+        if not self._are_levels_tied_to(self.levels[0]):
+            raise self._doubt("the layers do not show the strides")
+
+    def _join_fusions(self) -> None:
+        """The modules with several inputs are plain joins, if all of them can be."""
+        self.grids.link((source, x.index, 0) for x in self.fusions for source in x.sources)
+
+    def _tie_levels_to_backbone(self) -> None:
+        """Behind a neck that resizes inside its modules, the coarsest level is the backbone's."""
+        backbone = [layer.index for layer in self.layers if layer.in_backbone]
+        first = self.levels[0]
+        if backbone and not any(self.grids.are_tied(index, first) for index in backbone):
+            if not self.fusions:
+                self._keep_grid([layer for layer in self.single if not layer.in_backbone])
+                return
+            coarsest = max(self.levels, key=lambda level: self.grids.octaves(first, level) or 0)
+            self.grids.link([(backbone[-1], coarsest, 0)])
+            self._assume("the coarsest level has the stride of the backbone's last layer")
+
+    def _settle_backbone(self) -> None:
+        """Finds how much the modules between the image and the neck shrink the grid."""
+        first = self.levels[0]
+        entry = next(x for x in self.layers if self.grids.are_tied(x.index, first))
+        path = self._open_path_to(entry)
+        others = [layer for layer in reversed(self.single) if layer not in path]
+        for layer in others:
+            ends = layer.sources[0], layer.index
+            if not any(self.grids.are_tied(end, IMAGE) for end in ends):
+                self._keep_grid([layer])
+        self._keep_grid(path[1:])
+        stem = path[0]
+        tied = [x for x in self.layers if self.grids.are_tied(stem.index, x.index)]
+        before = self.grids.octaves(IMAGE, stem.sources[0]) or 0
+        at_least = {x: before + (self.grids.octaves(stem.index, x.index) or 0) for x in tied}
+        extra = self._choose_extra_octaves(at_least, path)
+        self.grids.link([(stem.sources[0], stem.index, extra)])
+
+    def _open_path_to(self, layer: Layer) -> list[Layer]:
+        """The layers from the image to `layer` whose step is still open."""
+        path = []
+        while True:
+            source = layer.sources[0]
+            if not self.grids.are_tied(source, layer.index):
+                path.append(layer)
+            if self.grids.are_tied(IMAGE, source):
+                return path[::-1]
+            layer = self.layers[source]
+
+    def _choose_extra_octaves(self, at_least: dict[Layer, float], path: list[Layer]) -> int:
+        """`at_least` is log2 of each layer's stride, if all of `path` keep the grid."""
+        deepest = round(max(at_least.values()))
+        by_arguments = sum(not _is_plain(layer) for layer in path)
+        fewest = int(path[0].index == 0 and not _is_plain(path[0]))
+        possible = range(deepest + fewest, deepest + sum(map(self._most_octaves, path)) + 1)
+        usual_ends = (_P5, _P6) if len(self.levels) >= _P6_LEVELS else (_P5,)
+        usual = [end for end in possible if end in usual_ends or end == possible[0] > _P5]
+        stated = _end_in_comments(at_least)
+        if stated is not None and stated in (*usual, deepest + by_arguments):
+            end, why = stated, "as the file's comments say"
+        elif len(usual) == 1 and stated not in possible:
+            end, why = usual[0], "as is usual"
+        else:
+            reason = f"the strides depend on {_names(path)}, whose code is not known"
+            raise self._doubt(reason, path[0])
+        self._assume(f"the coarsest layer has stride {2 ** min(end, 64)}, {why}")
+        return end - deepest
+
+    def _most_octaves(self, layer: Layer) -> int:
+        """How far a module may shrink the grid, going by its place and its arguments."""
+        if layer.row is self.layers[0].row:
+            # A stem widens the image's 3 channels as it shrinks the grid.
+            return 0 if layer.arguments == [3] else 3
+        if not _is_plain(layer):
+            return 2 if 4 in layer.arguments else 1
+        before, channels = self.layers[layer.sources[0]].argument(0), layer.argument(0)
+        return int(type(before) is int and type(channels) is int and channels > before)
+
+    def _check_fusions(self) -> None:
+        """A module that fuses several grids gives one of them, never a finer or coarser one."""
+        for layer in self.fusions:
+            steps = [self.grids.octaves(source, layer.index) for source in layer.sources]
+            known = [step for step in steps if step is not None]
+            if len(known) == len(steps) and not min(known) <= 0 <= max(known):
+                raise self._doubt(f"the stride of {layer.module} is not known", layer)
+
+    def _keep_grid(self, layers: Sequence[Layer]) -> None:
+        for layer in layers:
+            link: Link = (layer.sources[0], layer.index, 0)
+            self.grids.link([link])
+
+    def _are_levels_tied_to(self, layer: int) -> bool:
+        return all(self.grids.are_tied(layer, level) for level in self.levels)
+
+    def _assume(self, clause: str) -> None:
+        self.assumptions.append(
+            f"The code of {_names(self.unknown)} is not known, so the strides assume that "
+            f"{clause}. If not, {how_to_settle()}."
+        )
+
+    def _doubt(self, reason: str, layer: Layer | None = None) -> ConfigError:
+        return (layer or self.graph.detect).row.error(f"{reason}; {how_to_settle()}")
+
+
+def _is_plain(layer: Layer) -> bool:
+    """Whether none of its arguments looks like a stride."""
+    return not any(type(value) is int and value in (2, 4) for value in layer.arguments)
+
+
+def _end_in_comments(at_least: dict[Layer, float]) -> int | None:
+    """log2 of the stride in the backbone's last comment like `# P5/32`, if that is on its end.
+
+    Comments on earlier layers are often left over from the model that the file was copied from.
+    """
+    for layer, octaves in reversed(at_least.items()):
+        source, end = layer.row.source, layer.row.end
+        comment = _STRIDE_COMMENT.search(source.text, end, source.line_end(end))
+        if layer.in_backbone and comment and octaves == max(at_least.values()):
+            return int(comment[1]).bit_length() - 1
+    return None
+
+
+def _names(layers: Sequence[Layer]) -> str:
+    return ", ".join(sorted({layer.module for layer in layers}))
+
+
+def _listed(strides: Sequence[float]) -> str:
+    return ", ".join(f"{stride:g}" for stride in strides)
