@@ -13,7 +13,7 @@ import numpy as np
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.read import read_text
-from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.syntax.inheritance import Origin, reference_text
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.trainers import module_for
 from anchorkit.detector.anchors import Level
@@ -154,5 +154,5 @@ def _moved(origin: Origin, path: Path) -> ConfigText:
         if is_relative and old_folder != new_folder:
             base = old_folder / node.value
             new = Path(os.path.relpath(base.parent.resolve() / base.name, new_folder)).as_posix()
-            splices.append(Splice(node.start, node.end, repr(new)))
+            splices.append(Splice(node.start, node.end, reference_text(node, new)))
     return replace(origin.source.spliced(splices), path=path)

@@ -27,16 +27,44 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Outline(ConfigText):
+    """Stands for a well-known base file that is not here, with only its values that matter."""
+
+
+class ModuleReference(Node):
+    """A base that a Python import names. Its value is the path, after `package::` if any."""
+
+    @classmethod
+    def at_span(cls, source: ConfigText, start: int, end: int) -> ModuleReference:
+        module = source.text[start:end]
+        names = module.lstrip(".").split(".")
+        n_dots = len(module) - len(module.lstrip("."))
+        folder = "../" * (n_dots - 1) if n_dots else f"{names.pop(0)}::"
+        return cls(f"{folder}{'/'.join(names)}.py", source, start, end)
+
+
+def reference_text(reference: Node, path: str) -> str:
+    """What to write in place of `reference`, so that it leads to the relative `path`."""
+    if not isinstance(reference, ModuleReference):
+        return repr(path)
+    parts = path.removesuffix(".py").split("/")
+    names = [part for part in parts if part != ".."]
+    if not all(name.isidentifier() for name in names):
+        raise reference.error(f"Python cannot import {path}, so write the copy beside this file")
+    return "." * (1 + len(parts) - len(names)) + ".".join(names)
+
+
+@dataclass(frozen=True)
 class Language:
     """How one family of configs is written.
 
     parse: a file's own values and those it inherits, given a function that loads its bases.
-    locate: the base file that a reference names, or None to go on without it.
+    locate: the base file that a reference names, its outline, or None to go on without it.
     override: the splice that sets the value at some keys, given a file's own values.
     """
 
     parse: Callable[[ConfigText, Callable[[Node | None], Node]], tuple[Node, Node]]
-    locate: Callable[[Node], Path | None]
+    locate: Callable[[Node], Path | Outline | None]
     override: Callable[[Node, Keys, Any], Splice]
     tuples: bool = False
 
@@ -49,8 +77,14 @@ class InheritedConfig:
         self._bases: list[ConfigText] = []
         self._references: list[Node] = []
         self.missing: list[Node] = []
+        self.outlined: list[Node] = []
         self.own, self.tree = self._load(source, ())
         self.origin = Origin(source, tuple(self._bases), tuple(self._references))
+
+    def written_here(self, name: str) -> Node | None:
+        """The top value called `name`, if the named file itself holds it."""
+        node = self.own.get(name)
+        return node if node and node.source is self.origin.source else None
 
     def _load(self, source: ConfigText, children: tuple[str, ...]) -> tuple[Node, Node]:
         line = (*children, os.path.realpath(source.path))
@@ -69,14 +103,17 @@ class InheritedConfig:
     def _load_base(self, reference: Node, children: tuple[str, ...]) -> Node | None:
         if not isinstance(reference.value, str) or "\0" in reference.value:
             raise reference.unexpected("the path of a base config")
+        if len(self._bases) + len(self.outlined) + len(self.missing) >= MAX_BASES:
+            raise reference.error(f"over {MAX_BASES} base files")
         path = self._language.locate(reference)
         if path is None:
             self.missing.append(reference)
             return None
+        if isinstance(path, Outline):
+            self.outlined.append(reference)
+            return self._load(path, children)[1]
         if os.path.realpath(path) in children:
             raise reference.error(f"{reference.value} inherits from itself through this line")
-        if len(self._bases) >= MAX_BASES:
-            raise reference.error(f"over {MAX_BASES} base files")
         self._bases.append(ConfigText.read(path))
         return self._load(self._bases[-1], children)[1]
 
@@ -132,6 +169,13 @@ def _splices(
     # Lists do not merge, so one that holds the value must be repeated whole.
     cut = next((i for i, key in enumerate(keys) if isinstance(key, int)), len(keys))
     if cut < len(keys):
+        for _, part in inherited.tree.need(*keys[:cut]).walk():
+            if isinstance(part.source, Outline):
+                raise ConfigError(
+                    f"{inherited.origin.source.path}: the change needs a copy of {keys[cut - 1]} "
+                    f"from {part.source.path}, which was not found; put that file in place, or "
+                    "install its package"
+                )
         whole = inherited.tree.at(*keys[:cut])
         reduce(lambda part, key: part[key], keys[cut:-1], whole)[keys[-1]] = value
         value = whole

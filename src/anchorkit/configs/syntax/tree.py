@@ -20,6 +20,8 @@ UNKNOWN = ...
 Keys: TypeAlias = tuple[str | int, ...]
 """The way down to a value: mapping keys and list positions."""
 
+Style: TypeAlias = Literal["flow", "block", "computed"]
+
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _LONGEST_QUOTE = 60
 
@@ -36,15 +38,19 @@ class Node:
     source: ConfigText = field(repr=False)
     start: int
     end: int
-    style: Literal["flow", "block", "computed"] = "flow"
+    style: Style = "flow"
     weight: int = field(init=False)
     depth: int = field(init=False)
 
     def __post_init__(self) -> None:
         # Counted as if aliases and variables were written out, which bounds every later walk.
         children = [child for _, child in self.entries()]
-        self.weight = 1 + sum(child.weight for child in children)
-        self.depth = 1 + max((child.depth for child in children), default=0)
+        weight = 1 + sum(child.weight for child in children)
+        self.measure(weight, 1 + max((child.depth for child in children), default=0))
+
+    def measure(self, weight: int, depth: int) -> None:
+        """Records how many values it holds, and how deep. Raises ConfigError past the limits."""
+        self.weight, self.depth = weight, depth
         if self.weight > MAX_VALUES or self.depth > MAX_DEPTH:
             raise self.error(
                 f"too large for a config: over {MAX_VALUES:,} values or {MAX_DEPTH} levels deep"
@@ -60,6 +66,12 @@ class Node:
             return list(self.value.items())
         return list(enumerate(self.value)) if isinstance(self.value, list) else []
 
+    def child(self, key: str | int) -> Node | None:
+        if isinstance(self.value, dict):
+            return self.value.get(key)
+        is_item = isinstance(self.value, list) and isinstance(key, int)
+        return self.value[key] if is_item and 0 <= int(key) < len(self.value) else None
+
     def walk(self, keys: Keys = ()) -> Iterator[tuple[Keys, Node]]:
         """This node and all below it, parents first."""
         yield keys, self
@@ -70,7 +82,7 @@ class Node:
         """The node at `keys`, or None if it is absent or null."""
         if not keys:
             return None if self.value is None else self
-        child = dict(self.entries()).get(keys[0])
+        child = self.child(keys[0])
         return child and child.get(*keys[1:])
 
     def need(self, *keys: str | int) -> Node:

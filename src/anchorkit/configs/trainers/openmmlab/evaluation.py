@@ -1,26 +1,28 @@
 """Works out a Python config's values from its syntax tree, without running it.
 
-It follows literals, variables, `dict(...)`, indexing, arithmetic and `_base_`. Whatever else a
-value depends on makes it UNKNOWN, which is an error only if that value is needed.
+It follows literals, variables, `dict(...)`, indexing, arithmetic, `_base_` and `read_base()`.
+Whatever else a value depends on makes it UNKNOWN, which is an error only if it is needed.
 """
 
 from __future__ import annotations
 
 import ast
 import operator
-import warnings
+import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from anchorkit.configs.syntax.inheritance import merged
+from anchorkit.configs.syntax.inheritance import ModuleReference
+from anchorkit.configs.syntax.python import parse_python, span
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import MAX_NUMBER, UNKNOWN, Keys, Node
+from anchorkit.configs.syntax.tree import MAX_NUMBER, UNKNOWN, Keys, Node, Style
+from anchorkit.configs.trainers.openmmlab.variables import Variables
 from anchorkit.errors import ConfigError
 from anchorkit.files import MAX_VALUES
 
 BASE = "_base_"
 
+_MODULE = re.compile(r"from\s+([.\w]+)\s")
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -32,28 +34,21 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
 
 def evaluate(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tuple[Node, Node]:
     """The file's own variables, and those that it inherits, as its statements leave them."""
-    evaluator = _Evaluator(source)
+    evaluator = _Evaluator(source, inherit)
+    statements = parse_python(source).body
     try:
-        with warnings.catch_warnings():
-            # Windows paths in strings are full of unknown escapes.
-            warnings.simplefilter("ignore")
-            statements = ast.parse(source.printable).body
         # As in mmengine, the bases are loaded before anything else, wherever they are named.
         naming = next((s for s in statements if _names_bases(s)), None)
         bases = inherit(evaluator.value(naming.value) if isinstance(naming, ast.Assign) else None)
-        evaluator.assign((BASE,), bases)
+        evaluator.variables.assign((BASE,), bases)
         for statement in statements:
             if statement is not naming:
                 evaluator.follow(statement)
-    except SyntaxError as error:
-        raise ConfigError(
-            f"{source.path}:{error.lineno or 1}: not valid Python: {error.msg}"
-        ) from None
-    except (RecursionError, MemoryError):
+    except RecursionError:
         raise ConfigError(f"{source.path}: nested too deep for a config") from None
-    own = dict(evaluator.scope.value)
+    own = evaluator.variables.values
     inherited = own.pop(BASE)
-    return replace(evaluator.scope, value=own), inherited
+    return Node(own, source, 0, len(source.text), "block"), inherited
 
 
 def _names_bases(statement: ast.stmt) -> bool:
@@ -61,10 +56,12 @@ def _names_bases(statement: ast.stmt) -> bool:
 
 
 class _Evaluator:
-    def __init__(self, source: ConfigText) -> None:
+    def __init__(self, source: ConfigText, inherit: Callable[[Node | None], Node]) -> None:
         self.source = source
-        self.scope = Node({}, source, 0, len(source.text), "block")
-        self._ascii = source.printable.isascii()
+        self.variables = Variables()
+        self._inherit = inherit
+        # These hold mmengine's own dicts, which update all the way down.
+        self._inherited_names = {BASE}
 
     def follow(self, statement: ast.stmt) -> None:
         match statement:
@@ -73,43 +70,57 @@ class _Evaluator:
                     self._assign_to(target, self.value(value))
             case ast.AnnAssign(target, _, ast.expr() as value):
                 self._assign_to(target, self.value(value))
-            case ast.Expr(ast.Call(ast.Attribute(owner, "update"), arguments, keywords) as call):
-                self._update(self._keys(owner), self._dict(call, _pairs(arguments, keywords)))
-            case ast.With([ast.withitem(ast.Call(ast.Name("read_base")))]):
-                raise self._unknown(statement).error(
-                    "read_base() configs are not supported; name the bases in _base_ = [...]"
-                )
+            case ast.Expr(
+                ast.Call(ast.Attribute(owner, "update" | "merge"), arguments, keywords) as call
+            ) if keys := self._keys(owner):
+                new = self._dict(call, _pairs(arguments, keywords))
+                self.variables.update(keys, new, deep=keys[0] in self._inherited_names)
+            case ast.With([ast.withitem(ast.Call(ast.Name("read_base")))], imports):
+                for each in imports:
+                    self._import_base(each)
+            case ast.ImportFrom(_, names):
+                # A class stands where older configs have its name as a string.
+                for alias in names:
+                    value = alias.name if alias.name[0].isupper() else UNKNOWN
+                    self.variables.assign(
+                        (alias.asname or alias.name,), self._node(statement, value)
+                    )
             case _:
                 self._forget(statement)
 
-    def assign(self, keys: Keys, node: Node) -> None:
-        self.scope = _with_value(self.scope, keys, node) if keys else self.scope
+    def _import_base(self, statement: ast.stmt) -> None:
+        start, end = span(self.source, statement)
+        module = _MODULE.match(self.source.text, start, end)
+        if not (isinstance(statement, ast.ImportFrom) and statement.module and module):
+            raise self._node(statement, None).unexpected("an import like `from .base import *`")
+        base = self._inherit(ModuleReference.at_span(self.source, *module.span(1)))
+        for alias in statement.names:
+            found = base.value.get(alias.name) or self._unknown(statement)
+            values = base.value if alias.name == "*" else {alias.asname or alias.name: found}
+            for name, node in values.items():
+                self.variables.assign((name,), node)
+                self._inherited_names.add(name)
 
     def _assign_to(self, target: ast.expr, node: Node) -> None:
         if not isinstance(target, ast.Tuple | ast.List):
-            self.assign(self._keys(target), node)
+            keys = self._keys(target)
+            self.variables.assign(keys, node)
+            if isinstance(target, ast.Name) and target.id != BASE:
+                self._inherited_names.discard(target.id)
         elif isinstance(node.value, list) and len(node.value) == len(target.elts):
             for part, item in zip(target.elts, node.value, strict=True):
                 self._assign_to(part, item)
         else:
             self._forget(target)
 
-    def _update(self, keys: Keys, update: Node) -> None:
-        old = self.scope.get(*keys)
-        if old and isinstance(old.value, dict) and isinstance(update.value, dict):
-            # mmengine's dicts, which the bases are made of, update all the way down.
-            values = merged(old, update).value if keys[:1] == (BASE,) else old.value | update.value
-            update = replace(old, value=values)
-        self.assign(keys, update)
-
     def _forget(self, statement: ast.stmt | ast.expr) -> None:
         """Makes unknown whatever `statement` may change."""
         for part in ast.walk(statement):
             match part:
                 case ast.Expr(ast.Call(ast.Attribute(owner))):
-                    self.assign(self._keys(owner), self._unknown(statement))
+                    self.variables.assign(self._keys(owner), self._unknown(statement))
                 case ast.expr() if isinstance(getattr(part, "ctx", None), ast.Store | ast.Del):
-                    self.assign(self._keys(part), self._unknown(statement))
+                    self.variables.assign(self._keys(part), self._unknown(statement))
 
     def _keys(self, expression: ast.expr) -> Keys:
         """The way to the variable, or part of one, that `expression` names. () if there is none."""
@@ -119,9 +130,9 @@ class _Evaluator:
             case ast.Attribute(owner, name) if keys := self._keys(owner):
                 return *keys, name
             case ast.Subscript(owner, index) if keys := self._keys(owner):
-                key, container = self.value(index).value, self.scope.get(*keys)
+                key, container = self.value(index).value, self.variables.peek(keys)
                 if isinstance(key, int) and key < 0 and container:
-                    key += len(container.entries())
+                    key += _length(container)
                 return *keys, key if isinstance(key, int | str) else ""
         return ()
 
@@ -136,15 +147,21 @@ class _Evaluator:
                 return self._dict(expression, list(zip(names, values, strict=True)))
             case ast.Call(ast.Name("dict"), arguments, keywords):
                 return self._dict(expression, _pairs(arguments, keywords))
-            case ast.Call(ast.Name("len"), [sized]) if entries := self.value(sized).entries():
-                return self._node(expression, len(entries))
-            case ast.Name(name) if name in self.scope.value:
-                return self.scope.value[name]
+            case ast.Call(ast.Name("deepcopy") | ast.Attribute(_, "deepcopy"), [copied]):
+                return self._node(expression, self.value(copied).value, computed=True)
+            case ast.Call(ast.Name("len"), [sized]) if length := _length(self.value(sized)):
+                return self._node(expression, length)
+            case ast.Name(name) if variable := self.variables.read((name,)):
+                return variable
             case ast.Set([ast.Set([inner])]):
                 return self._node(expression, self.value(inner).value, computed=True)
+            case ast.Subscript(owner, ast.Slice(lower, upper, None)):
+                whole = self.value(owner).value
+                ends = [end and self.value(end).value for end in (lower, upper)]
+                if isinstance(whole, list) and all(isinstance(end, int | None) for end in ends):
+                    return self._node(expression, whole[slice(*ends)], computed=True)
             case ast.Attribute() | ast.Subscript() if keys := self._keys(expression):
-                holder = self.scope.get(*keys[:-1])
-                found = dict(holder.entries()).get(keys[-1]) if holder else None
+                found = self.variables.read(keys)
                 return self._node(expression, found.value if found else UNKNOWN, computed=True)
             case ast.UnaryOp(ast.USub(), operand):
                 value = _calculated(operator.sub, 0, self.value(operand).value)
@@ -183,18 +200,13 @@ class _Evaluator:
         return self._node(part, UNKNOWN)
 
     def _node(self, part: ast.expr | ast.stmt, value: Any, *, computed: bool = False) -> Node:
-        start = self._offset(part.lineno, part.col_offset)
-        end = self._offset(part.end_lineno or part.lineno, part.end_col_offset or 0)
-        return Node(value, self.source, start, end, "computed" if computed else "flow")
+        start, end = span(self.source, part)
+        style: Style = "computed" if computed else "flow"
+        return self.variables.counted(Node(value, self.source, start, end, style))
 
-    def _offset(self, line: int, n_bytes: int) -> int:
-        """`ast` counts columns in UTF-8 bytes."""
-        start = self.source.line_starts[line - 1]
-        if self._ascii:
-            return start + n_bytes
-        return start + len(
-            self.source.printable[start : start + n_bytes].encode()[:n_bytes].decode()
-        )
+
+def _length(node: Node) -> int:
+    return len(node.value) if isinstance(node.value, dict | list) else 0
 
 
 def _pairs(arguments: list[ast.expr], keywords: list[ast.keyword]) -> list[tuple[Any, ast.expr]]:
@@ -210,20 +222,3 @@ def _calculated(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> 
         return operation(left, right) if are_numbers else UNKNOWN
     except ArithmeticError:
         return UNKNOWN
-
-
-def _with_value(tree: Node, keys: Keys, node: Node) -> Node:
-    """A copy of `tree` with `node` at `keys`. A part that cannot hold it becomes unknown."""
-    if not keys:
-        return node
-    child = dict(tree.entries()).get(keys[0])
-    if isinstance(tree.value, dict):
-        if child is None and len(keys) > 1:
-            return tree
-        return replace(
-            tree, value=tree.value | {keys[0]: _with_value(child or node, keys[1:], node)}
-        )
-    if child is None:
-        return replace(node, value=UNKNOWN)
-    items = [_with_value(child, keys[1:], node) if i == keys[0] else x for i, x in tree.entries()]
-    return replace(tree, value=items, style="computed")

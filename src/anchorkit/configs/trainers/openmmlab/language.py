@@ -1,26 +1,44 @@
-"""mmengine's Python configs, which inherit through `_base_`."""
+"""mmengine's Python configs, which inherit through `_base_` or `read_base()`."""
 
 from __future__ import annotations
 
 import keyword
 import os
 import re
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from anchorkit.configs.syntax.inheritance import Language, deepest_dict, nested
+from anchorkit.configs.syntax.inheritance import Language, Outline, deepest_dict, nested
 from anchorkit.configs.syntax.text import Splice
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
 from anchorkit.configs.trainers.openmmlab.evaluation import evaluate
+from anchorkit.configs.trainers.openmmlab.stock import outline_of
 
 _OPENING = re.compile(r"(?:dict\s*\(|\{)(?:\r?\n[ \t]*)?")
 
 
-def _locate(reference: Node) -> Path | None:
+def _locate(reference: Node) -> Path | Outline | None:
     """A config copied out of its repository often lacks a base that has no bearing on anchors."""
-    folder = reference.source.path.parent
-    paths = (folder / (reference.value + suffix) for suffix in ("", ".txt"))
-    return next(filter(os.path.isfile, paths), None)
+    package, _, name = reference.value.rpartition("::")
+    here = reference.source.path.parent
+    folders = _package_folders(package, here) if package else [here]
+    paths = (folder / (name + suffix) for folder in folders for suffix in ("", ".txt"))
+    return next(filter(os.path.isfile, paths), None) or outline_of(reference.value)
+
+
+def _package_folders(package: str, here: Path) -> Iterator[Path]:
+    """Where a package keeps its configs: as it is installed, or in a checkout around `here`."""
+    if not package.isidentifier():
+        return
+    # The finder looks at file names only: it imports nothing.
+    spec = PathFinder.find_spec(package)
+    installed = map(Path, (spec and spec.submodule_search_locations) or [])
+    around = (folder / package for folder in (here.absolute(), *here.absolute().parents))
+    for root in filter(os.path.isdir, chain(installed, around)):
+        yield from (root / ".mim" / "configs", root, root.parent / "configs")
 
 
 def _override(own: Node, keys: Keys, value: Any) -> Splice:
@@ -31,7 +49,8 @@ def _override(own: Node, keys: Keys, value: Any) -> Splice:
             f"{keys[-1]} cannot be repeated here unless it is run; copy it into this file"
         )
     opening = _OPENING.match(source.text, holder.start)
-    if holder is not own and holder.style == "flow" and opening and rest[0] not in holder.value:
+    is_literal = holder is not own and holder.source is source and holder.style == "flow"
+    if is_literal and opening and rest[0] not in holder.value:
         name = f"{rest[0]!r}: " if opening[0].startswith("{") else f"{rest[0]}="
         gap = opening[0][len(opening[0].rstrip()) :] or " "
         return Splice(

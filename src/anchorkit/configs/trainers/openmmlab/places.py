@@ -34,7 +34,12 @@ def level_strides(tree: Node) -> list[int]:
 def pipeline(tree: Node, stage: str) -> list[Node]:
     """The transforms of a stage, train or test: its data loader's, or else the usual variable's."""
     loader = tree.get(f"{stage}_dataloader") or tree.get("data", stage)
-    used = [node for keys, node in (loader.walk() if loader else []) if keys[-1:] == ("pipeline",)]
+    # Datasets that are joined end to end each have a pipeline, nearly always the same one.
+    used = [
+        node
+        for keys, node in (loader.walk() if loader else [])
+        if keys[-1:] == ("pipeline",) and not any(isinstance(key, int) and key for key in keys)
+    ]
     lists = used or filter(None, [tree.get(f"{stage}_pipeline")])
     return [transform for listed in lists for _, transform in listed.entries()]
 
@@ -46,7 +51,7 @@ def sizes_of(transform: Node) -> list[list[float]]:
         return []
     if type(node.value) is int:
         return [[node.positive()] * 2]
-    return node.pairs() if node.get(0, 0) else [node.pair()]
+    return [item.pair() for item in node.items()] if node.get(0, 0) else [node.pair()]
 
 
 def own_size(tree: Node) -> tuple[int, int] | None:
@@ -54,6 +59,14 @@ def own_size(tree: Node) -> tuple[int, int] | None:
     transforms = [*pipeline(tree, "test"), *pipeline(tree, "train")]
     sizes = next(filter(None, map(sizes_of, transforms)), None)
     return (int(max(sizes)[0]) or 1, int(max(sizes)[1]) or 1) if sizes else None
+
+
+def batch_sides(tree: Node, transform: Node, input_wh: tuple[int, int]) -> list[int]:
+    """The least and greatest height that `transform` resizes whole batches to, if it does."""
+    if not kind(transform).endswith("BatchSyncRandomResize"):
+        return []
+    sides = transform.need("random_size_range").pair()
+    return [resized(tree, [side, side], input_wh)[1] for side in sides]
 
 
 def resized(tree: Node, size_wh: list[float], input_wh: tuple[int, int]) -> list[int]:

@@ -96,6 +96,10 @@ def _size_steps(tree: Node, train: list[Node], input_wh: tuple[int, int]) -> Ite
         yield Scale(low, high)
     elif sizes not in ([], [list(input_wh)]):
         yield InputSizes(tuple((w, h) for w, h in sizes), input_wh)
+    per_batch = tree.get("model", "data_preprocessor", "batch_augments")
+    for _, transform in per_batch.entries() if per_batch else []:
+        if sides := places.batch_sides(tree, transform, input_wh):
+            yield Scale(min(sides) / input_wh[1], max(sides) / input_wh[1])
 
 
 def _range(transform: Node, key: str, default: tuple[float, float]) -> tuple[float, float]:

@@ -40,6 +40,8 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     _check_kind(inherited)
     for reference in inherited.missing:
         options.assume(f"The base {reference.value!r}, which was not found, changes nothing here.")
+    for reference in inherited.outlined:
+        options.assume(f"The base {reference.value!r}, which was not found, is the stock file.")
     head = tree.need(*places.HEAD)
     is_mmyolo = bool(head.get("prior_generator"))
     listed = tree.need(*places.generator(tree), "base_sizes")
@@ -94,8 +96,11 @@ def _check_kind(inherited: InheritedConfig) -> None:
     if places.kind(tree.get(*places.HEAD)) and not (found and found.get("base_sizes")):
         raise ConfigError(f"{tree.source.path}: {ANCHOR_FREE}")
     if inherited.missing:
-        reference = inherited.missing[0]
-        raise reference.error(f"the base file {reference.value!r} was not found, nor any anchors")
+        # Bases for datasets and schedules are kept in a folder called _base_.
+        reference = min(inherited.missing, key=lambda each: "_base_" in each.value)
+        raise reference.error(
+            f"the base file {reference.value!r} was not found, and the model's head is in no other"
+        )
     raise ConfigError(f"{tree.source.path}: no model.bbox_head with a YOLOAnchorGenerator")
 
 
@@ -125,7 +130,7 @@ def _grid_rule(tree: Node, options: ReadOptions) -> ShapeAssigner:
 
 
 def _problems(inherited: InheritedConfig, listed: Node, count: int) -> Iterator[Problem]:
-    variable = inherited.own.get("anchors")
+    variable = inherited.written_here("anchors")
     if variable and isinstance(variable.value, list) and variable.plain() != listed.plain():
         yield variable.problem(
             "copies_differ", "anchors is not passed to the model's base_sizes, so it has no effect"

@@ -21,13 +21,13 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     levels = in_order_of(config.levels, places.level_strides(tree))
     rows = [plain_numbers(level.anchors) for level in levels]
     changes: list[tuple[Keys, Any]] = []
-    if isinstance(inherited.own.at("anchors"), list):
+    if (variable := inherited.written_here("anchors")) and isinstance(variable.value, list):
         changes.append((("anchors",), rows))
     changes.append(((*places.generator(tree), "base_sizes"), rows))
     declared = tree.at(*places.PRIOR_COUNT) or places.DEFAULT_PRIOR_COUNT
     if tree.get(*places.PRIOR_COUNT[:-1]) and declared != len(rows[0]):
         changes.append((places.PRIOR_COUNT, len(rows[0])))
-    if inherited.own.get("num_classes"):
+    if inherited.written_here("num_classes"):
         changes += class_count_changes(
             tree, ("num_classes",), places.class_count(tree), config.classes
         )
@@ -56,6 +56,8 @@ def _transform_changes(
         yield key, sizes if transform.get(key, 0, 0) else sizes[0]
     elif places.kind(transform).endswith("MixUp") and transform.at("img_scale") == list(own_wh):
         yield "img_scale", list(input_wh)
+    if sides := places.batch_sides(tree, transform, input_wh):
+        yield "random_size_range", sides
     # The border crops a mosaic, which is twice the input size, back to the input size.
     if transform.at("border") == [-side // 2 for side in own_wh]:
         yield "border", [-side // 2 for side in input_wh]

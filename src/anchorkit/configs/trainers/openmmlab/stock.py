@@ -1,0 +1,111 @@
+"""Outlines of the stock COCO configs, for a config whose base is one of them but is not here.
+
+An outline holds only what bears on anchors. An empty `dict()` keeps the place of a transform that
+does not, because child configs change transforms by their position.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path, PurePosixPath
+
+from anchorkit.configs.syntax.inheritance import Outline
+
+_V3 = [
+    [(10, 13), (16, 30), (33, 23)],
+    [(30, 61), (62, 45), (59, 119)],
+    [(116, 90), (156, 198), (373, 326)],
+]
+_V3_MOBILE_320 = [
+    [(10, 15), (24, 36), (72, 42)],
+    [(35, 87), (102, 96), (60, 170)],
+    [(220, 125), (128, 222), (264, 266)],
+]
+_V4 = [
+    [(12, 16), (19, 36), (40, 28)],
+    [(36, 75), (76, 55), (72, 146)],
+    [(142, 110), (192, 243), (459, 401)],
+]
+_P6 = [
+    [(19, 27), (44, 40), (38, 94)],
+    [(96, 68), (86, 152), (180, 137)],
+    [(140, 301), (303, 264), (238, 542)],
+    [(436, 615), (739, 380), (925, 792)],
+]
+
+_MMYOLO = """
+anchors, strides, img_scale = {anchors}, {strides}, ({side}, {side})
+num_classes, num_det_layers, prior_match_thr = 80, len(strides), 4
+scaling_ratio_range = {scales}
+affine_scale = scaling_ratio_range[1] - 1
+model = dict(bbox_head=dict(
+    type="YOLOv{version}Head",
+    head_module=dict(num_classes=80, featmap_strides=strides, num_base_priors=3),
+    prior_generator=dict(type="YOLOAnchorGenerator", base_sizes=anchors, strides=strides)))
+pre_transform = [dict(), dict()]
+mosaic_affine_pipeline = [
+    dict(type="Mosaic", img_scale=img_scale),
+    dict(type="YOLOv5RandomAffine", scaling_ratio_range=scaling_ratio_range)]
+randchoice_mosaic_pipeline = dict(
+    type="RandomChoice", transforms=[mosaic_affine_pipeline, mosaic_affine_pipeline])
+train_pipeline = [*pre_transform, {mosaic}, dict(), dict(), dict(), dict()]
+test_pipeline = [
+    dict(), dict(type="YOLOv5KeepRatioResize", scale=img_scale),
+    dict(type="LetterResize", scale=img_scale), dict(), dict()]
+train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+"""
+_MMDETECTION = """
+model = dict(bbox_head=dict(type="YOLOV3Head", num_classes=80, anchor_generator=dict(
+    type="YOLOAnchorGenerator", base_sizes={anchors}, strides=[32, 16, 8])))
+train_pipeline = [
+    dict(), dict(), dict(type="Expand", ratio_range=(1, 2)), dict(type="MinIoURandomCrop"),
+    dict(type="RandomResize", scale={scale}, keep_ratio=True), dict(), dict(), dict()]
+test_pipeline = [
+    dict(), dict(type="Resize", scale=({side}, {side}), keep_ratio=True), dict(), dict()]
+train_dataloader = dict(dataset={dataset})
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+"""
+
+_YOLOV5 = re.compile(r"yolov5_([nsmlx])(-v61|-p6-v62)_syncbn(_fast|-detect)?_8xb16-300e_coco\.py")
+_YOLOV7 = re.compile(r"yolov7_(tiny|l|x|(?:w|d|e|e2e)-p6)_syncbn_fast_8x16b-300e_coco\.py")
+_YOLOV3 = re.compile(
+    r"yolov3_(d53_8xb8|mobilenetv2_8xb24)-(?:amp-)?(?:ms-)?(320|416|608)-(?:273|300)e_coco\.py"
+)
+
+
+def outline_of(reference: str) -> Outline | None:
+    """The outline of the stock config that `reference` names, if it names one."""
+    name = PurePosixPath(reference.rpartition("::")[2]).name
+    if found := _YOLOV5.fullmatch(name):
+        scales = (0.5, 1.5) if found[1] in "ns" else (0.1, 1.9)
+        text = _mmyolo(5, _P6 if "p6" in found[2] else _V3, scales)
+    elif found := _YOLOV7.fullmatch(name):
+        scales = (0.5, 1.6) if found[1] == "tiny" else (0.1, 2.0)
+        text = _mmyolo(7, _P6 if "p6" in found[1] else _V4, scales)
+    elif found := _YOLOV3.fullmatch(name):
+        text = _mmdetection(int(found[2]), is_mobile="mobile" in found[1])
+    else:
+        return None
+    return Outline(Path(reference), text)
+
+
+def _mmyolo(version: int, anchors: list[list[tuple[int, int]]], scales: tuple[float, float]) -> str:
+    return _MMYOLO.format(
+        version=version,
+        anchors=anchors,
+        strides=[8, 16, 32, 64][: len(anchors)],
+        side=1280 if anchors is _P6 else 640,
+        scales=scales,
+        mosaic="*mosaic_affine_pipeline" if version == 5 else "randchoice_mosaic_pipeline",
+    )
+
+
+def _mmdetection(side: int, *, is_mobile: bool) -> str:
+    dataset = "dict(pipeline=train_pipeline)"
+    return _MMDETECTION.format(
+        anchors=(_V3_MOBILE_320 if is_mobile and side == 320 else _V3)[::-1],
+        side=side,
+        scale=sorted({(320, 320), (side, side)}),
+        dataset=f"dict(dataset={dataset})" if is_mobile else dataset,
+    )
