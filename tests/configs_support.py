@@ -139,6 +139,23 @@ EXPERIENCOR = f"""\
 \t\t"anchors": [{NINE}], "labels": ["cat", "dog"]}}
 }}
 """
+YOLO2 = """\
+{"model": {"backend": "MobileNet", "input_size": 64, "labels": ["cat", "dog"],
+           "anchors": [0.5, 0.75, 1.5, 1.25]}}
+"""
+AXELERATE = """\
+{"model": {"type": "Detector", "input_size": [224, 320], "labels": ["cat"],
+           "anchors": [[[0.5, 0.5], [0.75, 0.75]],
+                       [[0.1, 0.25], [0.2, 0.125]]]}}
+"""
+FASTEST = """\
+[model-configure]
+classes=2
+width=64
+height=96
+anchor_num=2
+anchors=4,6, 9,8, 20,30, 50,40
+"""
 SAMPLES = {
     "net.cfg": DARKNET,
     "region.cfg": REGION,
@@ -150,6 +167,10 @@ SAMPLES = {
     "mmdet.py": MMDETECTION,
     "anchors.txt": NINE + "\n",
     "config.json": EXPERIENCOR,
+    "yolo2.json": YOLO2,
+    "axelerate.json": AXELERATE,
+    "fastest.data": FASTEST,
+    "rknn.txt": "".join(f"{float(side)}\n" for side in NINE.split(",")),
 }
 TWO_LEVELS = (Level(8, [[4, 6], [9, 8]]), Level(16, [[20, 30], [50, 40]]))
 

@@ -65,7 +65,7 @@ def test_slips_in_the_arguments_are_named(demo):
     assert "then CONFIG" in run("check", labels).stderr
     assert "DATA comes first" in run("tune", model, labels).stderr
     assert "is a config" in run("fit", model).stderr
-    assert "--size does not go with a dataset" in run("inspect", labels, "--size", 320).stderr
+    assert "--hyp does not go with a dataset" in run("inspect", labels, "--hyp", model).stderr
 
 
 def test_a_hyp_file_that_overrides_the_anchors_is_the_first_step(demo, tmp_path):

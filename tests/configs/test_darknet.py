@@ -116,7 +116,7 @@ def test_region_without_num_keeps_its_anchors(tmp_path):
     ("edit", "message"),
     [
         (("9,8", "9\N{FULLWIDTH COMMA}8"), "cfg:23: .*full-width comma"),
-        (("4,6", "0,6"), "cfg:23: .*above 0"),
+        (("4,6", "-4,6"), "cfg:23: .*0 or more"),
         (("anchors", "Anchors"), r"cfg:21: \[yolo\] has no anchors="),
         (("[yolo]", "[yolo] # coarse"), "cfg:21: .*alone on its line"),
         (("-1, 1", "-1, 0"), "cfg:31: .*strides 8 and 2"),

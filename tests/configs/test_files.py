@@ -51,7 +51,7 @@ def test_encoding_and_line_ends_are_kept(tmp_path, name, bom, codec, newline):
 def test_any_allowed_counts_and_size_read_back(tmp_path, name):
     path = saved(tmp_path, name)
     is_fixed = read_config(path).trainer.fixed_counts
-    for count, size in [(1, None), (4, "96x160"), (2, 320)]:
+    for count, size in [(1, None), (4, 96 if name == "yolo2.json" else "96x160"), (2, 320)]:
         tuned(path, None if is_fixed else count, size=size)
 
 

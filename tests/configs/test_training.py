@@ -114,7 +114,7 @@ def test_writes_the_class_count(tmp_path, name):
     config = read_config(path)
     apply_edit(plan_edit(config.with_classes(7), config.levels))
     found = read_config(path)
-    holds_count = name not in ("anchors.txt", "config.json")
+    holds_count = not name.endswith((".txt", ".json"))
     assert found.classes == (7 if holds_count else config.classes)
     assert (found.levels, found.problems) == (config.levels, ())
 
@@ -127,3 +127,25 @@ def test_darknet_gets_classes_and_filters_in_every_head(tmp_path):
     config = read_config(saved(tmp_path, "net.cfg", None, ("jitter", "counters_per_class=5,9\nj")))
     with pytest.raises(ConfigError, match="counters_per_class= depends on the classes"):
         plan_edit(config.with_classes(7), config.levels)
+
+
+def test_a_runs_options_give_the_size_and_lead_to_its_hyp_file(tmp_path):
+    model, run = saved(tmp_path, "model.yaml"), tmp_path / "runs/exp"
+    run.mkdir(parents=True)
+    opt = run / "opt.yaml"
+    opt.write_text("hyp: data/h.yaml\nimg_size:\n- 300\n- 640\nmulti_scale: true\n")
+
+    def found():
+        config = read_config(model, hyp=opt)
+        return config.detector.assigner.anchor_t, config.trainer.command.hyp
+
+    config = read_config(model, hyp=opt)
+    assert config.input_size == (304, 304)
+    assert len(config.detector.preprocessing.augmentation.steps) == 2
+    assert read_config(model, hyp=opt, size=64).input_size == (64, 64)
+    assert found() == (4, Path("HYP.yaml"))
+    (run / "hyp.yaml").write_text("anchor_t: 3")
+    assert found() == (3, run / "hyp.yaml")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/h.yaml").write_text("anchor_t: 2")
+    assert found() == (2, tmp_path / "data/h.yaml")

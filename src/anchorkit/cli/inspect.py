@@ -12,6 +12,7 @@ import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit
 from anchorkit.export.board_formats import BOARD_FORMATS, export_anchors
+from anchorkit.geometry.resize import Resize
 from anchorkit.report import json
 from anchorkit.report.blocks import Text
 from anchorkit.report.progress import progress
@@ -26,7 +27,8 @@ from anchorkit.report.progress import progress
     type=click.Choice(list(BOARD_FORMATS), case_sensitive=False),
     help="Print only the anchors, in the form that a port needs.",
 )
-@click.option("--size", metavar="N|WxH", help="Input size, for a config or --as.")
+@click.option("--size", metavar="N|WxH", help="Input size. A dataset's boxes are shown at it.")
+@click.option("--resize", type=options.RESIZES, help="How images are resized to --size.")
 @options.hyp
 @options.reading
 @options.as_json
@@ -35,6 +37,7 @@ def command(
     config: Path | None,
     port: str | None,
     size: str | None,
+    resize: Resize | None,
     hyp: Path | None,
     as_json: bool,
     **reading: Any,
@@ -51,12 +54,15 @@ def command(
     elif is_model:
         _only("a model", "config", "hyp", "as_json")
         _show_model(path, config, hyp, as_json)
-    elif maybe_head and looks_like_config(path):
-        _only("a config", "size", "hyp", "as_json")
-        _show_config(ak.read_config(path, hyp=hyp, size=size), as_json)
+    elif maybe_head and (looks_like_config(path) or ((hyp or config) and not path.exists())):
+        found = ak.read_config(path, hyp=hyp, size=size, resize=resize)
+        _only("a config", "size", "resize", "hyp", "as_json")
+        _show_config(found, as_json)
     else:
-        _only("a dataset", *reading, "as_json")
-        _show_dataset(paths, reading, as_json)
+        _only("a dataset", *reading, "size", "resize", "as_json")
+        if resize and not size:
+            raise ak.AnchorkitError("--resize needs --size, the input that images are resized to")
+        _show_dataset(paths, reading, size, resize or "letterbox", as_json)
 
 
 def _only(what: str, *names: str) -> None:
@@ -67,14 +73,16 @@ def _only(what: str, *names: str) -> None:
             raise ak.AnchorkitError(f"{option.opts[0]} does not go with {what}")
 
 
-def _show_dataset(paths: Sequence[Path], reading: dict[str, Any], as_json: bool) -> None:
+def _show_dataset(
+    paths: Sequence[Path], reading: dict[str, Any], size: str | None, resize: Resize, as_json: bool
+) -> None:
     from anchorkit.datasets import summarise
     from anchorkit.report.datasets import summary_blocks
     from anchorkit.tuning.inputs import read_dataset
 
     with progress("Reading the dataset") as update:
         boxes = read_dataset(paths, progress=update, **reading)
-        summary = summarise(boxes, update)
+        summary = summarise(boxes, update, size=size, resize=resize)
     emit(as_json, json.summary_payload(boxes, summary), summary_blocks(boxes, summary))
 
 

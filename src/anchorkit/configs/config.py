@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.problems import HARMFUL_CODES, LASTING_CODES, order_problems
+from anchorkit.configs.problems import (
+    HARMFUL_CODES,
+    LASTING_CODES,
+    Unit,
+    order_problems,
+    unit_problems,
+    zero_problems,
+)
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
@@ -132,7 +139,13 @@ class Config:
         )
 
 
-def with_order_checked(config: Config, place: Node) -> Config:
-    """`config` with a problem at `place`, if its anchors are out of order for their strides."""
-    found = order_problems(config.levels, config.input_size, place.problem)
+def with_order_checked(config: Config, place: Node, unit: Unit = "pixels") -> Config:
+    """`config` with the problems in the sizes and order of its anchors, written at `place`."""
+    if config.placeholders:
+        return config
+    found = (
+        *zero_problems(place),
+        *unit_problems(config.levels, config.input_size, unit, place.problem),
+        *order_problems(config.levels, config.input_size, place.problem),
+    )
     return replace(config, problems=(*config.problems, *found))

@@ -17,6 +17,7 @@ from anchorkit.models import read_model
 ModelStrides: TypeAlias = Sequence[int] | str | PathLike[str]
 """Strides, also as text such as "8,16,32", or the path of a trained model that has them."""
 
+WIDE_ASSUMPTION = "Images are wider than tall: the augmentation treats the two sides differently."
 OTA_ASSUMPTION = "OTA picks its positives among the ratio rule's matches. Here they all count."
 USUAL_SIZE = "the usual size"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
@@ -62,7 +62,8 @@ def _replace(edit: Edit, target: Path) -> tuple[Path, ...]:
     with ExitStack() as undo:
         draft = target.with_name(f".anchorkit-{uuid4().hex}.tmp")
         _create(draft, edit.after.to_bytes(), target if exists else None, undo)
-        edit.verify(ConfigText.from_bytes(edit.after.path, draft.read_bytes()))
+        saved = ConfigText.from_bytes(edit.after.path, draft.read_bytes())
+        edit.verify(replace(saved, home=edit.after.home))
         backups = (_back_up(target, undo),) if exists else ()
         os.replace(draft, target)
         undo.pop_all()

@@ -160,13 +160,18 @@ class JitterCrop:
 
 @dataclass(frozen=True)
 class Aspect:
-    """The aspect changes by the quotient of two factors within 1 ± `jitter`: one side shrinks."""
+    """The aspect changes by the quotient of two factors within 1 ± `jitter`.
+
+    One side shrinks, or with `height_only` the width stays and the height changes either way.
+    """
 
     jitter: float
+    height_only: bool = False
 
     def draw(self, rng: np.random.Generator, n: int) -> Floats:
         sides = rng.uniform(1 - self.jitter, 1 + self.jitter, (n, 2))
-        return sides / np.maximum(sides[:, :1], sides[:, 1:])
+        width = sides[:, :1]
+        return sides / (width if self.height_only else np.maximum(width, sides[:, 1:]))
 
     def __str__(self) -> str:
         return f"aspect jitter {self.jitter:g}"

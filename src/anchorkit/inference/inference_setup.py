@@ -57,9 +57,8 @@ class InferenceSetup:
         reference = read_model(config_path) if looks_like_model(config_path) else None
         config = read_config(reference or config_path)
         if config.trainer.name == _KERAS_YOLO3:
-            # Its code decodes as YOLOv3 does. It stretches images only in training.
+            # It stretches images only in training.
             config = read_config(config, resize="letterbox")
-            config = replace(config, head_options={"flavour": "v3"})
         return cls(model, config, reference)
 
     @property

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 _MAX_CLASSES = 20
 _MAX_IMAGE_SIZES = 3
+_UNITS = {
+    "pixels": ("px", ".1f"),
+    "input_pixels": ("input px", ".1f"),
+    "fractions": ("of the image", ".4f"),
+}
 
 
 def dataset_words(boxes: Boxes) -> str:
@@ -25,7 +30,7 @@ def summary_blocks(boxes: Boxes, summary: Summary) -> Iterator[Block]:
         facts.append(f"Without boxes: {counted(summary.images_without_boxes, 'image')}.")
     yield Text(" ".join(facts))
 
-    unit, digits = ("px", ".1f") if summary.unit == "pixels" else ("of the image", ".4f")
+    unit, digits = _UNITS[summary.unit]
     spreads = [
         [f"width ({unit})", *(f"{value:{digits}}" for value in summary.width)],
         [f"height ({unit})", *(f"{value:{digits}}" for value in summary.height)],

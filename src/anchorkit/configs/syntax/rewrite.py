@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anchorkit.configs.syntax.text import Splice
-from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.syntax.tree import Node, side_px
 from anchorkit.geometry.arrays import Floats
 
 _COMMENT = re.compile(r"[ \t]*#[^\r\n]*\s*")
@@ -19,6 +19,16 @@ _COMMENT = re.compile(r"[ \t]*#[^\r\n]*\s*")
 def plain_numbers(anchors: Floats) -> list[list[float]]:
     """(A, 2) as lists, with whole numbers as ints."""
     return [[int(side) if side.is_integer() else side for side in wh] for wh in anchors.tolist()]
+
+
+def in_units(anchors_px: Floats, unit_wh: tuple[int, int], old: Node) -> list[float]:
+    """w, h, w, h, ... in units of `unit_wh` pixels. A side that `old` holds keeps its digits."""
+    numbers = [node.value for _, node in old.walk() if type(node.value) in (int, float)]
+    kept = {(unit, side_px(n, unit)): n for n in numbers if n for unit in unit_wh}
+    return [
+        kept.get((unit, side), side if unit == 1 else float(f"{side / unit:.15g}"))
+        for side, unit in zip(anchors_px.ravel().tolist(), cycle(unit_wh))
+    ]
 
 
 def literal(value: Any, *, tuples: bool = False) -> str:

@@ -6,7 +6,7 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +35,8 @@ class ConfigText:
     text: str
     codec: str = "utf-8"
     bom: str = ""
+    home: Path = field(default=Path(), compare=False)
+    """The folder that it was read from. It stays when the text gets the `path` of a copy."""
 
     @classmethod
     def read(cls, path: Path) -> ConfigText:
@@ -57,7 +59,8 @@ class ConfigText:
             text = data.decode(codec, "surrogateescape")
         except UnicodeError:
             raise ConfigError(f"{path}: not text; expected a trainer's config") from None
-        return cls(path, text.removeprefix(_BOM), codec, _BOM if text.startswith(_BOM) else "")
+        bom = _BOM if text.startswith(_BOM) else ""
+        return cls(path, text.removeprefix(bom), codec, bom, path.parent)
 
     def to_bytes(self) -> bytes:
         return (self.bom + self.text).encode(self.codec, "surrogateescape")

@@ -60,6 +60,10 @@ class Node:
     def text(self) -> str:
         return self.source.printable[self.start : self.end]
 
+    @property
+    def place(self) -> str:
+        return f"{self.source.path}:{self.source.line(self.start)}"
+
     def entries(self) -> list[tuple[Any, Node]]:
         """(key or position, child) for each child. A scalar has none."""
         if isinstance(self.value, dict):
@@ -129,26 +133,32 @@ class Node:
         return found.number(minimum) if found else default
 
     def sides(self) -> list[float]:
-        """The numbers in a flat list of anchors: w, h, w, h, ..."""
+        """The numbers in a flat list of anchors: w, h, w, h, ... They may be 0."""
         items = self.items("a list of anchors")
         if len(items) > 2 * MAX_ANCHORS:
             raise self.error(f"over {MAX_ANCHORS:,} anchors")
-        return [item.positive() for item in items]
+        return [item.number(0) for item in items]
 
-    def flat_pairs(self) -> list[list[float]]:
-        """A list written w, h, w, h, ... as pairs."""
+    def flat_pairs(self, unit_wh: tuple[int, int] = (1, 1)) -> list[list[float]]:
+        """Anchors written w, h, w, h, ... in units of `unit_wh` pixels, as pairs in pixels."""
         sides = self.sides()
         if len(sides) % 2:
             raise self.error(f"{len(sides)} numbers; expected a width and a height for each anchor")
-        return [sides[i : i + 2] for i in range(0, len(sides), 2)]
+        return [list(map(side_px, sides[i : i + 2], unit_wh)) for i in range(0, len(sides), 2)]
+
+    def pairs(self, unit_wh: tuple[int, int] = (1, 1)) -> list[list[float]]:
+        """As `flat_pairs`, for anchors written (w, h), (w, h), ..."""
+        items = self.items("a list of (w, h) pairs")
+        return [item.two_items().flat_pairs(unit_wh)[0] for item in items]
 
     def pair(self) -> list[float]:
+        """Two numbers above 0."""
+        return [item.positive() for item in self.two_items().value]
+
+    def two_items(self) -> Node:
         if len(self.items("a pair of numbers")) != 2:
             raise self.unexpected("a pair of numbers")
-        return self.sides()
-
-    def pairs(self) -> list[list[float]]:
-        return [item.pair() for item in self.items("a list of (w, h) pairs")]
+        return self
 
     def problem(self, code: str, message: str) -> Problem:
         return Problem(code, message, str(self.source.path), self.source.line(self.start))
@@ -166,6 +176,12 @@ class Node:
         is_wide = "\N{FULLWIDTH COMMA}" in self.text
         hint = " (it has a full-width comma: type a plain one)" if is_wide else ""
         return self.error(f"found {found}{hint}; expected {what}")
+
+
+def side_px(side: float, unit_px: int) -> float:
+    """An anchor's side in pixels. A side of 0, which is reported as a problem, is taken as 1 px."""
+    # A fraction of the input comes back with an error in its last digits.
+    return (side if unit_px == 1 else float(f"{side * unit_px:.13g}")) or 1.0
 
 
 def comma_list(source: ConfigText, start: int, end: int) -> Node:

@@ -1,7 +1,8 @@
-"""YAML as a tree of nodes. No tag is ever constructed but those of plain scalars."""
+"""YAML and JSON as a tree of nodes. No tag is ever constructed but those of plain scalars."""
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import yaml
@@ -33,6 +34,18 @@ def parse_yaml(source: ConfigText, text: str | None = None) -> Node:
     if not isinstance(tree.value, dict):
         raise tree.unexpected("lines of the form key: value")
     return tree
+
+
+def parse_json(source: ConfigText) -> Node:
+    try:
+        json.loads(source.printable)
+    except json.JSONDecodeError as error:
+        line = source.line(error.pos)
+        raise ConfigError(f"{source.path}:{line}: not valid JSON: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise ConfigError(f"{source.path}: nested too deep, or a number is too long") from None
+    # JSON is YAML, but for its tabs, and the YAML parser says where each value stands.
+    return parse_yaml(source, source.printable.replace("\t", " "))
 
 
 class _Converter:

@@ -28,18 +28,26 @@ SCALE_AND_RATIO = (
 )
 
 _LINE = r"^[ \t]*"
+_JSON = r'\A[^{]*\{(?=[\s\S]*"model"\s*:)(?=[\s\S]*"anchors"\s*:)'
 _READERS = {
     "darknet": _LINE + r"\[ *(net|network|convolutional|yolo|region) *\](?![ \t]*,)",
     "yolov5": r"^backbone *:",
     "paddle": r"^(_BASE_|architecture|YOLOv3Head|TrainReader) *:",
     "openmmlab": r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
-    "keras_experiencor": r'\A[^{]*\{(?=[\s\S]*"model"\s*:)(?=[\s\S]*"anchors"\s*:)',
-    "keras_qqwweee": r"\A\s*[\d.][\d. \t]*([,\uff0c][\d. \t]*){9,}(#.*)?$\s*\Z",
+    "keras_yolo2": _JSON + r'(?=[\s\S]*"input_size(_w)?"\s*:)(?![\s\S]*"max_input_size")',
+    "keras_experiencor": _JSON,
+    "fastest_v2": _LINE + r"anchor_num *=[ \t]*\d+[ \t]*$",
+    "anchors_file": r"\A\s*[\d.][\d. \t]*([,\uff0c][\d. \t]*){9,}(#.*)?$\s*\Z",
+    # A list of image ids is also a number on each line, but is long, or has leading zeros.
+    "rknn": r"\A\s*(?:(?:0|[1-9]\d{0,3})(?:\.\d*)?[ \t]*(?:\n\s*|\Z)){12,48}\Z",
 }
 _REFUSALS = {
     r"^MODEL *:|^model *\{|^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
     r"^class Exp\(": ANCHOR_FREE,
     r"^anchor_t *:": "this is a hyp file; name the model's YAML, and pass this one as {hyp}",
+    r"\A(?=[\s\S]*^(imgsz|img_size) *:)[\s\S]*^hyp *:": (
+        "these are the options of a run; name the model's YAML, and pass this file as {hyp}"
+    ),
     r"^anchors_p\d\w* *:": "this is a catalogue of anchors with no layers; name the model's YAML",
 }
 
@@ -66,7 +74,7 @@ def module_for(source: ConfigText) -> TrainerModule:
         raise ConfigError(f"{source.path}: the file is empty")
     reason = refusal(source) or (
         "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7 or "
-        "PaddleDetection YAML, an MMDetection or MMYOLO .py, or keras-yolo3's config.json or "
-        "one line of anchors"
+        "PaddleDetection YAML, an MMDetection or MMYOLO .py, the config.json of keras-yolo2, "
+        "keras-yolo3 or aXeleRate, a Yolo-FastestV2 .data, or a file of anchors"
     )
     raise ConfigError(f"{source.path}: {reason}")

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import json
-
 import numpy as np
 
 from anchorkit.configs.config import Config, with_order_checked
-from anchorkit.configs.options import ReadOptions, scaled_side
+from anchorkit.configs.options import WIDE_ASSUMPTION, ReadOptions, scaled_side
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import rewrite
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
-from anchorkit.configs.syntax.yaml_tree import parse_yaml
+from anchorkit.configs.syntax.yaml_tree import parse_json
 from anchorkit.configs.trainer import THREE_BY_THREE, Command, Trainer
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import BestShape
 from anchorkit.detector.augmentation import Augmentation, InputSizes, Scale
-from anchorkit.errors import ConfigError
 from anchorkit.geometry.resize import MAX_SIDE_PX
 
 EXPERIENCOR = Trainer(
@@ -34,7 +31,7 @@ _SIZE_KEYS = ("min_input_size", "max_input_size")
 
 
 def read(source: ConfigText, options: ReadOptions) -> Config:
-    tree = _parse(source)
+    tree = parse_json(source)
     model = tree.need("model")
     listed = model.need("anchors")
     anchors = np.array(listed.flat_pairs())
@@ -44,7 +41,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     side = max(options.input_size((own_side, own_side), _CELL_PX))
     low, high = sorted(_size_range(model, side))
     sizes = tuple((n * _CELL_PX,) * 2 for n in range(low // _CELL_PX, high // _CELL_PX + 1))
-    options.assume("Images are wider than tall: the random scale touches only the long side.")
+    options.assume(WIDE_ASSUMPTION)
     labels, train = model.get("labels"), tree.get("train")
     augmentation = Augmentation((Scale(0.25, 2, width_only=True), InputSizes(sizes, (side, side))))
     config = Config(
@@ -65,7 +62,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:
-    model = _parse(source).need("model")
+    model = parse_json(source).need("model")
     values = dict(zip(_SIZE_KEYS, _size_range(model, config.input_size[0]), strict=True))
     changes = [*values.items(), ("anchors", config.detector.anchors.wh_px.ravel().tolist())]
     return source.spliced(s for key, value in changes for s in rewrite(model.need(key), value))
@@ -77,15 +74,3 @@ def _size_range(model: Node, largest: int) -> list[int]:
     if not sides[0] <= sides[1] <= MAX_SIDE_PX:
         raise model.need("max_input_size").unexpected(f"from min_input_size to {MAX_SIDE_PX:,}")
     return [scaled_side(side, largest / sides[1], _CELL_PX) for side in sides]
-
-
-def _parse(source: ConfigText) -> Node:
-    try:
-        json.loads(source.printable)
-    except json.JSONDecodeError as error:
-        line = source.line(error.pos)
-        raise ConfigError(f"{source.path}:{line}: not valid JSON: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise ConfigError(f"{source.path}: nested too deep, or a number is too long") from None
-    # JSON is YAML, but for its tabs, and the YAML parser says where each value stands.
-    return parse_yaml(source, source.printable.replace("\t", " "))

@@ -42,7 +42,7 @@ class HeadSection:
     def anchor_px(self, index: int) -> tuple[float, float]:
         sides = self.sides[2 * index : 2 * index + 2] if index >= 0 else []
         w, h, *_ = *sides, _ABSENT_SIDE, _ABSENT_SIDE
-        return w * self.unit_px, h * self.unit_px
+        return w * self.unit_px or 1.0, h * self.unit_px or 1.0
 
     def filters_for(self, n_anchors: int) -> int:
         kind = self.section.kind

@@ -9,6 +9,7 @@ import numpy as np
 
 from anchorkit.configs.config import Config, with_order_checked
 from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.problems import Unit
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainer import Command, Trainer
@@ -102,7 +103,8 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         config = replace(config, trainer=replace(DARKNET, fixed_masks=masks))
     # After a missing comma the sizes mean nothing.
     is_garbled = any(head.glued for head in heads)
-    return config if is_garbled else with_order_checked(config, in_file[0].listed)
+    unit: Unit = "cells" if flavour == "v2" else "pixels"
+    return config if is_garbled else with_order_checked(config, in_file[0].listed, unit)
 
 
 def _one_list(heads: list[HeadSection]) -> AnchorList:

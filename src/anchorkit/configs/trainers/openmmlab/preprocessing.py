@@ -47,9 +47,8 @@ def _steps(transforms: list[Node], options: ReadOptions) -> Iterator[Step]:
     for transform in transforms:
         name = places.kind(transform)
         if transform.value is UNKNOWN:
-            line = transform.source.line(transform.start)
             options.assume(
-                f"The transform at {transform.source.path}:{line}, which is known only by running "
+                f"The transform at {transform.place}, which is known only by running "
                 "the config, keeps the size of boxes."
             )
         elif name.endswith("RandomAffine"):

@@ -36,8 +36,18 @@ MMYOLO = Trainer(
 
 def read(source: ConfigText, options: ReadOptions) -> Config:
     inherited = InheritedConfig(source, LANGUAGE)
-    tree = inherited.tree
     _check_kind(inherited)
+    try:
+        return _read(inherited, options)
+    except ConfigError as error:
+        if not inherited.missing:
+            raise
+        absent = inherited.missing[0].value
+        raise ConfigError(f"{error} (the base file {absent!r} was not found)") from None
+
+
+def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
+    tree = inherited.tree
     for reference in inherited.missing:
         options.assume(f"The base {reference.value!r}, which was not found, changes nothing here.")
     for reference in inherited.outlined:
@@ -57,10 +67,10 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     is_covered = places.kind(head) in ("YOLOV3Head", "YOLOv5Head", "YOLOv7Head")
     preprocessing = read_preprocessing(tree, input_wh, options)
     config = Config(
-        path=source.path,
+        path=inherited.origin.source.path,
         trainer=_for_this_run(MMYOLO if is_mmyolo else MMDETECTION, tree),
         detector=Detector(AnchorList.from_levels(levels), rule, preprocessing),
-        classes=classes.whole() if classes else None,
+        classes=classes.whole() if classes and classes.value is not UNKNOWN else None,
         loss_settings={"anchor_t": rule.reach} if is_mmyolo else {},
         problems=tuple(_problems(inherited, listed, len(levels[0].anchors))),
         head_options={"flavour": "v5" if is_mmyolo else "v3"} if is_covered else None,
@@ -83,7 +93,7 @@ def _for_this_run(trainer: Trainer, tree: Node) -> Trainer:
 def _check_kind(inherited: InheritedConfig) -> None:
     tree = inherited.tree
     found = tree.get(*places.generator(tree))
-    if places.kind(found) == "YOLOAnchorGenerator":
+    if places.kind(found) in ("YOLOAnchorGenerator", "YOLOAutoAnchorGenerator"):
         return
     model = tree.get("model")
     parts = list(model.walk()) if model else []

@@ -128,11 +128,10 @@ def _copy_problems(tree: Node, targets: list[Keys]) -> Iterator[Problem]:
         for name in ("anchors", "anchor_masks"):
             copy, original = tree.need(*keys, name), tree.need(*places.HEAD, name)
             if copy.plain() != original.plain():
-                place = f"{original.source.path}:{original.source.line(original.start)}"
                 yield copy.problem(
                     "copies_differ",
-                    f"Gt2YoloTarget's {name} differ from YOLOv3Head's ({place}), so boxes are "
-                    "trained for one set and decoded with another",
+                    f"Gt2YoloTarget's {name} differ from YOLOv3Head's ({original.place}), so boxes "
+                    "are trained for one set and decoded with another",
                 )
 
 

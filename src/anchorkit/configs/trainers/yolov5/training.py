@@ -8,10 +8,9 @@ from pathlib import Path
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
-from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
-from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainers.yolov5.hyp import read_hyp
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import Ratio
 from anchorkit.detector.assigners.ratio import V5_HYP
@@ -73,7 +72,8 @@ def training_config(
 
     `side` is the input size unless the user gave one. `module` names the detection layer.
     """
-    hyp = _read_hyp(options)
+    run = read_hyp(options)
+    hyp = run.values
     is_v7 = trainer is YOLOV7 or bool(hyp and hyp.get("loss_ota"))
     trainer, loss, scale = (YOLOV7, _V7_HYP, 0.9) if is_v7 else (YOLOV5, V5_HYP, 0.5)
     if hyp is None:
@@ -90,16 +90,19 @@ def training_config(
         scale = hyp.number_at("scale", scale)
     if is_v7 and (hyp is None or hyp.number_at("loss_ota", 1) == 1):
         options.assume(OTA_ASSUMPTION)
-    input_wh = options.input_size((side, side), anchors.strides[-1], because="the usual size")
-    step = Scale(1 - scale, (1.1 if is_v7 else 1) + scale)
-    augmentation = Augmentation(() if step == Scale(1, 1) else (step,))
+    stride, because = anchors.strides[-1], "the usual size"
+    if run.side:
+        side, because = run.side + -run.side % stride, f"as in {options.hyp}"
+    input_wh = options.input_size((side, side), stride, because=because)
+    steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * run.multi_scale]
+    augmentation = Augmentation(tuple(step for step in steps if step != Scale(1, 1)))
     resize = options.resize_mode("letterbox")
     preprocessing = Preprocessing(
         input_wh, resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
     )
     assert trainer.command
     words = f"python {_OTHER_SCRIPTS.get(module, 'train.py')} {_FLAGS}"
-    command = replace(trainer.command, words=words, hyp=options.hyp)
+    command = replace(trainer.command, words=words, hyp=run.path)
     return Config(
         path=path,
         trainer=replace(trainer, command=command, advice=tuple(_advice(path, preprocessing))),
@@ -125,18 +128,6 @@ def _advice(path: Path, preprocessing: Preprocessing) -> Iterator[str]:
             "The model's YAML in cfg/deploy has its own copy of the anchors. Give it the same ones "
             "before you reparameterise the model."
         )
-
-
-def _read_hyp(options: ReadOptions) -> Node | None:
-    if options.hyp is None:
-        return None
-    hyp = parse_yaml(ConfigText.read(options.hyp))
-    # A run's opt.yaml holds the values under hyp:.
-    inner = hyp.get("hyp")
-    hyp = inner if inner and isinstance(inner.value, dict) else hyp
-    if hyp.value.keys().isdisjoint({*V5_HYP, "scale", "lr0", "anchors"}) or hyp.get("backbone"):
-        raise hyp.error("not a hyp file; expected keys such as anchor_t and scale")
-    return hyp
 
 
 def _anchors_override(hyp: Node | None) -> tuple[Problem, ...]:

@@ -1,0 +1,77 @@
+"""Reads and writes the line of anchors. All else is set in the project's code."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.problems import mask_problems
+from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.syntax.rewrite import in_units, rewrite
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import Node, comma_list
+from anchorkit.configs.trainer import UNUSED_ANCHOR_PX, Command, Trainer
+from anchorkit.configs.trainers.anchors_file.projects import recognise, v2_unit_px
+from anchorkit.configs.trainers.anchors_file.script import Script, find_script
+from anchorkit.detector import AnchorList, Detector
+
+
+def read(source: ConfigText, options: ReadOptions) -> Config:
+    listed = _listed(source)
+    script = find_script(source.home, options)
+    project = recognise(listed, script, options)
+    masks, is_v2 = project.masks, project.flavour == "v2"
+    unit_px = v2_unit_px(listed) if is_v2 else 1
+    anchors = np.array(listed.flat_pairs((unit_px, unit_px)))
+    is_used = np.isin(range(len(anchors)), np.concatenate(masks))
+    if project.skips_unused:
+        anchors[~is_used] = UNUSED_ANCHOR_PX
+    harmless = np.flatnonzero(anchors.max(axis=1) <= UNUSED_ANCHOR_PX).tolist()
+    config = Config(
+        path=source.path,
+        trainer=Trainer(
+            project.name,
+            equal_counts=True,
+            fixed_masks=masks,
+            takes_classes_from_data=True,
+            command=None if is_v2 else Command("python train.py"),
+            advice=project.advice if is_v2 else (*_path_advice(source, script), *project.advice),
+        ),
+        detector=Detector(
+            AnchorList(anchors, masks, project.strides), project.assigner, project.preprocessing
+        ),
+        classes=None,
+        loss_settings={"ignore_thresh": 0.5} if project.flavour == "v3" else {},
+        problems=tuple(mask_problems(len(anchors), masks, listed.problem, harmless=harmless)),
+        head_options={"flavour": project.flavour},
+        origin=Origin(source),
+    )
+    return with_order_checked(config, listed, "cells" if unit_px > 1 else "pixels")
+
+
+def write(source: ConfigText, config: Config) -> ConfigText:
+    listed = _listed(source)
+    unit_px = v2_unit_px(listed) if config.head_options == {"flavour": "v2"} else 1
+    sides = in_units(config.detector.anchors.wh_px, (unit_px, unit_px), listed)
+    return source.spliced(rewrite(listed, sides))
+
+
+def _path_advice(source: ConfigText, script: Script | None) -> list[str]:
+    named = script and script.get("anchors_path")
+    if named and re.split(r"[/\\]", str(named.value))[-1] == source.path.name:
+        return [f"train.py reads {named.value}: a copy under another name is not used."]
+    return ["In train.py, set anchors_path to the file with the new anchors."]
+
+
+def _listed(source: ConfigText) -> Node:
+    start = len(source.text) - len(source.text.lstrip())
+    listed = comma_list(source, start, source.line_end(start))
+    if listed.value[-1].value == "":
+        listed.value.pop()
+    for item in listed.value:
+        if len(item.text.split()) > 1:
+            raise item.unexpected("one number between commas")
+    return listed

@@ -1,0 +1,103 @@
+"""The settings in the train.py beside an anchors file. The script is parsed, and never run."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.syntax.python import parse_python, span
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import UNKNOWN, Node
+from anchorkit.errors import ConfigError
+
+_MAX_SCRIPTS = 8
+_SETTINGS = ("anchors_path", "anchors_mask")
+
+
+class Script:
+    """A project's train.py. A setting is a variable, or the default of a flag, with its name.
+
+    Forks often move the settings to a config.py, so that file is read first.
+    """
+
+    def __init__(self, source: ConfigText, options: ReadOptions) -> None:
+        self.source, self._options = source, options
+        imports_config = re.search(r"^from +config +import", source.text, re.M)
+        self._settings: dict[str, list[tuple[ConfigText, ast.expr]]] = {}
+        for file in (*self._files("config.py" if imports_config else ""), source):
+            for name, value in sorted(_settings(parse_python(file)), key=lambda s: s[1].lineno):
+                self._settings.setdefault(name, []).append((file, value))
+
+    def values(self, name: str) -> list[Node]:
+        """The values that are written out for `name`, in order. Computed ones are left out."""
+        nodes = (_node(*setting) for setting in self._settings.get(name, []))
+        return [node for node in nodes if all(n.value is not UNKNOWN for _, n in node.walk())]
+
+    def get(self, name: str) -> Node | None:
+        return self.last_of(name, self.values(name))
+
+    def last_of(self, name: str, values: list[Node]) -> Node | None:
+        if any(node.plain() != values[-1].plain() for node in values):
+            self._options.assume(
+                f"{name} is set more than once; the value at {values[-1].place} is used."
+            )
+        return values[-1] if values else None
+
+    def number(self, name: str, default: float) -> float:
+        """The setting if it is a number or a truth value, and else `default`."""
+        node = self.get(name)
+        return float(node.value) if node and isinstance(node.value, int | float) else default
+
+    def code_of(self, name: str) -> str:
+        """The text of another file of the project. Empty if there is none."""
+        return "".join(file.text for file in self._files(name))
+
+    def _files(self, name: str) -> list[ConfigText]:
+        path = self.source.path.parent / name
+        return [ConfigText.read(path)] if os.path.isfile(path) else []
+
+
+def find_script(folder: Path, options: ReadOptions) -> Script | None:
+    """The train*.py in `folder` or one above it, if it is one that loads an anchors file."""
+    above = Path(os.path.normpath(folder / os.pardir))
+    paths = [path for place in (folder, above) for path in sorted(place.glob("train*.py"))]
+    paths.sort(key=lambda path: path.name != "train.py")
+    for path in filter(os.path.isfile, paths[:_MAX_SCRIPTS]):
+        source = ConfigText.read(path)
+        if not any(name in source.text for name in _SETTINGS):
+            continue
+        try:
+            return Script(source, options)
+        except ConfigError as error:
+            # Without masks there is little to lose, and old scripts are in Python 2.
+            if "anchors_mask" in source.text:
+                raise
+            options.assume(f"The script's settings are the usual ones ({error}).")
+    return None
+
+
+def _node(source: ConfigText, expression: ast.expr) -> Node:
+    value: object = UNKNOWN
+    if isinstance(expression, ast.Constant):
+        value = expression.value
+    elif isinstance(expression, ast.List | ast.Tuple):
+        value = [_node(source, item) for item in expression.elts]
+    return Node(value, source, *span(source, expression))
+
+
+def _settings(module: ast.Module) -> Iterator[tuple[str, ast.expr]]:
+    for part in ast.walk(module):
+        match part:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as value
+            ):
+                yield name, value
+            case ast.Call(
+                ast.Attribute(_, "add_argument"), [*_, ast.Constant(str(flag))], keywords
+            ):
+                name = flag.lstrip("-").replace("-", "_")
+                yield from ((name, word.value) for word in keywords if word.arg == "default")
