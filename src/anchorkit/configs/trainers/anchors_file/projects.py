@@ -154,7 +154,7 @@ def _script_masks(script: Script, listed: Node, n_anchors: int) -> Masks | None:
         raise listed.error(
             f"{n_anchors} anchors, but anchors_mask ({node.place}) needs {highest + 1}"
         )
-    return node and _masks(node)
+    return _masks(node) if node else None
 
 
 def _masks(node: Node) -> Masks:

@@ -81,9 +81,9 @@ class _Evaluator:
             case ast.ImportFrom(_, names):
                 # A class stands where older configs have its name as a string.
                 for alias in names:
-                    value = alias.name if alias.name[0].isupper() else UNKNOWN
+                    named = alias.name if alias.name[0].isupper() else UNKNOWN
                     self.variables.assign(
-                        (alias.asname or alias.name,), self._node(statement, value)
+                        (alias.asname or alias.name,), self._node(statement, named)
                     )
             case _:
                 self._forget(statement)
@@ -157,9 +157,9 @@ class _Evaluator:
                 return self._node(expression, self.value(inner).value, computed=True)
             case ast.Subscript(owner, ast.Slice(lower, upper, None)):
                 whole = self.value(owner).value
-                ends = [end and self.value(end).value for end in (lower, upper)]
+                ends = [self.value(end).value if end else None for end in (lower, upper)]
                 if isinstance(whole, list) and all(isinstance(end, int | None) for end in ends):
-                    return self._node(expression, whole[slice(*ends)], computed=True)
+                    return self._node(expression, whole[ends[0] : ends[1]], computed=True)
             case ast.Attribute() | ast.Subscript() if keys := self._keys(expression):
                 found = self.variables.read(keys)
                 return self._node(expression, found.value if found else UNKNOWN, computed=True)

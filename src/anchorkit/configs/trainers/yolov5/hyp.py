@@ -39,7 +39,7 @@ def read_hyp(options: ReadOptions) -> Hyp:
     tree = parse_yaml(ConfigText.read(options.hyp))
     # YOLOv7 lists two sizes, for training and for testing.
     size = tree.get("imgsz") or tree.get("img_size")
-    side = size and (size.get(0) or size).whole()
+    side = (size.get(0) or size).whole() if size else None
     if size and side and side > MAX_SIDE_PX:
         raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
     inner = tree.get("hyp")
