@@ -62,3 +62,8 @@ def test_a_side_of_zero_is_fixed_by_writing(tmp_path, name, old, new):
     apply_edit(plan_edit(config, config.levels))
     found = read_config(path)
     assert (found.problems, found.levels[0].anchors[0, 0]) == ((), 1)
+
+
+def test_rows_that_the_trainer_reverses_are_checked_too(tmp_path):
+    path = saved(tmp_path, "model.yaml", None, ("4,6, 9,8", "0,90, 90,80"))
+    assert codes(read_config(path)) == {"zero_anchor", "anchor_order"}

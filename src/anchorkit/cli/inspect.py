@@ -30,6 +30,11 @@ from anchorkit.report.progress import progress
 @click.option("--size", metavar="N|WxH", help="Input size. A dataset's boxes are shown at it.")
 @click.option("--resize", type=options.RESIZES, help="How images are resized to --size.")
 @options.hyp
+@click.option(
+    "--model-strides",
+    metavar="8,16,32|MODEL",
+    help="The strides of a modified YOLOv5 or YOLOv7 model, or a checkpoint of it.",
+)
 @options.reading
 @options.as_json
 def command(
@@ -39,6 +44,7 @@ def command(
     size: str | None,
     resize: Resize | None,
     hyp: Path | None,
+    model_strides: str | None,
     as_json: bool,
     **reading: Any,
 ) -> None:
@@ -48,15 +54,18 @@ def command(
 
     path, maybe_head = paths[0], len(paths) == 1 and not reading["format"]
     is_model = maybe_head and looks_like_model(path)
+    settings: dict[str, Any] = {"hyp": hyp, "model_strides": model_strides}
+    # With these options a missing path was not meant as a dataset.
+    is_mistyped = (config or any(settings.values())) and not path.exists()
     if port:
-        _only("--as", "port", "size", "hyp")
-        _print_port(path, port, hyp, size, is_model)
+        _only("--as", "port", "size", *settings)
+        _print_port(path, port, settings, size, is_model)
     elif is_model:
-        _only("a model", "config", "hyp", "as_json")
-        _show_model(path, config, hyp, as_json)
-    elif maybe_head and (looks_like_config(path) or ((hyp or config) and not path.exists())):
-        found = ak.read_config(path, hyp=hyp, size=size, resize=resize)
-        _only("a config", "size", "resize", "hyp", "as_json")
+        _only("a model", "config", *settings, "as_json")
+        _show_model(path, config, settings, as_json)
+    elif maybe_head and (is_mistyped or looks_like_config(path)):
+        found = ak.read_config(path, size=size, resize=resize, **settings)
+        _only("a config", "size", "resize", *settings, "as_json")
         _show_config(found, as_json)
     else:
         _only("a dataset", *reading, "size", "resize", "as_json")
@@ -92,7 +101,7 @@ def _show_config(config: ak.Config, as_json: bool) -> None:
     emit(as_json, json.config_payload(config), config_blocks(config))
 
 
-def _show_model(path: Path, config: Path | None, hyp: Path | None, as_json: bool) -> None:
+def _show_model(path: Path, config: Path | None, settings: dict[str, Any], as_json: bool) -> None:
     from anchorkit.report.configs import model_blocks
 
     model = ak.read_model(path)
@@ -100,7 +109,7 @@ def _show_model(path: Path, config: Path | None, hyp: Path | None, as_json: bool
     if config:
         from anchorkit.inference import compare
 
-        differences = compare(model, ak.read_config(config, hyp=hyp))
+        differences = compare(model, ak.read_config(config, **settings))
         payload["problems"] += differences
         if differences:
             blocks.append(Text(f"The model differs from {config}: see the problems.", "change"))
@@ -109,8 +118,10 @@ def _show_model(path: Path, config: Path | None, hyp: Path | None, as_json: bool
     emit(as_json, payload, blocks)
 
 
-def _print_port(path: Path, port: str, hyp: Path | None, size: str | None, is_model: bool) -> None:
+def _print_port(
+    path: Path, port: str, settings: dict[str, Any], size: str | None, is_model: bool
+) -> None:
     model = ak.read_model(path) if is_model else None
-    config = ak.read_config(model or path, hyp=hyp, size=size)
+    config = ak.read_config(model or path, size=size, **settings)
     text = export_anchors(config, port, class_names=model.class_names if model else ())
     click.echo(text, nl=False)

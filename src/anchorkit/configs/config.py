@@ -139,7 +139,7 @@ class Config:
         )
 
 
-def with_order_checked(config: Config, place: Node, unit: Unit = "pixels") -> Config:
+def with_anchors_checked(config: Config, place: Node, unit: Unit = "pixels") -> Config:
     """`config` with the problems in the sizes and order of its anchors, written at `place`."""
     if config.placeholders:
         return config

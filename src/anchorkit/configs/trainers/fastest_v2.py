@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import rewrite
@@ -48,7 +48,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         problems=() if declared.value == count else (declared.problem("num_mismatch", message),),
         origin=Origin(source),
     )
-    return with_order_checked(config, listed)
+    return with_anchors_checked(config, listed)
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import WIDE_ASSUMPTION, ReadOptions, scaled_side
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import rewrite
@@ -58,7 +58,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         head_options={"flavour": "v3"},
         origin=Origin(source),
     )
-    return with_order_checked(config, listed)
+    return with_anchors_checked(config, listed)
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import in_units, rewrite
@@ -62,7 +62,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         head_options={"flavour": "v3" if is_v3 else "v2"},
         origin=Origin(source),
     )
-    return with_order_checked(config, listed, "fractions" if is_v3 else "cells")
+    return with_anchors_checked(config, listed, "fractions" if is_v3 else "cells")
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

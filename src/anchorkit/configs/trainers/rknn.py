@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText, Splice
@@ -38,7 +38,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         head_options={"flavour": "v5"},
         origin=Origin(source),
     )
-    return with_order_checked(config, listed)
+    return with_anchors_checked(config, listed)
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

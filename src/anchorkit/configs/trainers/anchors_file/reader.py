@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.inheritance import Origin
@@ -49,7 +49,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         head_options={"flavour": project.flavour},
         origin=Origin(source),
     )
-    return with_order_checked(config, listed, "cells" if unit_px > 1 else "pixels")
+    return with_anchors_checked(config, listed, "cells" if unit_px > 1 else "pixels")
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import Unit
 from anchorkit.configs.syntax.inheritance import Origin
@@ -104,7 +104,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     # After a missing comma the sizes mean nothing.
     is_garbled = any(head.glued for head in heads)
     unit: Unit = "cells" if flavour == "v2" else "pixels"
-    return config if is_garbled else with_order_checked(config, in_file[0].listed, unit)
+    return config if is_garbled else with_anchors_checked(config, in_file[0].listed, unit)
 
 
 def _one_list(heads: list[HeadSection]) -> AnchorList:

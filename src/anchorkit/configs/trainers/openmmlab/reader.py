@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
@@ -76,7 +76,7 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
         head_options={"flavour": "v5" if is_mmyolo else "v3"} if is_covered else None,
         origin=inherited.origin,
     )
-    return with_order_checked(config, listed)
+    return with_anchors_checked(config, listed)
 
 
 def _for_this_run(trainer: Trainer, tree: Node) -> Trainer:

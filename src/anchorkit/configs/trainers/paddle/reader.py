@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.inheritance import InheritedConfig
@@ -96,7 +96,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         head_options=_head_options(tree, _setting(tree, loss, "scale_x_y", 1), rule),
         origin=inherited.origin,
     )
-    return with_order_checked(config, listed)
+    return with_anchors_checked(config, listed)
 
 
 def _check_kind(tree: Node) -> None:

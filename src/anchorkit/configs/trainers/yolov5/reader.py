@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anchorkit.configs.config import Config, with_order_checked
+from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
@@ -56,10 +56,12 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         problems=(*config.problems, *_repeated_strides(graph.detect, detect.strides)),
         origin=Origin(source),
     )
+    config = with_anchors_checked(config, rows)
     if is_count or not trainer.would_reverse(listed):
-        return with_order_checked(config, rows)
+        return config
+    others = (problem for problem in config.problems if problem.code != "anchor_order")
     message = f"the rows are out of order for their strides, so {trainer.name} reverses them"
-    return replace(config, problems=(*config.problems, rows.problem("anchor_order", message)))
+    return replace(config, problems=(*others, rows.problem("anchor_order", message)))
 
 
 def _repeated_strides(detect: Layer, strides: list[int]) -> tuple[Problem, ...]:
