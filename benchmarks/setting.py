@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 from timing import machine
 
+import anchorkit as ak
+
 ANCHORKIT = Path(sys.executable).with_name("anchorkit")
 
 
@@ -42,6 +44,27 @@ class Setting:
             return arrays["wh_norm"].astype(float) * 640
         wh = arrays["wh"] * 640 / arrays["img_wh"].max(axis=1, keepdims=True)
         return wh[(wh > 0).all(axis=1)]
+
+    def boxes(self, name: str, share: float = 1.0, seed: int = 0) -> ak.Boxes:
+        """A box set, or a random `share` of its images. COCO's sizes get made-up positions."""
+        arrays, rng = (
+            dict(np.load(self.data / "boxes" / f"{name}.npz")),
+            np.random.default_rng(seed),
+        )
+        if "wh_norm" in arrays:
+            wh, n = arrays["wh_norm"].astype(float) * 640, len(arrays["wh_norm"])
+            arrays = {"wh": wh, "cxcy": rng.uniform(wh / 2, 640 - wh / 2), "img": np.arange(n) // 7}
+            arrays |= {"img_wh": (640, 640), "cls": np.zeros(n, int), "names": np.array(["object"])}
+        image_wh = np.ones((arrays["img"].max() + 1, 2))
+        image_wh[arrays["img"]] = arrays["img_wh"]
+        rows = (rng.random(len(image_wh)) < share)[arrays["img"]]
+        return ak.Boxes.from_arrays(
+            np.hstack([arrays["cxcy"], arrays["wh"]])[rows],
+            image_wh=image_wh,
+            image_index=arrays["img"][rows],
+            class_id=arrays["cls"][rows],
+            class_names=arrays["names"].tolist(),
+        )
 
     def kmean_anchors(self, wh_px: np.ndarray, repeats: int = 1) -> tuple[float, np.ndarray]:
         """The seconds that YOLOv5's own function takes, and its nine anchors."""

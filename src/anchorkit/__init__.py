@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from anchorkit.report.files import save_plot, save_report
     from anchorkit.tuning.cross_validation import CrossValidation
     from anchorkit.tuning.evaluation import Evaluation
+    from anchorkit.tuning.expectation import Expectation
     from anchorkit.tuning.recommendations import Recommendation
     from anchorkit.tuning.result import TuningResult
     from anchorkit.tuning.tuner import check, tune
@@ -36,6 +37,7 @@ _EXPORTS = {
     "report.files": ["save_plot", "save_report"],
     "tuning.cross_validation": ["CrossValidation"],
     "tuning.evaluation": ["Evaluation"],
+    "tuning.expectation": ["Expectation"],
     "tuning.recommendations": ["Recommendation"],
     "tuning.result": ["TuningResult"],
     "tuning.tuner": ["check", "tune"],
@@ -54,6 +56,7 @@ __all__ = [
     "Detector",
     "Edit",
     "Evaluation",
+    "Expectation",
     "Fit",
     "Head",
     "Level",

@@ -1,5 +1,6 @@
 import pytest
 from cli_support import run, run_json, write_voc
+from PIL import Image
 from tuning_support import sizes
 
 from anchorkit.cli.demo_data import write_demo
@@ -19,8 +20,9 @@ def test_check_tune_write_check(demo):
 
     result = run("tune", *demo, "--write")
     assert result.exit_code == 0
-    for words in "model.yaml.bak", "--cfg", "need the old config", "from scratch", "+  - [":
+    for words in "model.yaml.bak", "--cfg", "need the old config", "When fine-tuning", "+  - [":
         assert words in result.stdout
+    assert len(result.stdout.splitlines()) <= 29
     assert model.with_name("model.yaml.bak").read_bytes() == original
     assert run_json("inspect", model)["levels"] == proposed
     assert run_json("check", *demo)["verdict"] == "keep"
@@ -93,3 +95,37 @@ def test_the_demo_runs_every_step_and_overwrites_nothing(tmp_path):
     assert result.stdout.count("Verdict: change") == 2
     assert {"report.html", "tuned.yaml"} < {path.name for path in tmp_path.iterdir()}
     assert "not empty" in run("demo", tmp_path).stderr
+
+
+def test_the_tables_come_with_verbose(demo):
+    short, long = (run("check", *demo, *flags).stdout for flags in ([], ["-v"]))
+    assert short.startswith("Verdict: change")
+    assert "By class" in long
+    assert "By class" not in short
+    assert "From scratch" in run("check", *demo, "--from-scratch").stdout
+
+
+def test_the_size_is_remembered_and_is_in_the_training_command(demo):
+    assert " --img 320 " in run_json("tune", *demo, "--size", 320, "--write")["command"]
+    assert run_json("check", *demo)["input_size"] == [320, 320]
+
+
+@pytest.mark.parametrize(("n_classes", "flags"), [(5, []), (1, ["--classes-from-data"])])
+def test_a_cfg_gets_the_classes_of_the_data(shared, tmp_path, n_classes, flags):
+    text = (shared / "configs/darknet/yolov4-tiny.cfg").read_text()
+    cfg = tmp_path / "net.cfg"
+    cfg.write_text(text.replace("classes=80", "classes=2").replace("filters=255", "filters=21"))
+    folders = [write_voc(tmp_path / str(i), sizes(12, 200, seed=i), chr(i)) for i in b"abcde"]
+    run_json("tune", *folders[:n_classes], cfg, "--write", *flags)
+    want = text.replace("classes=80", f"classes={n_classes}")
+    assert cfg.read_text() == want.replace("filters=255", f"filters={3 * (5 + n_classes)}")
+
+
+def test_a_plot_replaces_only_an_earlier_plot(demo, tmp_path):
+    photo = tmp_path / "photo.png"
+    Image.new("RGB", (8, 8)).save(photo)
+    original = photo.read_bytes()
+    assert "not replaced" in run("tune", *demo, "--plot", photo, "--write").stderr
+    assert photo.read_bytes() == original
+    for name in "a.png", "a.png", "a.svg", "a.svg":
+        assert run("fit", demo[0], "--plot", tmp_path / name).exit_code == 0

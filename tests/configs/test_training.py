@@ -78,7 +78,7 @@ def test_a_trained_model_has_no_command(tmp_path):
 
 def test_advice_fits_the_run(tmp_path):
     def advice(path, **options):
-        return " ".join(read_config(path, **options).trainer.advice[1:])
+        return " ".join(read_config(path, **options).trainer.advice)
 
     path = saved(tmp_path, "model.yaml", None, V7)
     assert advice(path, size=320) == ""

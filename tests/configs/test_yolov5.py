@@ -22,7 +22,7 @@ def test_defaults_are_shown_as_assumptions(tmp_path):
     )
     assert str(config.detector.preprocessing.augmentation) == "scale x0.5 to x1.5"
     assert len(config.assumptions) == 2
-    assert "--cfg" in config.trainer.advice[0]
+    assert "--cfg" in config.trainer.command.words
 
 
 def test_hyp(tmp_path):

@@ -1,4 +1,7 @@
+import base64
+import io
 import os
+import re
 import shutil
 
 import numpy as np
@@ -73,3 +76,18 @@ def test_results_show_themselves_in_a_notebook():
     assert f"Mean IoU {fit.mean_iou:.4f}" in fit._repr_html_()
     assert "Choosing k" in ak.sweep(cloud(50), [2, 3])._repr_html_()
     assert "Verdict: keep" in ak.check(dataset(sizes(80, 90)), config("v5"))._repr_html_()
+
+
+def test_thumbnails_show_the_box_and_are_there_only_when_asked(tmp_path):
+    labels = write_voc(tmp_path / "voc", [(40, 20)], image_wh=(200, 100))
+    image = Image.new("RGB", (200, 100), "black")
+    image.paste("blue", (0, 0, 40, 20))
+    image.save(labels / "0.png")
+    page = tmp_path / "page.html"
+    run("fit", labels, "-k1", "--report", page)
+    assert "image/jpeg" not in page.read_text("utf-8")
+    run("fit", labels, "-k1", "--report", page, "--thumbnails")
+    (jpeg,) = re.findall(r'image/jpeg;base64,([^"]+)', page.read_text("utf-8"))
+    crop = np.array(Image.open(io.BytesIO(base64.b64decode(jpeg))))
+    assert crop[64, 64] == pytest.approx([0, 0, 255], abs=20)
+    assert crop[110, 64] == pytest.approx([0, 0, 0], abs=20)

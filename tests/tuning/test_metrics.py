@@ -16,7 +16,9 @@ def sample(*rows):
     """Each row is the view, then centre and size in pixels of a 640 px input."""
     view, centre, wh = np.split(np.array(rows, float), [1, 3], axis=1)
     view = view[:, 0].astype(int)
-    return Sample(view, centre / 640, wh, np.zeros(len(rows), bool), np.arange(len(rows)), view)
+    return Sample(
+        view, centre / 640, wh, np.arange(len(rows)), view, 0 * view, np.ones(len(rows)), wh
+    )
 
 
 def measured(boxes, trainer):
@@ -28,10 +30,7 @@ def test_a_box_whose_best_anchor_is_in_no_mask_is_not_trained():
     boxes = sample([0, 99, 99, 19, 19], [0, 300, 300, 21, 21])
     assert measured(boxes, darknet).unmatched.tolist() == [True, False]
     detector = darknet.detector
-    assert detector.assigner.unmatched(boxes, detector.anchors, (640, 640)).tolist() == [
-        True,
-        False,
-    ]
+    assert detector.assigner.count_matches(boxes, detector.anchors, (640, 640)).tolist() == [0, 1]
 
 
 def test_the_earlier_of_two_boxes_on_a_slot_is_lost():
@@ -72,7 +71,7 @@ def test_a_level_with_few_matches_weighs_more_under_the_ratio_rule(flavour, shar
 
 def drawn(boxes, trainer):
     preprocessing = trainer.detector.preprocessing
-    return draw_sample(as_labelled(boxes, preprocessing), preprocessing, np.random.default_rng(0))
+    return draw_sample(as_labelled(boxes, preprocessing), boxes.class_id, preprocessing)
 
 
 def test_the_boxes_of_an_image_are_scaled_together():
@@ -87,11 +86,13 @@ def test_the_boxes_of_an_image_are_scaled_together():
 
 def test_the_trainer_drops_thin_boxes_and_those_past_its_limit():
     trainer = with_preprocessing(config("v3", augment=False), min_side_px=2, max_boxes_per_image=4)
-    assert drawn(dataset(sizes(50, 50), per_image=5), trainer).dropped.mean() == 0.2
-    assert drawn(dataset(sizes(30, 50), [[1.5, 50]] * 10), trainer).dropped.mean() == 0.25
+    assert drawn(dataset(sizes(50, 50), per_image=5), trainer).dropped_share == pytest.approx(0.2)
+    seen = drawn(dataset(sizes(30, 50), [[1.5, 50]] * 10), trainer)
+    assert (seen.dropped_share, set(seen.class_id)) == (pytest.approx(0.25), {0})
 
 
-def test_a_large_dataset_is_sampled_by_whole_images():
-    seen = drawn(dataset(sizes(100_000, 50), per_image=10), config("v3"))
-    assert len(seen) == 60_000
-    assert set(np.bincount(seen.image)) == {0, 10}
+def test_a_large_dataset_is_sampled_by_whole_images_and_no_class_is_missed():
+    seen = drawn(dataset(sizes(300_000, 50), sizes(5, 300), per_image=10), config("v3"))
+    assert len(seen) == pytest.approx(60_000, rel=0.05)
+    assert set(np.bincount(seen.image)) <= {0, 5, 10}
+    assert seen.class_sizes == pytest.approx([300_000, 5], rel=0.05)

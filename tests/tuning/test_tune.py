@@ -1,10 +1,11 @@
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tuning_support import STOCK, config, dataset, sizes, unmatched_by_ratio
+from tuning_support import STOCK, config, dataset, sizes, unmatched_by_ratio, with_preprocessing
 
 import anchorkit as ak
 
@@ -18,7 +19,7 @@ def test_stock_anchors_are_kept_for_ordinary_boxes_though_mean_iou_could_rise(fl
     assert result.after is None
 
 
-def test_a_refit_dealt_three_to_a_level_is_found_out():
+def test_a_refit_split_three_to_a_level_is_found_out():
     boxes = dataset(sizes(800, 20))
     result = ak.check(boxes, config("v3", ak.fit(boxes.wh).anchors))
     assert result.verdict == "change"
@@ -32,19 +33,91 @@ def test_thin_boxes_that_match_nothing_are_counted_by_class():
     assert result.after.untrained <= 0.015 * 800
 
 
-def test_levels_without_boxes_are_parked_in_an_order_that_the_trainer_keeps():
-    for side_px, parked in (18, [False, True, True]), (300, [True, True, False]):
-        boxes, trainer = dataset(sizes(800, side_px, 0.1)), config("v5")
-        result = ak.tune(boxes, trainer, force=True)
-        assert [level.disabled for level in result.after.levels] == parked
-        assert [level.share == 0 for level in result.after.levels] == parked
-        assert result.levels[0].areas.mean() < result.levels[-1].areas.mean()
-        assert sum("will detect nothing" in sentence for sentence in result.advice) == 2
+@pytest.mark.parametrize(
+    ("side_px", "idle"), [(18, [False, True, True]), (400, [True, False, False])]
+)
+def test_levels_without_boxes_get_sane_idle_anchors_in_order(side_px, idle):
+    boxes, trainer = dataset(sizes(800, side_px, 0.1)), config("v5")
+    result = ak.tune(boxes, trainer, force=True)
+    assert [level.share == 0 for level in result.after.levels][::2] == idle[::2]
+    assert result.reason.endswith("can be removed.")
+    assert trainer.with_levels(result.levels).problems == ()
+    sides = np.vstack([level.anchors for level in result.levels])
+    assert 1 <= sides.min() <= sides.max() <= (373 if side_px == 18 else 640)
+
+
+def test_a_rare_class_is_served_as_well_as_before():
+    result = ak.tune(dataset(sizes(5000, 14), sizes(8, 300, 0.1)), config("v5"), force=True)
+    before, after = (side.breakdown.by_class[1].means for side in (result.before, result.after))
+    assert after["mean_iou"] >= before["mean_iou"]
+
+
+def test_a_gain_for_one_rare_class_names_it():
+    result = ak.check(dataset(sizes(3000, 60), sizes(30, (400, 6), 0.05)), config("v5"))
+    assert (result.verdict, result.reason[:16]) == ("change", "In the class 1, ")
+
+
+def test_keep_names_a_class_that_is_badly_served():
+    result = ak.check(dataset(sizes(12, 60), sizes(4, (400, 6), 0.05)), config("v5"))
+    assert result.verdict == "keep"
+    assert "1 (100% never trained)" in result.advice[0]
+
+
+def test_a_small_sample_keeps_reach_beyond_its_extremes():
+    result = ak.tune(dataset(sizes(40, 14), per_image=2), config("v5"), force=True)
+    assert unmatched_by_ratio(sizes(20_000, 14, 0.6, seed=1).clip(3.5), result.levels) <= 10
+    assert result.after.detectable_px[1].min() > 4 * 14
+
+
+def test_the_figures_are_those_of_the_anchors_that_are_written():
+    boxes, trainer = dataset(sizes(800, (150, 12))), config("v5")
+    result = ak.tune(boxes, trainer)
+    again = ak.check(boxes, trainer.with_levels(result.levels)).before
+    assert again.troubles == result.after.troubles
+    figures = [f"{side.troubles['unmatched']:.1%}" for side in (result.before, again)]
+    assert re.findall(r"[\d.]+%", result.reason) == figures
+    ratios = boxes.wh[:, None] / np.vstack([level.anchors for level in result.levels])
+    matches = np.maximum(ratios, 1 / ratios).max(axis=2) < 4
+    assert again.anchors_per_target == pytest.approx(matches.sum(axis=1).mean())
+    assert again.bpr == pytest.approx(matches.any(axis=1).mean())
+
+
+def test_anchors_are_whole_pixels_unless_decimals_are_asked_for():
+    boxes = dataset(sizes(800, 5))
+    for decimals in False, True:
+        sides = ak.tune(boxes, config("v3"), force=True, decimals=decimals).levels[0].anchors
+        assert (sides % 1).any() == decimals
+
+
+def test_the_way_of_training_decides_for_small_objects_under_darknets_rule():
+    boxes = dataset(sizes(800, (17, 15)))
+    tuned, scratch = (ak.check(boxes, config("v3"), from_scratch=way) for way in (False, True))
+    assert (tuned.verdict, tuned.expectation.map_points) == ("keep", None)
+    assert (scratch.verdict, scratch.expectation.map_points) == ("change", (0.5, 3))
+    assert "free_counts=True" in scratch.advice[-1]
+    again = ak.check(boxes, config("v3").with_levels(scratch.levels), from_scratch=True)
+    assert again.verdict == "keep"
+
+
+def test_no_anchors_are_spent_on_boxes_that_the_trainer_discards():
+    trainer = with_preprocessing(config("v5"), max_aspect=20)
+    result = ak.tune(dataset(sizes(400, 60), sizes(400, (400, 6), 0.05)), trainer, force=True)
+    assert [problem.code for problem in result.problems] == ["trainer_drops_boxes"]
+    assert "ar_thr" in result.problems[0].message
+    assert result.before.untrained == result.after.untrained == 400
+    assert all(np.ptp(np.log(level.anchors), axis=1).max() < np.log(10) for level in result.levels)
+
+
+def test_squared_decoding_keeps_large_boxes_in_reach_under_darknets_rule():
+    head = ak.Head("v4", anchors=STOCK, strides=[8, 16, 32], classes=1, new_coords=True)
+    boxes = dataset(sizes(3000, 14), per_image=30)
+    result = ak.tune(boxes, head, size=640, force=True)
+    assert result.after.detectable_px[1].min() >= boxes.wh.max()
 
 
 def test_a_few_large_objects_keep_their_level():
     result = ak.tune(dataset(sizes(970, 15), sizes(30, 300)), config("v5"), force=True)
-    assert not result.after.levels[2].disabled
+    assert not result.after.levels[2].is_idle
     assert result.after.untrained == 0
 
 
@@ -75,17 +148,23 @@ groups = st.lists(
 
 
 @settings(max_examples=25)
-@given(groups, st.sampled_from(["v3", "v4", "v5"]))
-def test_any_proposal_keeps_its_promises(groups, flavour):
+@given(groups, st.sampled_from(["v3", "v4", "v5"]), st.sampled_from([256, 640, 1536]))
+def test_any_proposal_keeps_its_promises(groups, flavour, size):
     boxes = dataset(*(sizes(n, (w, h), 0.3, seed=w) for n, w, h in groups))
-    trainer = config(flavour)
+    trainer, size_limit = config(flavour, size=size), max(size, STOCK.max())
     result = ak.tune(boxes, trainer, force=True)
     assert result.after.untrained <= result.before.untrained
     assert result.after.troubles["unmatched"] <= result.before.troubles["unmatched"]
     assert [len(level.anchors) for level in result.levels] == [3, 3, 3]
-    for level, use in zip(result.levels[1:], result.after.levels[1:], strict=True):
-        assert use.disabled or level.areas.min() >= level.stride**2
-    assert ak.check(boxes, trainer.with_levels(result.levels)).verdict == "keep"
+    assert all(level.areas.min() >= level.stride**2 for level in result.levels[1:])
+    sides = np.vstack([level.anchors for level in result.levels])
+    assert 1 <= sides.min() <= sides.max() <= size_limit
+    assert not (sides % 1).any()
+    classes = zip(result.before.breakdown.by_class, result.after.breakdown.by_class, strict=True)
+    assert all(old.means["mean_iou"] - new.means["mean_iou"] <= 0.2 for old, new in classes)
+    again = ak.tune(boxes, trainer.with_levels(result.levels))
+    assert (again.verdict, again.levels) == ("keep", result.levels)
+    assert ak.check(boxes, trainer, seed=3).verdict == result.verdict
 
 
 def test_small_samples_of_well_served_data_are_not_told_to_change():
@@ -112,7 +191,7 @@ def test_an_unused_anchor_means_change_only_if_boxes_pick_it():
     assert "no mask" in result.reason
 
 
-def test_a_wrong_mask_is_mended_without_refitting_good_anchors():
+def test_a_wrong_mask_is_fixed_without_refitting_good_anchors():
     tiny = [[10, 14], [23, 27], [37, 58], [81, 82], [135, 169], [344, 319]]
     trainer = config("v3", tiny, (16, 32), masks=[[1, 2, 3], [3, 4, 5]])
     trainer = replace(trainer, problems=(ak.Problem("unused_anchor", "anchor 0 is in no mask"),))
@@ -121,7 +200,7 @@ def test_a_wrong_mask_is_mended_without_refitting_good_anchors():
     assert result.levels == (ak.Level(16, tiny[:3]), ak.Level(32, tiny[3:]))
 
 
-def test_wrong_filters_are_mended_without_touching_good_anchors():
+def test_wrong_filters_are_fixed_without_touching_good_anchors():
     trainer = replace(config("v3"), problems=(ak.Problem("filters_mismatch", "filters is 255"),))
     result = ak.tune(dataset(sizes(400, 100)), trainer)
     assert (result.verdict, result.levels) == ("change", trainer.levels)

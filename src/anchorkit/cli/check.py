@@ -22,6 +22,8 @@ def command(
     config: Path,
     report: Path | None,
     plot: Path | None,
+    thumbnails: bool,
+    verbose: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -34,6 +36,6 @@ def command(
 
     result = run_tune(data, config, **settings)
     steps = list(check_steps(result))
-    save_files(result, [*data, config], report, plot, steps)
-    emit(as_json, tuning_payload(result), tuning_blocks(result, steps))
+    save_files(result, [*data, config], report, plot, thumbnails, steps)
+    emit(as_json, tuning_payload(result), tuning_blocks(result, steps, verbose=verbose))
     click.get_current_context().exit(1 if result.verdict == "change" else 0)

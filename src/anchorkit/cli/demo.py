@@ -36,3 +36,4 @@ def _run(name: str, *arguments: str | Path) -> None:
     words = list(map(str, arguments))
     click.secho(f"$ anchorkit {name} {shlex.join(words)}\n", fg="cyan", bold=True)
     click.get_current_context().find_root().command.main([name, *words], standalone_mode=False)
+    click.echo()

@@ -82,6 +82,7 @@ def command(
     seed: int,
     report: Path | None,
     plot: Path | None,
+    thumbnails: bool,
     as_json: bool,
     **reading: Any,
 ) -> None:
@@ -111,5 +112,5 @@ def command(
         seed=seed,
         prove=prove,
     )
-    save_files(fitted, data, report, plot)
+    save_files(fitted, data, report, plot, thumbnails)
     emit(as_json, fitted_payload(fitted), fitted_blocks(fitted))

@@ -30,11 +30,7 @@ from anchorkit.report.progress import progress
 @click.option("--size", metavar="N|WxH", help="Input size. A dataset's boxes are shown at it.")
 @click.option("--resize", type=options.RESIZES, help="How images are resized to --size.")
 @options.hyp
-@click.option(
-    "--model-strides",
-    metavar="8,16,32|MODEL",
-    help="The strides of a modified YOLOv5 or YOLOv7 model, or a checkpoint of it.",
-)
+@options.model_strides
 @options.reading
 @options.as_json
 def command(

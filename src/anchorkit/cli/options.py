@@ -47,6 +47,11 @@ data_paths = click.argument("data", nargs=-1, required=True, type=PATH)
 seed = click.option("--seed", default=0, show_default=True, help="Same seed, same anchors.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead.")
 hyp = click.option("--hyp", type=PATH, help="YOLOv5's or YOLOv7's hyperparameter file.")
+model_strides = click.option(
+    "--model-strides",
+    metavar="8,16,32|MODEL",
+    help="The strides of a modified model whose layers leave doubt, or its checkpoint.",
+)
 
 reading = _together(
     click.option("--split", metavar="NAME", help="Split to read, or all.  [default: training]"),
@@ -76,6 +81,13 @@ trainer = _together(
     click.option("--size", metavar="N|WxH", help="Input size.  [default: the config's]"),
     click.option("--resize", type=RESIZES, help="How images are resized.  [default: the config's]"),
     hyp,
+    model_strides,
+    click.option(
+        "--from-scratch",
+        is_flag=True,
+        help="You train from random weights.  [default: you fine-tune]",
+    ),
+    click.option("-v", "--verbose", is_flag=True, help="Also show the tables and assumptions."),
 )
 
 outputs = _together(
@@ -86,6 +98,7 @@ outputs = _together(
         metavar="FILE.html",
         help="Also write a page with plots and tables.",
     ),
+    click.option("--thumbnails", is_flag=True, help="Show the worst-served boxes on that page."),
     click.option(
         "--plot",
         type=PATH,

@@ -32,7 +32,9 @@ def emit(as_json: bool, payload: Payload, blocks: Iterable[Block]) -> None:
         return
     from anchorkit.report.terminal import show
 
-    show(problem_blocks(payload["problems"]), stderr=True)
+    if problems := problem_blocks(payload["problems"]):
+        show(problems, stderr=True)
+        click.echo(err=True)
     show(blocks)
 
 
@@ -41,12 +43,15 @@ def save_files(
     inputs: Sequence[Path],
     report: Path | None,
     plot: Path | None,
+    thumbnails: bool,
     steps: Sequence[str] = (),
 ) -> None:
+    if thumbnails and not report:
+        raise ak.AnchorkitError("--thumbnails are for the page, so it needs --report")
     if plot:
         ak.save_plot(result, plot)
     if report:
         # Names without their folders, because people send the page to others.
         names = " ".join(each.resolve().name for each in inputs)
         title = f"anchorkit {click.get_current_context().info_name} {names}"
-        ak.save_report(result, report, title=title, steps=steps)
+        ak.save_report(result, report, title=title, steps=steps, thumbnails=thumbnails)

@@ -24,6 +24,14 @@ from anchorkit.report.json import tuning_payload
     is_flag=True,
     help="Let levels have more or fewer anchors. Many boards' post-processors cannot follow.",
 )
+@click.option(
+    "--decimals",
+    is_flag=True,
+    help="Give sides under 10 px a decimal, which some programs cannot read.",
+)
+@click.option(
+    "--classes-from-data", is_flag=True, help="Also set the number of classes to the dataset's."
+)
 @options.seed
 @options.reading
 @options.outputs
@@ -34,6 +42,8 @@ def command(
     output: Path | None,
     report: Path | None,
     plot: Path | None,
+    thumbnails: bool,
+    verbose: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -41,6 +51,7 @@ def command(
 
     Nothing is written without --write or -o.
     """
+    from anchorkit.export.train_command import train_command
     from anchorkit.report.steps import tune_steps, written_words
     from anchorkit.report.tuning import tuning_blocks
 
@@ -51,11 +62,27 @@ def command(
     edit = result.plan_edit(output) if writing or result.config.origin else None
     steps, diff = list(tune_steps(result, edit, writing)), edit.diff if edit else ""
     # The config is written last, so that it stays as it was if anything else fails.
-    save_files(result, [*data, config], report, plot, steps)
+    save_files(result, [*data, config], report, plot, thumbnails, steps)
     written = ak.apply_edit(edit) if edit and writing else None
 
-    blocks = tuning_blocks(result, steps, diff)
+    command = train_command(
+        result.config,
+        path=output or config,
+        data=data[0] if len(data) == 1 else None,
+        from_scratch=result.from_scratch,
+    )
+    blocks = list(
+        tuning_blocks(
+            result,
+            steps,
+            diff,
+            command or "",
+            pending=bool(edit and edit.changed and not writing),
+            verbose=verbose,
+        )
+    )
     if written:
         blocks.append(Text(written_words(written), "lead"))
     payload = {**tuning_payload(result), "diff": diff, "steps": steps, "written": written}
+    payload["command"] = command
     emit(as_json, payload, blocks)

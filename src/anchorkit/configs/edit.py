@@ -106,20 +106,27 @@ def plan_edit(
     require_type("levels", levels, Sequence | None, "a Level for each stride, as in tune's levels")
     for level in levels or ():
         require_type("an item of levels", level, Level, "a Level")
-    origin = config.origin
-    if origin is None:
-        raise ConfigError(
-            f"{config.path}: anchors cannot be written into a trained model; name its config"
-        )
-    source = _moved(origin, _destination(origin, output))
     if levels is None or (config.placeholders and tuple(levels) == config.levels):
-        return Edit(origin, source, config)
+        return edit_to(config, None, output)
     planned = config.with_levels(levels)
     if config.trainer.would_reverse(levels):
         raise ConfigError(
             f"{config.path}: {config.trainer.name} would reverse these levels; their anchors must "
             "rise in area with the stride"
         )
+    return edit_to(config, planned, output)
+
+
+def edit_to(config: Config, planned: Config | None, output: str | Path | None) -> Edit:
+    """The edit that makes the file of `config` hold `planned`. With None it is only copied."""
+    origin = config.origin
+    if origin is None:
+        raise ConfigError(
+            f"{config.path}: anchors cannot be written into a trained model; name its config"
+        )
+    source = _moved(origin, _destination(origin, output))
+    if planned is None or planned.placeholders:
+        return Edit(origin, source, config)
     after = module_for(source).write(source, planned)
     edit = Edit(origin, after, planned)
     if edit.in_place and edit.changed and source.path.absolute().parent.name == "_base_":

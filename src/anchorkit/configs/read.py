@@ -109,4 +109,8 @@ def _finished(config: Config, options: ReadOptions) -> Config:
             f"{config.path}: this model's strides are {list(config.strides)}; leave out "
             f"{argument('model_strides')}, which is for a YOLOv5 or YOLOv7 YAML"
         )
+    decoding = config.head_options or {}
+    if decoding.get("flavour") == "v5" or decoding.get("new_coords"):
+        # A side is its anchor's times (2 * sigmoid(t)) ** 2.
+        config = replace(config, detector=replace(config.detector, max_growth=4.0))
     return replace(config, assumptions=tuple(options.assumptions), options=options)

@@ -56,6 +56,7 @@ class Trainer:
         takes_hyp: It reads a separate hyperparameter file.
         takes_classes_from_data: The dataset decides the number of classes, so the config's
             number is never too small.
+        label_loader: Whose code reads its YOLO label files, if it is one that is modelled.
         aspect_setting: Names the setting behind `Preprocessing.max_aspect`, if there is one.
         command: How it is started. None if the file is not one that a trainer reads.
         advice: What the user must do for this run that the command does not do.
@@ -69,6 +70,7 @@ class Trainer:
     fixed_masks: Masks | None = None
     takes_hyp: bool = False
     takes_classes_from_data: bool = False
+    label_loader: Literal["yolov5", "yolov7"] | None = None
     aspect_setting: str | None = None
     command: Command | None = None
     advice: tuple[str, ...] = ()

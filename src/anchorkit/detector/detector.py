@@ -35,11 +35,16 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Detector(Generic[AnchorsT]):
-    """A detector's geometry. It is immutable: the `with_` methods give variants to compare."""
+    """A detector's geometry. It is immutable: the `with_` methods give variants to compare.
+
+    Attributes:
+        max_growth: Its decoding cannot give a side that is more than this times the anchor's.
+    """
 
     anchors: AnchorsT
     assigner: Assigner[AnchorsT]
     preprocessing: Preprocessing
+    max_growth: float = math.inf
 
     @property
     def levels(self) -> tuple[Level, ...]:

@@ -58,7 +58,16 @@ class Plot:
     note: str
 
 
-Block: TypeAlias = Text | Points | Table | Code | Plot
+@dataclass(frozen=True)
+class Gallery:
+    """JPEG files, each with a caption. Only a page shows these."""
+
+    title: str
+    images: Sequence[tuple[bytes, str]]
+    note: str = ""
+
+
+Block: TypeAlias = Text | Points | Table | Code | Plot | Gallery
 
 
 def as_text(text: str) -> str:

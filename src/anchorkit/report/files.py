@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -16,6 +17,7 @@ def save_report(
     *,
     title: str = "anchorkit report",
     steps: Sequence[str] = (),
+    thumbnails: bool = False,
 ) -> None:
     """Writes a result as one HTML page, which has no scripts and works offline.
 
@@ -24,6 +26,7 @@ def save_report(
         path: A file name that ends in `.html`.
         title: The page's heading.
         steps: Sentences for the list "What to do".
+        thumbnails: Also show the worst-served boxes. The page then holds parts of your images.
 
     Raises:
         AnchorkitError: If the file has another suffix or cannot be written.
@@ -32,7 +35,7 @@ def save_report(
         >>> ak.save_report(ak.check("demo/labels", "demo/model.yaml"), "report.html")
     """
     path = _checked(result, path, ".html", ".htm")
-    _write(path, html.page(title, sections.of_result(result, steps)).encode())
+    _write(path, html.page(title, sections.of_result(result, steps, thumbnails)).encode())
 
 
 def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
@@ -43,12 +46,15 @@ def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
         path: A file name that ends in `.png` or `.svg`.
 
     Raises:
-        AnchorkitError: If the file has another suffix or cannot be written.
+        AnchorkitError: If the file has another suffix, cannot be written, or is already there and
+            is not such a plot.
 
     Example:
         >>> ak.save_plot(ak.check("demo/labels", "demo/model.yaml"), "anchors.svg")
     """
     path = _checked(result, path, ".png", ".svg")
+    if os.path.isfile(path) and os.path.getsize(path) and not plots.is_plot(path):
+        raise AnchorkitError(f"{path} is not a plot from anchorkit, so it is not replaced")
     _write(path, plots.encoded(sections.main_plot(result), path.suffix[1:].lower()))
 
 

@@ -65,6 +65,8 @@ def tuning_payload(result: TuningResult) -> Payload:
     return {
         "verdict": result.verdict,
         "reason": result.reason,
+        "expectation": result.expectation,
+        "from_scratch": result.from_scratch,
         "levels": result.levels,
         "advice": result.advice,
         "evidence": result.evidence,
@@ -117,9 +119,12 @@ def error_payload(error: Exception, message: str) -> Payload:
 def _evaluation(evaluation: Evaluation) -> Payload:
     levels = [_plain(level) for level in evaluation.levels]
     for level in levels:
-        level["parked"] = level.pop("disabled")
+        level["parked"] = level.pop("is_idle")
     return {
         "untrained": evaluation.untrained,
+        "bpr": evaluation.bpr,
+        "anchors_per_target": evaluation.anchors_per_target,
+        "detectable_px": evaluation.detectable_px,
         "mean_iou": evaluation.mean_iou,
         "troubles": evaluation.troubles,
         "levels": levels,

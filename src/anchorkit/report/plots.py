@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from io import BytesIO
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -18,12 +19,13 @@ from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
 
 Groups: TypeAlias = Sequence[tuple[str, Floats]]
-"""For each level, its label and its (A, 2) anchors. A disabled level has none."""
+"""For each level, its label and its (A, 2) anchors. An idle level has none."""
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
 _INK, _GREY = "#1f2933", "#8a94a0"
 _WIDTH_IN = 4.8
+_CREATOR = "anchorkit plot"
 
 
 def density(sizes: Sizes, groups: Groups, old_groups: Groups = (), unit: str = "") -> Figure:
@@ -122,8 +124,14 @@ def curve(sweep: Sweep) -> Figure:
 def encoded(figure: Figure, kind: str = "svg") -> bytes:
     """The figure as a "png" or "svg" file."""
     file = BytesIO()
-    figure.savefig(file, format=kind, dpi=200, facecolor="white")
+    figure.savefig(file, format=kind, dpi=200, facecolor="white", metadata={"Creator": _CREATOR})
     return file.getvalue()
+
+
+def is_plot(path: Path) -> bool:
+    """Whether `encoded` made this file. Both formats name their creator near the start."""
+    with path.open("rb") as file:
+        return _CREATOR.encode() in file.read(2048)
 
 
 def _axes(figure: Figure, place: tuple[float, float, float, float], x: str, y: str) -> Axes:

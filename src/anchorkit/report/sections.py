@@ -11,9 +11,9 @@ from anchorkit.detector.anchors import level_name
 from anchorkit.fitting import Fit, Sweep
 from anchorkit.geometry.arrays import Floats
 from anchorkit.report import fits, plots, tuning
-from anchorkit.report.blocks import Block, Plot, Table, name, percent
+from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent
 from anchorkit.report.problems import problem_blocks
-from anchorkit.tuning.box_stats import ServedBox
+from anchorkit.report.thumbnails import thumbnail
 from anchorkit.tuning.dataset_fit import DatasetFit
 from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.result import TuningResult
@@ -26,11 +26,13 @@ _MAX_DIFF_CHARS = 100_000
 _PX = " (input pixels)"
 
 
-def of_result(result: Result, steps: Sequence[str] = ()) -> Iterable[Block]:
+def of_result(
+    result: Result, steps: Sequence[str] = (), thumbnails: bool = False
+) -> Iterable[Block]:
     if isinstance(result, TuningResult):
-        return _tuning_sections(result, steps)
+        return _tuning_sections(result, steps, thumbnails)
     if isinstance(result, DatasetFit):
-        return _dataset_fit_sections(result)
+        return _dataset_fit_sections(result, thumbnails)
     if isinstance(result, Sweep):
         return _curve(result), fits.sweep_table(result)
     return fits.headline(result), _density(main_plot(result)), fits.anchor_table(result)
@@ -47,7 +49,7 @@ def main_plot(result: Result) -> Figure:
     return plots.density(result.summary, [("anchors", result.anchors)])
 
 
-def _dataset_fit_sections(fitted: DatasetFit) -> Iterator[Block]:
+def _dataset_fit_sections(fitted: DatasetFit, thumbnails: bool) -> Iterator[Block]:
     lead, *rest = fits.fitted_lead(fitted)
     yield from (lead, *fits.next_steps(fitted), *rest)
     yield from _plots(main_plot(fitted), {"": _fitted_groups(fitted)}, {"": fitted.iou})
@@ -58,21 +60,25 @@ def _dataset_fit_sections(fitted: DatasetFit) -> Iterator[Block]:
     rows = [[level_name(stride), str(count), percent(share)] for stride, count, share in levels]
     yield Table("By level", ["level", "anchors", "boxes"], rows)
     yield from tuning.breakdown_tables(fitted.breakdown, _MAX_CLASSES)
-    yield _worst_table(fitted.worst_boxes)
+    yield from _worst_boxes(fitted, thumbnails)
     yield from problem_blocks(fitted.boxes.problems, _PROBLEMS_OF_A_KIND)
     yield from fits.fitted_lines(fitted)
 
 
-def _tuning_sections(result: TuningResult, steps: Sequence[str]) -> Iterator[Block]:
+def _tuning_sections(
+    result: TuningResult, steps: Sequence[str], thumbnails: bool
+) -> Iterator[Block]:
     yield tuning.verdict(result)
+    yield Text(result.expectation.text)
     yield from tuning.guidance(result, steps)
     sides = {"old": result.before, "new": result.after} if result.after else {"": result.before}
     panels = {title: _groups(side) for title, side in sides.items()}
     yield from _plots(main_plot(result), panels, {title: s.iou for title, s in sides.items()})
+    yield tuning.anchor_table(result)
     yield from tuning.level_tables(result)
     yield from tuning.group_tables(result, _MAX_CLASSES)
     yield tuning.comparison(result)
-    yield _worst_table(result.worst_boxes)
+    yield from _worst_boxes(result, thumbnails)
     yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
     if result.config.origin:
         yield from tuning.diff_blocks(result.plan_edit().diff[:_MAX_DIFF_CHARS])
@@ -85,9 +91,10 @@ def _fitted_groups(fitted: DatasetFit) -> plots.Groups:
 
 def _groups(evaluation: Evaluation) -> plots.Groups:
     return [
-        (f"{level_name(level.stride)}, disabled", level.anchors[:0])
-        if level.disabled
-        else (level_name(level.stride), level.anchors)
+        (
+            level_name(level.stride) + ", idle" * level.is_idle,
+            level.anchors[: 0 if level.is_idle else None],
+        )
         for level in evaluation.levels
     ]
 
@@ -112,10 +119,20 @@ def _curve(sweep: Sweep) -> Plot:
     return Plot("Choosing k", plots.encoded(plots.curve(sweep)), note)
 
 
-def _worst_table(worst: Sequence[ServedBox]) -> Table:
+def _worst_boxes(result: TuningResult | DatasetFit, thumbnails: bool) -> Iterator[Block]:
+    worst = result.worst_boxes
     rows = [
         [name(box.image), name(box.class_name), *(f"{s:.1f}" for s in box.wh_px), f"{box.iou:.3f}"]
         for box in worst
     ]
     note = "Sizes in input pixels. Labelling mistakes often show here."
-    return Table("The worst-served boxes", ["image", "class", "w", "h", "IoU"], rows, 2, note)
+    yield Table("The worst-served boxes", ["image", "class", "w", "h", "IoU"], rows, 2, note)
+    if thumbnails:
+        images = [
+            (jpeg, f"{name(box.class_name, 30)}, IoU {box.iou:.2f}, {name(box.image, 30)}")
+            for box in worst
+            if (jpeg := thumbnail(result.boxes, box.row))
+        ]
+        n_missing = len(worst) - len(images)
+        note = f"The images of {n_missing} of these boxes could not be opened." * bool(n_missing)
+        yield Gallery("The same boxes in their images", images, note)

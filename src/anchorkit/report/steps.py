@@ -21,9 +21,6 @@ def check_steps(result: TuningResult) -> Iterator[str]:
 
 def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterator[str]:
     """`edit` is None for a trained model, which has no file to change."""
-    config = result.config
-    if edit and config.options.size and config.harmful_problems and edit.config is config:
-        yield "The size was not written: set {}x{} by hand.".format(*config.input_size)
     yield from _first_steps(result)
     if edit and edit.changed and not writing:
         yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
@@ -32,15 +29,12 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
             yield "Train with the anchors that you have. `--force` proposes new ones anyway."
         return
     if result.verdict == "keep":
-        yield "The new anchors are there only because of `--force`. Expect little from them."
+        yield "The new anchors are there only because of `--force`."
     if edit:
         yield from result.config.trainer.advice
     else:
         yield "To write these anchors, name the trainer's config in place of the model."
-    yield (
-        "Weights trained with the old anchors need the old config: with the new one their boxes "
-        "get the wrong size."
-    )
+    yield "To run weights that were trained with the old anchors, you need the old config."
 
 
 def _first_steps(result: TuningResult) -> Iterator[str]:

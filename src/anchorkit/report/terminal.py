@@ -27,12 +27,13 @@ def show(blocks: Iterable[Block], *, stderr: bool = False) -> None:
     console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     # Into a pipe, a sentence stays on one line, where grep finds it whole.
     console.width = min(max(console.width, _MIN_WIDTH), _MAX_WIDTH) if console.is_terminal else 1000
-    for block in blocks:
+    shown = (block for block in blocks if not isinstance(block, Points) or block.points)
+    for i, block in enumerate(shown):
+        if i:
+            console.print()
         if isinstance(block, Text):
             console.print(as_text(block.text), style=_STYLES.get(block.tone))
         elif isinstance(block, Points):
-            if not block.points:
-                continue
             _show_points(console, block)
         elif isinstance(block, Table) and _least_width(block) > console.width:
             _show_points(console, _as_points(block))
@@ -43,7 +44,6 @@ def show(blocks: Iterable[Block], *, stderr: bool = False) -> None:
             for line in as_text(block.text.replace("\r\n", "\n")).splitlines():
                 style = _DIFF_STYLES.get(line[:1]) if block.is_diff else None
                 console.print(line, style=style, soft_wrap=True)
-        console.print()
 
 
 class _Console(Console):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anchorkit.detector.anchors import level_name
-from anchorkit.export.wording import pairs
+from anchorkit.export.wording import input_words, pairs
 from anchorkit.report.blocks import Block, Code, Points, Table, Text, counted, name, percent
 from anchorkit.report.configs import trainer_words
 from anchorkit.report.datasets import dataset_words
@@ -19,17 +20,70 @@ if TYPE_CHECKING:
     from anchorkit.tuning.result import TuningResult
 
 
-def tuning_blocks(result: TuningResult, steps: Sequence[str], diff: str = "") -> list[Block]:
-    """For a terminal, where the last lines are the ones in view."""
-    return [
-        setting(result),
-        *level_tables(result),
-        *group_tables(result, max_classes=6),
-        comparison(result),
-        *diff_blocks(diff),
-        verdict(result),
-        *guidance(result, steps),
+def tuning_blocks(
+    result: TuningResult,
+    steps: Sequence[str],
+    diff: str = "",
+    command: str = "",
+    *,
+    pending: bool = False,
+    verbose: bool,
+) -> Iterator[Block]:
+    """For a terminal. The details come first, so that the last screen holds the answer.
+
+    `pending` says that the change is not written yet.
+    """
+    if verbose:
+        yield setting(result)
+        yield from level_tables(result)
+        yield from group_tables(result, max_classes=6)
+        yield comparison(result)
+    yield Text(f"{verdict(result).text}\n{result.expectation.text}", result.verdict)
+    yield anchor_table(result)
+    yield from diff_blocks(diff if verbose else _changed_lines(diff))
+    yield Points("What to do", [*result.advice, *steps])
+    if command:
+        yield Code("After you write it, train with" if pending else "Train with", command)
+    if not verbose:
+        config = result.config
+        yield Text(
+            f"For {counted(len(result.boxes), 'box', 'boxes')} and {config.trainer.name}, with "
+            f"{input_words(config.input_size, config.resize)}. -v shows the assumptions.",
+            "aside",
+        )
+
+
+def _changed_lines(diff: str) -> str:
+    """A cfg repeats its anchors in each head, so lines that are alike are shown once."""
+    lines = Counter(line for line in diff.splitlines()[2:] if line.startswith(("-", "+")))
+    return "\n".join(line + f"   ({n} times)" * (n > 1) for line, n in lines.items())
+
+
+def anchor_table(result: TuningResult) -> Table:
+    sides = [side for side in (result.before, result.after) if side]
+    strides = sorted({level.stride for side in sides for level in side.levels})
+    rows = [
+        [level_name(stride), *(_level_words(side, stride) for side in sides)] for stride in strides
     ]
+    rows += [
+        ["best possible recall (BPR)", *(f"{side.bpr:.4f}" for side in sides)],
+        ["anchors per target", *(f"{side.anchors_per_target:.2f}" for side in sides)],
+    ]
+    limits = [side.detectable_px for side in sides]
+    if all(limit is not None for limit in limits):
+        rows.append(["can detect sizes (px)", *map(_range_words, limits)])
+    return Table("", ["", *["anchors now", "new anchors"][: len(sides)]], rows, names=3)
+
+
+def _level_words(side: Evaluation, stride: int) -> str:
+    levels = (level for level in side.levels if level.stride == stride)
+    words = (pairs(x.anchors.round(3)) + " (idle)" * x.is_idle for x in levels)
+    return "; ".join(words) or "-"
+
+
+def _range_words(limits: Any) -> str:
+    (low_w, low_h), (high_w, high_h) = limits
+    return f"{low_w:.3g}x{low_h:.3g} to {high_w:.0f}x{high_h:.0f}"
 
 
 def verdict(result: TuningResult) -> Text:
@@ -43,11 +97,7 @@ def guidance(result: TuningResult, steps: Sequence[str]) -> list[Points]:
 def setting(result: TuningResult) -> Text:
     config, boxes = result.config, result.boxes
     sentences = [dataset_words(boxes), trainer_words(config), *config.assumptions]
-    if config.classes not in (None, len(boxes.class_names)):
-        sentences.append(
-            f"The config has {counted(config.classes or 0, 'class', 'classes')} and the data "
-            f"{len(boxes.class_names):,}, which does not matter to the anchors."
-        )
+    sentences.append(f"You {'train from scratch' if result.from_scratch else 'fine-tune'}.")
     return Text(" ".join(sentences), "aside")
 
 
@@ -62,22 +112,11 @@ def comparison(result: TuningResult) -> Table:
         [METRICS[metric].label, *(percent(side.troubles[metric]) for side in sides)]
         for metric in result.before.troubles
     ]
-    note = ""
-    if evidence := result.evidence:
-        header.append("refit, held out")
-        for row, value in zip(rows, evidence.new.values(), strict=True):
-            row.append(percent(value))
-        note = (
-            f"Gain from a refit on {counted(evidence.images, 'held-out image')}: "
-            f"{round(evidence.gain, 2) + 0:.2f} +/- {evidence.margin:.2f} (95%), "
-            "where 1 is worth a change."
-        )
-    blank = [""] * bool(evidence)
     rows += [
-        ["as labelled: never trained", *(f"{side.untrained:,}" for side in sides), *blank],
-        ["as labelled: mean IoU", *(f"{side.mean_iou:.3f}" for side in sides), *blank],
+        ["as labelled: never trained", *(f"{side.untrained:,}" for side in sides)],
+        ["as labelled: mean IoU", *(f"{side.mean_iou:.3f}" for side in sides)],
     ]
-    return Table("As the trainer sees the boxes", header, rows, note=note)
+    return Table("As the trainer sees the boxes", header, rows)
 
 
 def level_tables(result: TuningResult) -> Iterator[Table]:
@@ -96,15 +135,13 @@ def _level_table(title: str, evaluation: Evaluation) -> Table:
         ]
         for level in evaluation.levels
     ]
-    any_idle = any(any(level.idle) and not level.disabled for level in evaluation.levels)
+    any_idle = any(any(level.idle_anchors) for level in evaluation.levels)
     note = "* idle: trains on under 0.1% of the boxes" if any_idle else ""
     return Table(title, ["level", "anchors", "boxes", "under a cell"], rows, 2, note)
 
 
 def _anchor_words(level: LevelUse) -> str:
-    if level.disabled:
-        return f"disabled with {pairs(level.anchors[:1].round(3))}"
-    marked = zip(level.anchors.round(3), level.idle, strict=True)
+    marked = zip(level.anchors.round(3), level.idle_anchors, strict=True)
     return "  ".join(pairs([wh]) + "*" * idle for wh, idle in marked)
 
 

@@ -22,8 +22,8 @@ _SIZE_NAMES = (
     f"{_EDGES_PX[-1]}+ px",
 )
 
-Measure: TypeAlias = tuple[Ints | slice, NDArray[Any]]
-"""Which boxes were measured, and a value for each."""
+Measure: TypeAlias = tuple[Ints | slice, NDArray[Any], Floats | None]
+"""Which boxes were measured, a value for each, and their weights unless they are all 1."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class ServedBox:
+    row: int
     image: str
     class_name: str
     wh_px: Floats
@@ -60,6 +61,7 @@ def worst_boxes(boxes: Boxes, wh_px: Floats, iou: Floats) -> list[ServedBox]:
     rows = np.argpartition(iou, count - 1)[:count]
     return [
         ServedBox(
+            int(row),
             boxes.image_names[boxes.image_index[row]],
             boxes.class_names[boxes.class_id[row]],
             wh_px[row],
@@ -81,10 +83,10 @@ def _how_well_served(group: Group) -> tuple[float, float]:
 
 
 def _groups(group: Ints, names: Sequence[str], measures: Mapping[str, Measure]) -> list[Group]:
-    sums = {
-        key: [np.bincount(group[rows], weights, len(names)).tolist() for weights in (values, None)]
-        for key, (rows, values) in measures.items()
-    }
+    sums = {}
+    for key, (rows, values, weights) in measures.items():
+        terms = (values, None) if weights is None else (values * weights, weights)
+        sums[key] = [np.bincount(group[rows], term, len(names)).tolist() for term in terms]
     return [
         Group(names[i], count, {k: s[i] / n[i] if n[i] else None for k, (s, n) in sums.items()})
         for i, count in enumerate(np.bincount(group).tolist())

@@ -1,30 +1,39 @@
-"""Configs with a harmful problem: whether it must be fixed, and the smallest fix."""
+"""Configs with harmful problems: which must be fixed, and the smallest fix."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from anchorkit.configs import Config
 from anchorkit.detector import Level
 from anchorkit.detector.anchors import split_by_level
-from anchorkit.tuning.evaluation import Evaluation
+from anchorkit.errors import Problem
+from anchorkit.tuning.metrics import Trial
+
+# With these problems the listed sizes are not the ones that were meant.
+_GARBLED = {"missing_comma", "zero_anchor"}
 
 
-def reason_to_fix(config: Config, old: Evaluation, new: Evaluation | None) -> str | None:
-    """The reason to change the config even if its anchors are good, if there is one."""
-    loses_boxes = new is not None and (
-        new.untrained < old.untrained or new.troubles["unmatched"] < old.troubles["unmatched"]
-    )
-    for problem in config.harmful_problems:
-        # Pretrained weights depend on the masks, so an anchor that no box picks can stay unused.
-        if problem.code != "unused_anchor" or loses_boxes:
-            return f"The config has a problem: {problem.message.rstrip('.')}."
-    return None
+def problems_to_fix(config: Config, trial: Trial) -> list[Problem]:
+    """The problems for which the config must change, even if its anchors are good."""
+    # Pretrained weights depend on the masks, so an anchor that no box picks can stay unused.
+    return [
+        problem
+        for problem in config.harmful_problems
+        if problem.code != "unused_anchor" or trial.means["unmatched"] > 0
+    ]
 
 
-def with_problems_fixed(config: Config) -> Config | None:
-    """`config` with the anchors that it lists, written correctly. None if they are garbled."""
-    codes = {problem.code for problem in config.harmful_problems}
-    if "missing_comma" in codes or config.placeholders:
+def with_problems_fixed(config: Config, problems: Sequence[Problem]) -> Config | None:
+    """`config` with the anchors that it lists, written correctly. None if it needs new anchors."""
+    codes = {problem.code for problem in problems}
+    if codes & _GARBLED or config.placeholders:
         return None
+    if not codes:
+        return config
+    if codes <= {"too_few_classes"}:
+        return replace(config, problems=tuple(p for p in config.problems if p not in problems))
     if "unused_anchor" not in codes:
         return config.with_levels(config.levels)
     # As in yolov4-tiny, where a mask of 1,2,3 should be 0,1,2.

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anchorkit.configs import Trainer
-from anchorkit.detector import Detector
 from anchorkit.fitting.folds import image_folds
-from anchorkit.geometry.arrays import Floats, Ints
+from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.metrics import METRICS, Trial
-from anchorkit.tuning.proposers import propose
+from anchorkit.tuning.proposers import ProposalOptions, propose
 from anchorkit.tuning.sampling import Sample
 
 _FOLDS = 4
@@ -27,55 +24,57 @@ class CrossValidation:
         old: The value of each metric with the old anchors.
         new: The same with new anchors.
         gain: The fall in each metric divided by its threshold, summed. 1 is just worth a change.
+            Boxes weigh the same, or classes do, whichever gives more.
         margin: Half the width of a 95% confidence interval for `gain`.
+        iou_gain: The rise in mean shape IoU, with equal weight for each class.
     """
 
     old: dict[str, float]
     new: dict[str, float]
     gain: float
     margin: float
+    iou_gain: float
     images: int
 
     @property
     def calls_for_change(self) -> bool:
         return self.gain >= 1 and self.gain - self.margin >= 0.5
 
-    @property
-    def main_metric(self) -> str:
-        """The metric that new anchors improve most."""
-        return max(self.old, key=lambda n: (self.old[n] - self.new[n]) / METRICS[n].threshold)
 
+def cross_validate(present: Trial, options: ProposalOptions) -> CrossValidation | None:
+    """Holds out each quarter of the images in turn. None if there are too few images.
 
-def cross_validate(
-    sample: Sample, trainer: Trainer, detector: Detector[Any], *, free_counts: bool, seed: int
-) -> CrossValidation | None:
-    """Holds out each quarter of the images in turn. None if there are too few images."""
-    sample = sample[~sample.dropped]
-    n_images = len(np.unique(sample.image))
-    if n_images < MIN_IMAGES:
+    It uses a fixed seed, so that the verdict does not depend on the user's.
+    """
+    detector, sample = present.detector, present.boxes
+    if sample.n_images < MIN_IMAGES:
         return None
     names = detector.assigner.metrics
-    fold = image_folds(sample.image, _FOLDS, seed)
-    old, new = np.empty((2, len(names), len(sample)))
+    fold = image_folds(sample.image, _FOLDS, seed=0)
+    old = np.array([*present.values.values(), present.iou])
+    new = np.empty_like(old)
     for held_out in fold == np.arange(_FOLDS)[:, None]:
-        fitted_wh = sample.wh_px[~held_out]
-        proposal = propose(detector, trainer, [fitted_wh], free_counts=free_counts, seed=seed)
-        for values, candidate in (old, detector), (new, proposal or detector):
-            values[:, held_out] = list(Trial(sample[held_out], candidate).values.values())
-    thresholds = np.array([METRICS[name].threshold for name in names])
-    gains = ((old - new) / thresholds[:, None]).sum(axis=0)
+        fitted, tested = sample[~held_out], sample[held_out]
+        proposal = propose(detector, fitted, fitted.labelled_wh_px, replace(options, seed=0))
+        trial = Trial(tested, proposal or detector)
+        new[:, held_out] = [*trial.values.values(), trial.iou]
+    iou_gain, old, new = float((new[-1] - old[-1]) @ sample.balanced), old[:-1], new[:-1]
+    gains = np.array([1 / METRICS[name].threshold for name in names]) @ (old - new)
+    weights = max(sample.shares, sample.balanced, key=lambda weights: gains @ weights)
     return CrossValidation(
-        old=dict(zip(names, old.mean(axis=1).tolist(), strict=True)),
-        new=dict(zip(names, new.mean(axis=1).tolist(), strict=True)),
-        gain=float(gains.mean()),
-        margin=_margin(gains, sample.image, n_images),
-        images=n_images,
+        old=dict(zip(names, (old @ sample.shares).tolist(), strict=True)),
+        new=dict(zip(names, (new @ sample.shares).tolist(), strict=True)),
+        gain=float(gains @ weights),
+        margin=_margin(gains, weights, sample),
+        iou_gain=iou_gain,
+        images=sample.n_images,
     )
 
 
-def _margin(values: Floats, image: Ints, n_images: int) -> float:
+def _margin(values: Floats, weights: Floats, sample: Sample) -> float:
     """Half a 95% interval for the mean of `values`, where only whole images are independent."""
-    deviations = np.bincount(image, values - values.mean())
-    error = np.sqrt((deviations**2).sum() * n_images / (n_images - 1)) / len(values)
+    n = sample.n_images
+    deviations = np.bincount(sample.image, weights * (values - values @ weights))
+    error = np.sqrt((deviations**2).sum() * n / (n - 1))
     # Student's t at 97.5%, to within 1% from 7 degrees of freedom up.
-    return float((1.96 + 2.4 / (n_images - 2)) * error)
+    return float((1.96 + 2.4 / (n - 2)) * error)

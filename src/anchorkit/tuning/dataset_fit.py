@@ -57,7 +57,7 @@ class DatasetFit:
 
     @property
     def breakdown(self) -> Breakdown:
-        return break_down(self.boxes, self.wh_px, {"mean_iou": (slice(None), self.iou)})
+        return break_down(self.boxes, self.wh_px, {"mean_iou": (slice(None), self.iou, None)})
 
     @property
     def worst_boxes(self) -> list[ServedBox]:

@@ -2,39 +2,83 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from anchorkit.tuning.cross_validation import MIN_IMAGES, CrossValidation
-from anchorkit.tuning.evaluation import Evaluation
-from anchorkit.tuning.metrics import METRICS
+from anchorkit.tuning.metrics import METRICS, Trial
 
 Verdict: TypeAlias = Literal["keep", "change"]
 
 # A gain of this many boxes is clear without held-out images.
 _MOST = 0.5
+_NOTICEABLE_GAIN = 0.25
+# With this much more mean IoU, small objects trained better from scratch under Darknet's rule.
+_CLOSER_IOU = 0.05
+
+
+class Decision(NamedTuple):
+    """`metric` is the one that new anchors improve most, if that is the reason for a change."""
+
+    verdict: Verdict
+    reason: str
+    metric: str | None = None
 
 
 def decide(
-    old: Evaluation, new: Evaluation | None, evidence: CrossValidation | None, *, placeholders: bool
-) -> tuple[Verdict, str]:
-    """The verdict on the anchors themselves. `new` is None if no others could be found."""
+    old: Trial,
+    new: Trial | None,
+    evidence: CrossValidation | None,
+    class_names: Sequence[str],
+    *,
+    from_scratch: bool,
+) -> Decision:
+    """The verdict on the anchors themselves. Its figures are those of `new`, on all the images.
+
+    `new` is None if no other anchors were found.
+    """
     if new is None:
-        return "keep", "No other anchors were found that train as many of the boxes."
-    if placeholders:
-        return "change", "The config gives only a number of anchors, not their sizes."
+        return Decision("keep", "No other anchors were found that serve every class as well.")
+    metric, comparison = _main_comparison(old, new, class_names)
     if evidence is None:
-        if old.troubles["unmatched"] - new.troubles["unmatched"] >= _MOST:
-            return "change", f"{old.troubles['unmatched']:.0%} {METRICS['unmatched'].wording}."
-        return "keep", f"Under {MIN_IMAGES} images are too few to show that a change would help."
-    name = evidence.main_metric
-    comparison = (
-        f"{old.troubles[name]:.1%} {METRICS[name].wording}, against {evidence.new[name]:.1%} "
-        "with new anchors on held-out images"
-    )
+        if old.means["unmatched"] - new.means["unmatched"] >= _MOST:
+            return Decision("change", f"{comparison}.", metric)
+        return Decision(
+            "keep", f"Under {MIN_IMAGES} images are too few to show that a change helps."
+        )
     if evidence.calls_for_change:
-        return "change", f"{comparison}."
+        return Decision("change", f"{comparison}.", metric)
+    is_like_darknet = not old.detector.assigner.averages_per_level
+    is_closer = evidence.iou_gain >= _CLOSER_IOU and evidence.gain >= 0
+    if from_scratch and is_like_darknet and old.has_small_objects and is_closer:
+        return Decision(
+            "change",
+            "The objects are small, and new anchors fit them more closely: the mean IoU rises from "
+            f"{old.iou @ old.boxes.shares:.2f} to {new.iou @ new.boxes.shares:.2f}.",
+        )
     if evidence.gain >= 1:
-        return "keep", f"{comparison}, but on {evidence.images:,} images that could be chance."
-    if evidence.gain >= 0.25:
-        return "keep", f"New anchors would gain too little: {comparison}."
-    return "keep", "On held-out images, new anchors do not serve these boxes noticeably better."
+        return Decision(
+            "keep", f"{comparison}, but on {evidence.images:,} images that may be chance."
+        )
+    if evidence.gain >= _NOTICEABLE_GAIN:
+        return Decision("keep", f"New anchors would gain too little. {comparison}.")
+    return Decision("keep", "New anchors do not serve these boxes noticeably better.")
+
+
+def _main_comparison(old: Trial, new: Trial, class_names: Sequence[str]) -> tuple[str, str]:
+    """The metric that improves most, and its figures: for one class, if most gain is there."""
+    sample = old.boxes
+    gains = {
+        name: np.subtract(old.values[name], new.values[name], dtype=float) for name in old.values
+    }
+    best = {name: max(gain @ sample.shares, gain @ sample.balanced) for name, gain in gains.items()}
+    name = max(best, key=lambda name: best[name] / METRICS[name].threshold)
+    before, after, where = old.means[name], new.means[name], ""
+    if before - after < best[name] / 2:
+        class_id = int(np.bincount(sample.class_id, gains[name] * sample.balanced).argmax())
+        before, after = (trial.class_shares(name)[class_id] for trial in (old, new))
+        where = f"In the class {class_names[class_id][:40]}, "
+    wording = METRICS[name].wording
+    return name, f"{where}{before:.1%} {wording}, against {after:.1%} with new anchors"

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from anchorkit.datasets import Boxes
-from anchorkit.detector import Detector, Level
+from anchorkit.detector import Level
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.tuning.box_stats import Breakdown, Measure, break_down
 from anchorkit.tuning.grids import too_coarse
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.sampling import Sample
+from anchorkit.tuning.sampling import too_long
 
 # An anchor or a level with positives for a smaller share of the boxes learns almost nothing.
 IDLE_BELOW = 0.001
@@ -29,7 +29,7 @@ class LevelUse:
         share: The share of the boxes that have a positive on this level.
         anchor_shares: The same for each anchor.
         coarse_share: The share that have one here, though they are smaller than a cell.
-        disabled: Its anchors are meant to match nothing.
+        is_idle: It has almost no positives of any class, so the model does not need it.
     """
 
     stride: int
@@ -37,10 +37,10 @@ class LevelUse:
     share: float
     anchor_shares: tuple[float, ...]
     coarse_share: float
-    disabled: bool
+    is_idle: bool
 
     @property
-    def idle(self) -> tuple[bool, ...]:
+    def idle_anchors(self) -> tuple[bool, ...]:
         return tuple(share < IDLE_BELOW for share in self.anchor_shares)
 
 
@@ -49,7 +49,12 @@ class Evaluation:
     """How well one set of anchors serves a dataset.
 
     Attributes:
-        untrained: The number of boxes that match no anchor at their labelled size.
+        untrained: The number of boxes that are never trained at their labelled size. They match no
+            anchor, or the trainer discards them for their aspect ratio.
+        bpr: The best possible recall: the share of the boxes that match an anchor, as labelled.
+        anchors_per_target: The mean number of anchors that a box matches, as labelled.
+        detectable_px: The lowest and the highest (w, h) that the levels which are not idle can
+            learn, within the input. None if the trainer sets no limit.
         mean_iou: The mean of each box's best shape IoU, at its labelled size.
         troubles: The value of each metric, on the boxes after augmentation.
         levels: How much each level is trained, on the boxes after augmentation.
@@ -57,6 +62,9 @@ class Evaluation:
     """
 
     untrained: int
+    bpr: float
+    anchors_per_target: float
+    detectable_px: Floats | None
     mean_iou: float
     troubles: dict[str, float]
     levels: tuple[LevelUse, ...] = field(repr=False)
@@ -65,37 +73,41 @@ class Evaluation:
     """Each box's best shape IoU."""
 
 
-def evaluate(
-    boxes: Boxes, labelled: GroundTruth, sample: Sample, detector: Detector[Any]
-) -> Evaluation:
-    trial = Trial(sample, detector)
-    is_untrained = detector.assigner.unmatched(labelled, detector.anchors, detector.input_size)
+def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
+    detector, sample = trial.detector, trial.boxes
+    n_matches = detector.assigner.count_matches(labelled, detector.anchors, detector.input_size)
+    is_untrained = (n_matches == 0) | too_long(labelled.wh_px, detector.preprocessing)
     iou = best_iou(labelled.wh_px, np.vstack([level.anchors for level in detector.levels]))
     measures: dict[str, Measure] = {
-        "mean_iou": (slice(None), iou),
-        "untrained": (slice(None), is_untrained),
+        "mean_iou": (slice(None), iou, None),
+        "untrained": (slice(None), is_untrained, None),
         # A group's part of the loss can exceed its part of the boxes, so count boxes instead.
-        **{name: (sample.box, values > 0) for name, values in trial.values.items()},
+        **{name: (sample.box, values > 0, sample.weight) for name, values in trial.values.items()},
     }
-    levels = zip(detector.levels, trial.assignment.positives, strict=True)
+    uses = tuple(map(partial(_use, trial), detector.levels, trial.assignment.positives))
+    active = [level for level, use in zip(detector.levels, uses, strict=True) if not use.is_idle]
+    limits = detector.assigner.detectable_px(active or detector.levels, detector.max_growth)
     return Evaluation(
         untrained=int(is_untrained.sum()),
+        bpr=np.count_nonzero(n_matches) / len(n_matches),
+        anchors_per_target=float(n_matches.mean()),
+        detectable_px=None if limits is None else np.minimum(limits, detector.input_size),
         mean_iou=float(iou.mean()),
-        troubles={name: float(values.mean()) for name, values in trial.values.items()},
-        levels=tuple(_use(level, positives, trial) for level, positives in levels),
+        troubles=trial.means,
+        levels=uses,
         breakdown=break_down(boxes, labelled.wh_px, measures),
         iou=iou,
     )
 
 
-def _use(level: Level, positives: Bools, trial: Trial) -> LevelUse:
-    trained = positives.any(axis=1)
-    coarse = trained & too_coarse(trial.boxes.wh_px, level.stride, trial.detector.strides[0])
+def _use(trial: Trial, level: Level, positives: Bools) -> LevelUse:
+    sample, trained = trial.boxes, positives.any(axis=1)
+    coarse = trained & too_coarse(sample.wh_px, level.stride, trial.detector.strides[0])
     return LevelUse(
         stride=level.stride,
         anchors=level.anchors,
-        share=float(trained.mean()),
-        anchor_shares=tuple(positives.mean(axis=0).tolist()),
-        coarse_share=float(coarse.mean()),
-        disabled=level.is_disabled(trial.detector.input_size) and not trained.any(),
+        share=float(trained @ sample.shares),
+        anchor_shares=tuple((sample.shares @ positives).tolist()),
+        coarse_share=float(coarse @ sample.shares),
+        is_idle=bool(max(trained @ sample.shares, trained @ sample.balanced) < IDLE_BELOW),
     )

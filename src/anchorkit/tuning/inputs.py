@@ -22,6 +22,7 @@ class InputOptions(TypedDict, total=False):
     size: Size | None
     resize: Resize | None
     hyp: _Path | None
+    model_strides: Iterable[int] | _Path | None
     classes: int | str | Iterable[str | int] | None
     split: str | None
     format: str | None
@@ -39,7 +40,13 @@ def read_inputs(data: DataLike, config: ConfigLike, options: InputOptions) -> tu
     if isinstance(config, Boxes | str | PathLike) and not _is_config(config) and _is_config(first):
         raise AnchorkitError(f"DATA comes first and CONFIG last, so {first} belongs at the end")
     reading: dict[str, Any] = dict(options)
-    names = ("size", "resize", "hyp", *["classes"] * isinstance(options.get("classes"), int))
+    names = (
+        "size",
+        "resize",
+        "hyp",
+        "model_strides",
+        *["classes"] * isinstance(options.get("classes"), int),
+    )
     config = read_config(config, **{name: reading.pop(name, None) for name in names})
     return read_dataset(data, **reading).sized_for(config.resize, reading.get("progress")), config
 

@@ -10,22 +10,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.detector import Detector
-from anchorkit.detector.assigners import GroundTruth
+from anchorkit.detector import Detector, Level
+from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import shape_ratio
-from anchorkit.tuning.grids import too_coarse
+from anchorkit.tuning.grids import level_for, too_coarse
+from anchorkit.tuning.sampling import Sample
 
 # In logarithms, this is half of the factor of 4 that YOLOv5's decoding cannot pass.
 _NEAR_FACTOR = 2
+_MOST = 0.75
 
 
 class Trial:
-    """A detector's assignment of some boxes. Dropped boxes count under no metric."""
+    """A detector's assignment of some boxes."""
 
-    def __init__(self, boxes: GroundTruth, detector: Detector[Any]) -> None:
+    def __init__(self, boxes: Sample, detector: Detector[Any]) -> None:
         self.boxes, self.detector = boxes, detector
         self.assignment = detector.assigner.assign(boxes, detector.anchors, detector.input_size)
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return self.detector.levels
+
+    @cached_property
+    def has_small_objects(self) -> bool:
+        """Whether most boxes belong on the finest of several levels."""
+        strides = sorted(set(self.detector.strides))
+        on_finest = level_for(self.boxes.wh_px, strides) == 0
+        return len(strides) > 1 and bool(on_finest @ self.boxes.balanced >= _MOST)
 
     @cached_property
     def is_matched(self) -> Bools:
@@ -35,6 +48,20 @@ class Trial:
     def values(self) -> dict[str, NDArray[Any]]:
         """For each metric that the assigner has, a value for each box. Lower is better."""
         return {name: METRICS[name].measure(self) for name in self.detector.assigner.metrics}
+
+    @cached_property
+    def means(self) -> dict[str, float]:
+        return {name: float(values @ self.boxes.shares) for name, values in self.values.items()}
+
+    @cached_property
+    def iou(self) -> Floats:
+        """Each box's best shape IoU, at its labelled size."""
+        anchor_wh = np.vstack([level.anchors for level in self.levels])
+        return best_iou(self.boxes.labelled_wh_px, anchor_wh)
+
+    def class_shares(self, name: str) -> Floats:
+        """For each class, the share of its boxes that a metric counts."""
+        return self.boxes.class_means(self.values[name] > 0)
 
 
 @dataclass(frozen=True)
@@ -59,18 +86,19 @@ class Metric:
 def _coarse_loss(trial: Trial) -> Floats:
     """Each box's part of the loss on grids that are too coarse. An average box has 1 in total."""
     assignment, strides, wh_px = trial.assignment, trial.detector.strides, trial.boxes.wh_px
-    shares = assignment.level_weights / (assignment.level_weights.sum() or 1)
-    loss = np.zeros(len(wh_px))
-    for stride, positives, share in zip(strides, assignment.positives, shares, strict=True):
-        is_coarse = too_coarse(wh_px, stride, strides[0])
-        weight = len(wh_px) * share / max(np.count_nonzero(positives), 1)
-        loss[is_coarse] += weight * positives[is_coarse].sum(axis=1)
-    return loss
+    loss, coarse = np.zeros((2, len(wh_px)))
+    levels = zip(strides, assignment.positives, assignment.level_weights, strict=True)
+    for stride, positives, weight in levels:
+        n_positives = positives.view(np.uint8) @ np.ones(positives.shape[1])
+        part = n_positives * (weight / max(n_positives.sum(), 1))
+        loss += part
+        coarse += part * too_coarse(wh_px, stride, strides[0])
+    return coarse / (loss @ trial.boxes.shares or 1)
 
 
 def _is_far(trial: Trial) -> Bools:
     has_near = np.zeros(len(trial.boxes), bool)
-    for level, positives in zip(trial.detector.levels, trial.assignment.positives, strict=True):
+    for level, positives in zip(trial.levels, trial.assignment.positives, strict=True):
         is_near = shape_ratio(trial.boxes.wh_px, level.anchors[:, None]) >= 1 / _NEAR_FACTOR
         has_near |= (is_near & positives.T).any(axis=0)
     return trial.is_matched & ~has_near
@@ -84,7 +112,7 @@ METRICS = {
         column="",
         wording="of the boxes match no anchor and are not trained",
         threshold=0.02,
-        measure=lambda trial: ~trial.is_matched & ~trial.boxes.dropped,
+        measure=lambda trial: ~trial.is_matched,
     ),
     "crowded": Metric(
         label="boxes that lose their slot",

@@ -1,24 +1,33 @@
-"""What else a user should know or do, beside the verdict."""
+"""What else a user should know or do, beside the verdict. Each appears only where it applies."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from anchorkit.configs import Trainer
 from anchorkit.detector import Detector
-from anchorkit.detector.anchors import level_name
-from anchorkit.detector.assigners import GroundTruth
-from anchorkit.tuning.evaluation import IDLE_BELOW, Evaluation
+from anchorkit.errors import argument
+from anchorkit.geometry.arrays import Floats
+from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.grids import size_px
-from anchorkit.tuning.proposers.anchor_list import RECALL_MARGIN
+from anchorkit.tuning.metrics import Trial
+from anchorkit.tuning.proposers import ProposalOptions, propose
+from anchorkit.tuning.proposers.recall_repair import RECALL_MARGIN
 from anchorkit.tuning.sampling import Sample
 
 _MANY = 0.10
 _FEW_DROPPED = 0.01
+_CLASSES_NAMED = 3
+# A class is badly served if this share of its boxes is never trained, or has no near anchor.
+_BADLY_SERVED = {
+    "untrained": (0.05, "never trained"),
+    "far": (0.5, "far from every anchor"),
+}
+_CLOSER_IOU = 0.03
 
 
 @dataclass(frozen=True)
@@ -36,29 +45,8 @@ class Recommendation:
     detector: Detector[Any] | None = field(default=None, repr=False)
 
 
-def recommend(
-    labelled: GroundTruth,
-    sample: Sample,
-    detector: Detector[Any],
-    trainer: Trainer,
-    before: Evaluation,
-    after: Evaluation | None,
-) -> tuple[Recommendation, ...]:
-    subject = f"With the {'new' if after else 'present'} anchors"
-    return (
-        *_small_boxes(labelled, detector),
-        *_dropped_boxes(sample, detector),
-        *_about_anchors(after or before, subject, trainer),
-        Recommendation(
-            "from_scratch",
-            "This advice is for training from scratch. Pretrained weights have learnt their own "
-            "anchors, so a change is worth less when you fine-tune.",
-        ),
-    )
-
-
-def _small_boxes(labelled: GroundTruth, detector: Detector[Any]) -> Iterator[Recommendation]:
-    finest, sizes_px = detector.strides[0], size_px(labelled.wh_px)
+def small_boxes(wh_px: Floats, detector: Detector[Any]) -> Iterator[Recommendation]:
+    finest, sizes_px = detector.strides[0], size_px(wh_px)
     if (share := float(np.mean(sizes_px < finest))) < _MANY:
         return
     finer = detector.with_strides([max(finest // 2, 1), *detector.strides])
@@ -73,9 +61,9 @@ def _small_boxes(labelled: GroundTruth, detector: Detector[Any]) -> Iterator[Rec
     )
 
 
-def _dropped_boxes(sample: Sample, detector: Detector[Any]) -> Iterator[Recommendation]:
+def dropped_boxes(sample: Sample, detector: Detector[Any]) -> Iterator[Recommendation]:
     limits = detector.preprocessing
-    if (share := float(sample.dropped.mean())) >= _FEW_DROPPED:
+    if (share := sample.dropped_share) >= _FEW_DROPPED:
         causes = [f"thinner than {limits.min_side_px:g} px"] * bool(limits.min_side_px)
         if limits.max_boxes_per_image:
             causes.append(f"past its limit of {limits.max_boxes_per_image} for an image")
@@ -83,21 +71,58 @@ def _dropped_boxes(sample: Sample, detector: Detector[Any]) -> Iterator[Recommen
         yield Recommendation("dropped_boxes", text)
 
 
-def _about_anchors(result: Evaluation, subject: str, trainer: Trainer) -> Iterator[Recommendation]:
-    for level in result.levels:
-        if level.share < IDLE_BELOW:
-            state = "is disabled" if level.disabled else "has almost no positives"
-            text = f"{subject} {level_name(level.stride)} {state}, so it will detect nothing."
-            yield Recommendation("idle_level", text)
-    groups = result.breakdown.by_class
-    if lost := [group.name[:40] for group in groups if (group.means["untrained"] or 0) > 0.5]:
-        names = ", ".join(lost[:5]) + ", ..." * (len(lost) > 5)
-        text = f"{subject} most boxes of these classes are never trained: {names}."
-        yield Recommendation("untrained_classes", text)
-    limit, recall = trainer.refit_recall, 1 - result.untrained / len(result.iou)
-    if limit is not None and recall < limit + RECALL_MARGIN:
+def badly_served_classes(result: Evaluation) -> Iterator[Recommendation]:
+    found = []
+    for group in result.breakdown.by_class:
+        for name, (limit, words) in _BADLY_SERVED.items():
+            if (share := group.means.get(name) or 0) >= limit and share * group.boxes >= 2:
+                found.append((share / limit, f"{group.name[:40]} ({share:.0%} {words})"))
+                break
+    if found:
+        named = [words for _, words in sorted(found, reverse=True)[:_CLASSES_NAMED]]
+        more = f", and {len(found) - len(named)} more" * (len(found) > len(named))
+        yield Recommendation("badly_served", f"Badly served classes: {', '.join(named)}{more}.")
+
+
+def autoanchor(result: Evaluation, trainer: Trainer) -> Iterator[Recommendation]:
+    if trainer.refit_recall is not None and result.bpr < trainer.refit_recall + RECALL_MARGIN:
         yield Recommendation(
             "autoanchor",
-            f"{subject} the best possible recall (BPR) is only {recall:.1%}. At {limit:.0%} or "
+            f"The best possible recall (BPR) is {result.bpr:.1%}. At {trainer.refit_recall:.0%} or "
             f"less {trainer.name} replaces the anchors, unless you give it --noautoanchor.",
+        )
+
+
+def huge_anchors(detector: Detector[Any]) -> Iterator[Recommendation]:
+    levels = [level for level in detector.levels if level.is_disabled(detector.input_size)]
+    if (side := max((level.anchors.max() for level in levels), default=0)) > 4 * max(
+        detector.input_size
+    ):
+        yield Recommendation(
+            "huge_anchors",
+            f"Anchors of {side:g} px make the steps of an int8 export too coarse for the boxes. "
+            f"`tune` with {argument('force', True)} replaces them.",
+        )
+
+
+def free_counts(trial: Trial, options: ProposalOptions) -> Iterator[Recommendation]:
+    """For small objects, which all belong on one level. `trial` has the best anchors so far."""
+    may_differ = not (options.trainer.equal_counts or options.trainer.fixed_counts)
+    if options.free_counts or not (may_differ and trial.has_small_objects):
+        return
+    sample = trial.boxes
+    free = propose(
+        trial.detector, sample, sample.labelled_wh_px, replace(options, free_counts=True)
+    )
+    if free is None:
+        return
+    before, after = trial.iou @ sample.shares, Trial(sample, free).iou @ sample.shares
+    if after - before >= _CLOSER_IOU:
+        counts = ", ".join(str(len(level.anchors)) for level in free.levels)
+        yield Recommendation(
+            "free_counts",
+            f"With {argument('free_counts', True)} the levels would get {counts} anchors, for a "
+            f"mean IoU of {after:.2f} against {before:.2f}. From scratch that gained up to 2 more "
+            "mAP points on small objects, but many boards expect equal counts.",
+            free,
         )

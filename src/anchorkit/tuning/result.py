@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from anchorkit.configs import Config, Edit, plan_edit
+from anchorkit.configs import Config, Edit
+from anchorkit.configs.edit import edit_to
 from anchorkit.datasets import Boxes
 from anchorkit.detector import Level
 from anchorkit.display import Displayable
@@ -17,6 +18,7 @@ from anchorkit.tuning.box_stats import ServedBox, worst_boxes
 from anchorkit.tuning.cross_validation import CrossValidation
 from anchorkit.tuning.decision import Verdict
 from anchorkit.tuning.evaluation import Evaluation
+from anchorkit.tuning.expectation import Expectation
 from anchorkit.tuning.recommendations import Recommendation
 
 
@@ -27,6 +29,10 @@ class TuningResult(Displayable):
     Attributes:
         verdict: `"keep"` or `"change"`.
         reason: The reason for the verdict, in a sentence.
+        expectation: What new anchors would gain in training.
+        config: The config as it was read.
+        planned: The config as it should be, or None if its file needs no change.
+        problems: The config's, then the dataset's.
         levels: What the config should hold. For `"keep"` these are its own, unless forced.
         before: How well the config's own anchors serve the boxes.
         after: The same for `levels`, or None if they are the config's own.
@@ -36,12 +42,16 @@ class TuningResult(Displayable):
 
     verdict: Verdict
     reason: str
+    expectation: Expectation
     levels: tuple[Level, ...]
+    from_scratch: bool
     before: Evaluation = field(repr=False)
     after: Evaluation | None = field(repr=False)
     evidence: CrossValidation | None = field(repr=False)
     recommendations: tuple[Recommendation, ...] = field(repr=False)
+    problems: tuple[Problem, ...] = field(repr=False)
     config: Config = field(repr=False)
+    planned: Config | None = field(repr=False)
     boxes: Boxes = field(repr=False)
     wh_px: Floats = field(repr=False)
 
@@ -49,11 +59,6 @@ class TuningResult(Displayable):
     def advice(self) -> tuple[str, ...]:
         """The text of each recommendation."""
         return tuple(recommendation.text for recommendation in self.recommendations)
-
-    @property
-    def problems(self) -> tuple[Problem, ...]:
-        """The config's problems, then the dataset's."""
-        return (*self.config.problems, *self.boxes.problems)
 
     @property
     def worst_boxes(self) -> list[ServedBox]:
@@ -68,15 +73,10 @@ class TuningResult(Displayable):
     def plan_edit(self, output: str | Path | None = None) -> Edit:
         """The edit that `anchorkit tune` would write. Pass it to `apply_edit`.
 
-        Anchors that are kept are written again only to carry a new input size, and never if that
-        would change the masks that pretrained weights depend on.
-
         Args:
             output: Where to write a copy. By default the config itself is changed.
 
         Raises:
             ConfigError: If the config is a trained model, which has no text to change.
         """
-        is_kept = self.verdict == "keep" and not self.after
-        stays = is_kept and (not self.config.options.size or self.config.harmful_problems)
-        return plan_edit(self.config, None if stays else self.levels, output=output)
+        return edit_to(self.config, self.planned, output)

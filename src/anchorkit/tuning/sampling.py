@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -11,68 +12,119 @@ from anchorkit.detector import Preprocessing
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
-# A small dataset is seen several times, and a large one in part: enough for shares to within a
+# A small dataset is seen several times, and a large one in part. That gives shares to within a
 # third of a point, at a cost that does not grow.
 _MIN_BOXES, _MAX_BOXES = 20_000, 60_000
 _MAX_EPOCHS = 200
 _TILES = 64
+# A class with this many boxes weighs half as much as a large one: too few to learn it well.
+_FEW_BOXES = 4
 
 
 @dataclass(frozen=True)
 class Sample(GroundTruth):
-    """One row for each time that the trainer sees a box."""
+    """One row for each time that the trainer sees a box.
+
+    Attributes:
+        box: The row in the dataset.
+        weight: How many of the dataset's boxes the row stands for.
+        labelled_wh_px: The size before augmentation.
+        dropped_share: The share of the boxes that the trainer drops as too thin or too many.
+    """
 
     box: Ints
-    """The row in the dataset."""
     image: Ints
+    class_id: Ints
+    weight: Floats
+    labelled_wh_px: Floats
+    dropped_share: float = 0.0
 
     def __getitem__(self, rows: Bools) -> Sample:
-        return Sample(*(getattr(self, column.name)[rows] for column in fields(self)))
+        columns = {f.name: getattr(self, f.name)[rows] for f in fields(self)[:-1]}
+        return replace(self, **columns)
 
-    @property
-    def kept_wh_px(self) -> Floats:
-        return self.wh_px[~self.dropped]
+    @cached_property
+    def n_images(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.image)))
+
+    @cached_property
+    def shares(self) -> Floats:
+        """Weights that add up to 1, with every box equal."""
+        return self.weight / self.weight.sum()
+
+    @cached_property
+    def class_sizes(self) -> Floats:
+        """The number of boxes of each class."""
+        return np.bincount(self.class_id, self.weight).astype(float)
+
+    @cached_property
+    def balanced(self) -> Floats:
+        """Weights that add up to 1, with every class equal, as it is in mAP."""
+        weight = self.weight / (self.class_sizes + _FEW_BOXES)[self.class_id]
+        return weight / weight.sum()
+
+    def class_means(self, values: Floats | Bools) -> Floats:
+        """The mean of `values` in each class; 0 for a class without boxes."""
+        return np.bincount(self.class_id, self.weight * values) / self.class_sizes.clip(1e-30)
 
 
 def as_labelled(boxes: Boxes, preprocessing: Preprocessing) -> GroundTruth:
     """Every box, resized to the input, without augmentation."""
     cxcywh_px = boxes.cxcywh_at(preprocessing.input_size, preprocessing.resize)
     centre_xy = cxcywh_px[:, :2] / preprocessing.input_size
-    wh_px = np.asfortranarray(cxcywh_px[:, 2:])
-    return GroundTruth(boxes.image_index, centre_xy, wh_px, np.zeros(len(boxes), bool))
+    return GroundTruth(boxes.image_index, centre_xy, np.asfortranarray(cxcywh_px[:, 2:]))
 
 
-def draw_sample(
-    labelled: GroundTruth, preprocessing: Preprocessing, rng: np.random.Generator
-) -> Sample:
-    image_index = labelled.view
-    box = _rows_of_some_images(image_index, rng)
-    _, first, image, per_image = np.unique(
-        image_index[box], return_index=True, return_inverse=True, return_counts=True
-    )
+def draw_sample(labelled: GroundTruth, class_id: Ints, preprocessing: Preprocessing) -> Sample:
+    """The boxes that the trainer does not drop. The draw is fixed, so verdicts never vary."""
+    rng = np.random.default_rng(0)
+    box, chance = _some_images(labelled.view, class_id, rng)
+    _, first, image = np.unique(labelled.view[box], return_index=True, return_inverse=True)
     rank_in_image = np.arange(len(box)) - first[image]
-    is_extra = rank_in_image >= (preprocessing.max_boxes_per_image or per_image.max())
+    is_extra = rank_in_image >= (preprocessing.max_boxes_per_image or len(box))
 
     epochs = min(-(-_MIN_BOXES // len(box)), _MAX_EPOCHS)
     n_views = epochs * len(first)
     view = (np.arange(epochs)[:, None] * len(first) + image).ravel()
-    box = np.tile(box, epochs)
+    box, weight = np.tile(box, epochs), np.tile(1 / (chance * epochs), epochs)
     scale = preprocessing.augmentation.scales(rng, n_views)[view]
-    wh_px = np.minimum(labelled.wh_px[box] * scale, preprocessing.input_size)
+    labelled_wh_px = labelled.wh_px[box]
+    wh_px = np.minimum(labelled_wh_px * scale, preprocessing.input_size)
     position = labelled.centre_xy[box] * scale + rng.random((n_views, 2))[view]
     # What falls outside the input is seen in another crop, not lost.
     tile, centre_xy = np.divmod(position, 1)
     tile_x, tile_y = (tile.astype(np.int64) % _TILES).T
     _, view = np.unique((view * _TILES + tile_x) * _TILES + tile_y, return_inverse=True)
-    dropped = np.tile(is_extra, epochs) | (wh_px.min(axis=1) < preprocessing.min_side_px)
-    return Sample(view, centre_xy, wh_px, dropped, box, image_index[box])
+    is_dropped = np.tile(is_extra, epochs) | (np.minimum(*wh_px.T) < preprocessing.min_side_px)
+    columns = view, centre_xy, wh_px, box, labelled.view[box], class_id[box], weight, labelled_wh_px
+    sample = Sample(*columns, dropped_share=float(np.average(is_dropped, weights=weight)))
+    return sample[~(is_dropped | too_long(wh_px, preprocessing))]
 
 
-def _rows_of_some_images(image_index: Ints, rng: np.random.Generator) -> Ints:
-    """The rows of random whole images, up to the limit, image by image."""
-    per_image = np.bincount(image_index)
-    order = rng.permutation(len(per_image))
-    chosen = np.zeros(len(per_image), bool)
-    chosen[order] = np.cumsum(per_image[order]) - per_image[order] < _MAX_BOXES
-    rows = np.flatnonzero(chosen[image_index])
-    return rows[np.argsort(image_index[rows], kind="stable")]
+def too_long(wh_px: Floats, preprocessing: Preprocessing) -> Bools:
+    """Whether the trainer drops each box for its aspect ratio."""
+    return np.maximum(*wh_px.T) >= preprocessing.max_aspect * np.minimum(*wh_px.T)
+
+
+def _some_images(image: Ints, class_id: Ints, rng: np.random.Generator) -> tuple[Ints, Floats]:
+    """The rows of some whole images, image by image, and the chance that each had to be drawn.
+
+    An image with a rare class has a higher chance, so that no class is missed.
+    """
+    n_boxes = np.bincount(image)
+    chance = np.ones(len(n_boxes))
+    if len(image) > _MAX_BOXES:
+        class_sizes = np.bincount(class_id)
+        rarity = 1 / (class_sizes[class_id] * np.count_nonzero(class_sizes))
+        # Half of the boxes are drawn evenly, and half for the rarity of their image's classes.
+        need = np.bincount(image, rarity)
+        chance = (1 / len(image) + need / (need @ n_boxes)) * (n_boxes > 0)
+        # What an image cannot use, because its chance stops at 1, goes to the others.
+        for _ in range(4):
+            chance = np.minimum(chance * max(_MAX_BOXES / (chance @ n_boxes), 1 / chance.sum()), 1)
+    # Even steps along the images in a random order draw each with its chance, and at least one.
+    order, is_drawn = rng.permutation(len(chance)), np.empty(len(chance), bool)
+    is_drawn[order] = np.diff(np.floor(chance[order].cumsum() + 0.5), prepend=0) > 0
+    rows = np.flatnonzero(is_drawn[image])
+    rows = rows[np.argsort(image[rows], kind="stable")]
+    return rows, chance[image[rows]]

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anchorkit.configs import ConfigLike
+from anchorkit.configs import Config, ConfigLike
+from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError, DatasetError, argument
 from anchorkit.fitting.sizes import checked_seed
-from anchorkit.tuning.config_fixes import reason_to_fix, with_problems_fixed
-from anchorkit.tuning.cross_validation import cross_validate
-from anchorkit.tuning.decision import decide
-from anchorkit.tuning.evaluation import evaluate
+from anchorkit.tuning import label_problems, recommendations
+from anchorkit.tuning.choice import choose
+from anchorkit.tuning.evaluation import Evaluation, evaluate
 from anchorkit.tuning.inputs import DataLike, InputOptions, read_inputs
-from anchorkit.tuning.proposers import propose
-from anchorkit.tuning.recommendations import recommend
+from anchorkit.tuning.metrics import Trial
+from anchorkit.tuning.proposers import ProposalOptions
 from anchorkit.tuning.result import TuningResult
 from anchorkit.tuning.sampling import as_labelled, draw_sample
 
@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
 
 def check(
-    boxes: DataLike, config: ConfigLike, *, seed: int = 0, **options: Unpack[InputOptions]
+    boxes: DataLike,
+    config: ConfigLike,
+    *,
+    from_scratch: bool = False,
+    seed: int = 0,
+    **options: Unpack[InputOptions],
 ) -> TuningResult:
     """Says whether a model's anchors are worth changing for a dataset.
 
@@ -35,7 +40,8 @@ def check(
     Args:
         boxes: `Boxes`, or the paths that `read_boxes` takes.
         config: A `Config`, a `Model` or a `Head`, or the path of a config or a trained model.
-        seed: The same seed gives the same result.
+        from_scratch: You train from random weights. By default you fine-tune pretrained ones.
+        seed: The same seed gives the same new anchors. The verdict is the same for any seed.
         options: `size`, `resize` and `hyp` as for `read_config`, and the options of `read_boxes`.
             `classes` is a list of the classes to use, or the model's number of classes.
 
@@ -46,7 +52,7 @@ def check(
         >>> ak.check("demo/labels", "demo/model.yaml", size=640).verdict
         'change'
     """
-    return tune(boxes, config, seed=seed, **options)
+    return tune(boxes, config, from_scratch=from_scratch, seed=seed, **options)
 
 
 def tune(
@@ -55,6 +61,9 @@ def tune(
     *,
     force: bool = False,
     free_counts: bool = False,
+    decimals: bool = False,
+    classes_from_data: bool = False,
+    from_scratch: bool = False,
     seed: int = 0,
     **options: Unpack[InputOptions],
 ) -> TuningResult:
@@ -65,6 +74,9 @@ def tune(
         config: As for `check`.
         force: Give new anchors even if the verdict is keep.
         free_counts: Let each level have any number of anchors, with the same total.
+        decimals: Give sides under 10 px a decimal. Some programs cannot read such anchors.
+        classes_from_data: Also set the config's number of classes to the dataset's.
+        from_scratch: As for `check`.
         seed: As for `check`.
         options: As for `check`.
 
@@ -77,47 +89,97 @@ def tune(
         >>> ak.check("demo/labels", "tuned.yaml").verdict
         'keep'
     """
-    rng = np.random.default_rng(checked_seed(seed))
+    seed = checked_seed(seed)
     boxes, config = read_inputs(boxes, config, options)
-    detector, trainer = config.detector, config.trainer
+    too_few = tuple(label_problems.too_few_classes(config, boxes))
+    config = replace(config, problems=(*config.problems, *too_few))
+    limits = _proposal_options(config, free_counts, decimals, seed)
+    preprocessing = config.detector.preprocessing
+    labelled = as_labelled(boxes, preprocessing)
+    sample = draw_sample(labelled, boxes.class_id, preprocessing)
+    dropped = tuple(label_problems.dropped_boxes(config, boxes, labelled.wh_px))
+    if not len(sample):
+        raise DatasetError(str(dropped[0]) if dropped else _all_too_thin(config))
+
+    present = Trial(sample, config.detector)
+    choice = choose(
+        config,
+        present,
+        labelled.wh_px,
+        boxes.class_names,
+        limits,
+        force=force,
+        from_scratch=from_scratch,
+    )
+    before = evaluate(present, boxes, labelled)
+    after = (
+        evaluate(choice.trial, boxes, labelled) if choice.trial.levels != config.levels else None
+    )
+    planned = choice.config
+    if classes_from_data or too_few:
+        planned = planned.with_classes(len(boxes.class_names))
+    return TuningResult(
+        verdict=choice.decision.verdict,
+        reason=choice.decision.reason + _idle_levels(before, after),
+        expectation=choice.expectation,
+        levels=planned.levels,
+        from_scratch=from_scratch,
+        before=before,
+        after=after,
+        evidence=choice.evidence,
+        recommendations=(
+            *recommendations.badly_served_classes(after or before),
+            *recommendations.small_boxes(labelled.wh_px, planned.detector),
+            *recommendations.dropped_boxes(sample, planned.detector),
+            *recommendations.autoanchor(after or before, config.trainer),
+            *recommendations.huge_anchors(planned.detector),
+            *recommendations.free_counts(choice.best, limits),
+        ),
+        problems=(
+            *config.problems,
+            *dropped,
+            *label_problems.skipped_images(config, boxes),
+            *boxes.problems,
+        ),
+        config=config,
+        # A config that stays is written again only to record a size that the user gave.
+        planned=None if planned is config and not config.options.size else planned,
+        boxes=boxes,
+        wh_px=labelled.wh_px,
+    )
+
+
+def _proposal_options(
+    config: Config, free_counts: bool, decimals: bool, seed: int
+) -> ProposalOptions:
+    trainer = config.trainer
     if free_counts and (trainer.equal_counts or trainer.fixed_counts):
         raise ConfigError(
             f"{config.path}: {trainer.name} does not let levels have any number of anchors, "
             f"so {argument('free_counts', True)} cannot be used"
         )
-    labelled = as_labelled(boxes, detector.preprocessing)
-    sample = draw_sample(labelled, detector.preprocessing, rng)
-    if sample.dropped.all():
-        raise DatasetError(
-            f"every box is thinner than {detector.preprocessing.min_side_px:g} px in the input, so "
-            f"{trainer.name} would drop them all; use a larger {argument('size')}"
-        )
+    # All outputs of an int8 export may share one scale, which the longest anchor side sets.
+    input_px = max(config.input_size)
+    sides_px = np.vstack([level.anchors for level in config.levels])
+    max_side_px = float(sides_px.max(initial=input_px, where=sides_px < 2 * input_px))
+    return ProposalOptions(trainer, max_side_px, free_counts, decimals, seed)
 
-    evaluated = partial(evaluate, boxes, labelled, sample)
-    validated = partial(cross_validate, sample, trainer, free_counts=free_counts, seed=seed)
-    box_sets = [sample.kept_wh_px, labelled.wh_px]
-    new = propose(detector, trainer, box_sets, free_counts=free_counts, seed=seed)
-    before, after = evaluated(detector), evaluated(new) if new else None
-    evidence = validated(detector)
-    verdict, reason = decide(before, after, evidence, placeholders=config.placeholders)
-    problem = reason_to_fix(config, before, after)
-    if verdict == "keep" and not force:
-        if not problem:
-            new = after = None
-        elif (fixed := with_problems_fixed(config)) and not (
-            (again := validated(fixed.detector)) and again.calls_for_change
-        ):
-            new = None if fixed.levels == config.levels else fixed.detector
-            after = evaluated(new) if new else None
-    return TuningResult(
-        verdict="change" if problem else verdict,
-        reason=problem or reason,
-        levels=(new or detector).levels,
-        before=before,
-        after=after,
-        evidence=evidence,
-        recommendations=recommend(labelled, sample, detector, trainer, before, after),
-        config=config,
-        boxes=boxes,
-        wh_px=labelled.wh_px,
+
+def _all_too_thin(config: Config) -> str:
+    return (
+        f"every box is thinner than {config.detector.preprocessing.min_side_px:g} px in the input, "
+        f"so {config.trainer.name} would drop them all; use a larger {argument('size')}"
+    )
+
+
+def _idle_levels(before: Evaluation, after: Evaluation | None) -> str:
+    """A sentence to follow the reason, or nothing."""
+    levels = (after or before).levels
+    names = [level_name(level.stride) for level in levels if level.is_idle]
+    if not 0 < len(names) < len(levels):
+        return ""
+    verb, subject = ("is", "it") if len(names) == 1 else ("are", "they")
+    return (
+        f" {'With the new anchors, ' if after else ''}{' and '.join(names)} {verb} idle: almost "
+        f"no box is trained there, so {subject} can be removed."
     )

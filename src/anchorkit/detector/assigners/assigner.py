@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic
 
-from anchorkit.detector.anchors import AnchorsT
+from anchorkit.detector.anchors import AnchorsT, Level
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
 
@@ -18,13 +19,11 @@ class GroundTruth:
         view: (n,) the input that each box is in.
         centre_xy: (n, 2) in fractions of the input.
         wh_px: (n, 2) in input pixels.
-        dropped: (n,) whether the trainer discards a box before the assignment.
     """
 
     view: Ints
     centre_xy: Floats
     wh_px: Floats
-    dropped: Bools
 
     def __len__(self) -> int:
         return len(self.view)
@@ -50,6 +49,8 @@ class Assigner(ABC, Generic[AnchorsT]):
 
     metrics: ClassVar[tuple[str, ...]]
     """The names of the metrics that mean something under this rule. See `tuning/metrics.py`."""
+    averages_per_level: ClassVar[bool] = False
+    """Whether the loss is a mean per level, as opposed to a sum over all positives."""
 
     @abstractmethod
     def assign(
@@ -57,8 +58,14 @@ class Assigner(ABC, Generic[AnchorsT]):
     ) -> Assignment: ...
 
     @abstractmethod
-    def unmatched(self, boxes: GroundTruth, anchors: AnchorsT, input_wh: tuple[int, int]) -> Bools:
-        """(n,) whether a box has no positive. Fast enough for every box of a large dataset."""
+    def count_matches(
+        self, boxes: GroundTruth, anchors: AnchorsT, input_wh: tuple[int, int]
+    ) -> Ints:
+        """(n,) how many anchors each box matches. Fast enough for every box of a large dataset."""
+
+    def detectable_px(self, levels: Sequence[Level], max_growth: float) -> Floats | None:
+        """(2, 2): the lowest and the highest (w, h) that `levels` can learn. None for no limit."""
+        return None
 
     @property
     @abstractmethod

@@ -30,6 +30,8 @@ class Ratio(ShapeAssigner):
     A side exactly `anchor_t` times the other does not match. A box may match no anchor.
     """
 
+    averages_per_level = True
+
     anchor_t: float = V5_HYP["anchor_t"]
     _min_ratio: float = field(init=False, repr=False, compare=False)
 
@@ -45,10 +47,6 @@ class Ratio(ShapeAssigner):
     @property
     def reach(self) -> float:
         return self.anchor_t
-
-    @property
-    def averages_per_level(self) -> bool:
-        return True
 
     def matches(self, box_wh_px: Array, anchor_wh_px: Array) -> Array:
         return shape_ratio(box_wh_px[..., None, :], anchor_wh_px) > self._min_ratio

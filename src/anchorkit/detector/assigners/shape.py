@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
-from anchorkit.detector.anchors import AnchorList
+from anchorkit.detector.anchors import AnchorList, Level
 from anchorkit.detector.assigners.assigner import Assigner, Assignment, GroundTruth
 from anchorkit.geometry.arrays import Array, Bools, Floats, Ints, astype, clip, namespace
 
@@ -30,7 +31,10 @@ class ShapeAssigner(Assigner[AnchorList]):
 
     @property
     def reach(self) -> float:
-        """A box can match an anchor only if their sides differ by less than this factor."""
+        """A box matches each anchor whose sides differ from its own by less than this factor.
+
+        Infinite for a rule that gives every box an anchor, however far it is.
+        """
         return math.inf
 
     def cells(self, centre_xy: Array, grid_wh: Array) -> tuple[Array, Array]:
@@ -42,11 +46,6 @@ class ShapeAssigner(Assigner[AnchorList]):
         cell_xy = cell_at(*in_cells(centre_xy, grid_wh))[None]
         return cell_xy, cell_xy[..., 0] >= 0
 
-    @property
-    def averages_per_level(self) -> bool:
-        """Whether the loss is a mean per level, as opposed to a sum over all positives."""
-        return False
-
     def positive_cells(self, centre_xy: Array, grid_wh: Array) -> tuple[Array, Array]:
         """As `cells`, with each cell as its index (C, ...) in the grid, row by row."""
         cell_xy, used = self.cells(centre_xy, grid_wh)
@@ -55,7 +54,7 @@ class ShapeAssigner(Assigner[AnchorList]):
     def assign(
         self, boxes: GroundTruth, anchors: AnchorList, input_wh: tuple[int, int]
     ) -> Assignment:
-        matched = self.matches(boxes.wh_px, anchors.wh_px) & ~boxes.dropped[:, None]
+        matched = self.matches(boxes.wh_px, anchors.wh_px)
         positives = tuple(matched[:, mask] for mask in anchors.masks)
         has_slot = np.zeros(len(boxes), bool)
         for stride, level in zip(anchors.strides, positives, strict=True):
@@ -63,32 +62,42 @@ class ShapeAssigner(Assigner[AnchorList]):
             has_slot[self._slot_holders(boxes, level, grid_wh)] = True
         return Assignment(positives, has_slot, self._level_weights(positives, boxes.view))
 
-    def unmatched(
+    def count_matches(
         self, boxes: GroundTruth, anchors: AnchorList, input_wh: tuple[int, int]
-    ) -> Bools:
-        return self.unmatched_sizes(boxes.wh_px, anchors)
+    ) -> Ints:
+        return self.count_size_matches(boxes.wh_px, anchors)
 
-    def unmatched_sizes(self, wh_px: Floats, anchors: AnchorList) -> Bools:
-        """Whether each of the (n, 2) sizes matches no anchor that a level predicts with."""
-        is_used = np.isin(np.arange(len(anchors.wh_px)), anchors.used)
+    def count_size_matches(self, wh_px: Floats, anchors: AnchorList) -> Ints:
+        """For each of the (n, 2) sizes, the number of anchors of all levels that it matches."""
+        uses = np.bincount(np.concatenate(anchors.masks), minlength=len(anchors.wh_px))
         chunks = np.array_split(wh_px, 1 + len(wh_px) // _CHUNK_ROWS)
-        return ~np.hstack([self.matches(wh, anchors.wh_px) @ is_used for wh in chunks])
+        # In floats, for which NumPy has a fast product.
+        counts = [self.matches(wh, anchors.wh_px) @ uses.astype(np.float32) for wh in chunks]
+        return np.hstack(counts).astype(np.int32)
+
+    def detectable_px(self, levels: Sequence[Level], max_growth: float) -> Floats | None:
+        anchor_wh, growth = np.vstack([x.anchors for x in levels]), min(self.reach, max_growth)
+        limits = np.array([anchor_wh.min(axis=0) / self.reach, anchor_wh.max(axis=0) * growth])
+        return limits if math.isfinite(growth) else None
 
     def _level_weights(self, positives: tuple[Bools, ...], view: Ints) -> Floats:
         if not self.averages_per_level:
             return np.array([np.count_nonzero(level) for level in positives], float)
         # One positive weighs as much as a thousand, in every batch in which the level has any.
-        n_views = np.array([len(np.unique(view[level.any(axis=1)])) for level in positives])
-        return 1 - (1 - n_views / len(np.unique(view))) ** _BATCH_IMAGES
+        views = [view, *(view[level.any(axis=1)] for level in positives)]
+        n_all, *n_views = (np.count_nonzero(np.bincount(each)) for each in views)
+        return 1 - (1 - np.divide(n_views, n_all)) ** _BATCH_IMAGES
 
     def _slot_holders(self, boxes: GroundTruth, positives: Bools, grid_wh: Ints) -> Ints:
         """The boxes that come last on some slot of one level: the trainers let the last one win."""
-        cell, used = self.positive_cells(boxes.centre_xy, grid_wh)
-        place = boxes.view * grid_wh.prod() + cell
-        row, candidate, anchor = np.nonzero(used.T[:, :, None] & positives[:, None])
-        slot = place[candidate, row] * positives.shape[1] + anchor
-        _, last = np.unique(slot[::-1], return_index=True)
-        return row[::-1][last]
+        n_boxes, n_anchors = positives.shape
+        rows = np.flatnonzero(positives @ np.ones(n_anchors, bool))
+        cell, used = self.positive_cells(boxes.centre_xy[rows], grid_wh)
+        place = (boxes.view[rows] * grid_wh.prod() + cell) * n_anchors
+        # With the row in the low digits, a plain sort puts each slot's last box at its end.
+        keys = [((place + a) * n_boxes + rows)[used & positives[rows, a]] for a in range(n_anchors)]
+        slot, row = np.divmod(np.sort(np.concatenate(keys)), n_boxes)
+        return row[np.diff(slot, append=-1) != 0]
 
 
 def in_cells(centre_xy: Array, grid_wh: Array) -> tuple[Array, Array]:

@@ -5,26 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from anchorkit.configs import Trainer
 from anchorkit.detector import AnchorList, Detector
 from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.proposers import anchor_list
+from anchorkit.tuning.proposers.options import ProposalOptions
+from anchorkit.tuning.sampling import Sample
+
+__all__ = ["ProposalOptions", "propose"]
 
 _PROPOSERS: dict[type, Callable[..., Any]] = {AnchorList: anchor_list.propose}
 
 
 def propose(
-    detector: Detector[Any],
-    trainer: Trainer,
-    box_sets: list[Floats],
-    *,
-    free_counts: bool,
-    seed: int,
+    detector: Detector[Any], sample: Sample, labelled_wh_px: Floats, options: ProposalOptions
 ) -> Detector[Any] | None:
-    """`detector` with new anchors, or None if none were found that train as many of the boxes.
+    """`detector` with anchors fitted to `sample`, or None if all that were found would do harm.
 
-    The anchors are fitted to the first of `box_sets`, and lose no boxes of any of them.
+    `labelled_wh_px` are the sizes of all the boxes, also those that are not in the sample.
     """
-    proposer = _PROPOSERS[type(detector.anchors)]
-    anchors = proposer(detector, trainer, box_sets, free_counts=free_counts, seed=seed)
+    anchors = _PROPOSERS[type(detector.anchors)](detector, sample, labelled_wh_px, options)
     return anchors and detector.with_anchors(anchors)

@@ -1,45 +1,47 @@
-"""New anchors that the trainer will use as written, and that train every box the old ones did."""
+"""New anchors for a YOLO that the trainer will use as written, and that harm no box or class."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 
-from anchorkit.configs import Trainer
+import numpy as np
+
 from anchorkit.detector import AnchorList, Detector, Level
-from anchorkit.geometry.arrays import Floats
+from anchorkit.fitting.scoring import best_iou
+from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import by_area
 from anchorkit.tuning.proposers.level_fit import LevelFitter
-from anchorkit.tuning.proposers.recall_repair import repair_recall
+from anchorkit.tuning.proposers.options import ProposalOptions
+from anchorkit.tuning.proposers.recall_repair import RecallRepair
+from anchorkit.tuning.sampling import Sample
 
-# The trainer measures recall after scaling each image at random, so stay well above its limit.
-RECALL_MARGIN = 0.005
 # In a large dataset, a few labelling mistakes are not worth giving up the best anchors for.
 _OUTLIERS = 1e-4
+# The most that the mean IoU of a class may fall. A small class gets more room, because an old
+# anchor may fit it by chance: this much more for one box, falling with the root of their number.
+_IOU_DROP, _IOU_DROP_BY_CHANCE = 0.07, 0.13
+# If keeping rare sizes in reach costs more mean IoU than this, one more level must help.
+_MAX_REPAIR_COST = 0.04
+_REFITS = 3
+_BOOST = 4.0
 
 
 def propose(
-    detector: Detector[AnchorList],
-    trainer: Trainer,
-    box_sets: list[Floats],
-    *,
-    free_counts: bool,
-    seed: int,
+    detector: Detector[AnchorList], sample: Sample, labelled_wh_px: Floats, options: ProposalOptions
 ) -> AnchorList | None:
     """Prefers anchors that lose no box. Else it accepts anchors that win as many as they lose."""
-    fitter = LevelFitter(detector, trainer)
-    assigner, old, wh_px = fitter.assigner, detector.anchors, box_sets[0]
-    counts = fitter.free_counts(wh_px, seed) if free_counts else old.counts
-    was_unmatched = [assigner.unmatched_sizes(wh, old) for wh in box_sets]
+    proposer = _Proposer(detector, sample, labelled_wh_px, options)
+    assigner, box_sets = proposer.fitter.assigner, (sample.wh_px, labelled_wh_px)
+    was_unmatched = None
     second_best = None
-    for levels in _candidates(fitter, wh_px, old, counts, seed):
-        if math.isfinite(assigner.reach):
-            for wh, before in zip(box_sets, was_unmatched, strict=True):
-                levels = repair_recall(levels, wh, ~before, _allowed_misses(wh, trainer), fitter)
-        new = trainer.anchor_list(levels)
-        if trainer.would_reverse(new.levels):
-            continue
-        is_unmatched = (assigner.unmatched_sizes(wh, new) for wh in box_sets)
+    for new in proposer.candidates():
+        if proposer.keeps_every_box(new):
+            return new
+        was_unmatched = was_unmatched or [
+            assigner.count_size_matches(wh, detector.anchors) == 0 for wh in box_sets
+        ]
+        is_unmatched = (assigner.count_size_matches(wh, new) == 0 for wh in box_sets)
         pairs = list(zip(was_unmatched, is_unmatched, strict=True))
         if all(after.sum() <= before.sum() for before, after in pairs):
             if all((after & ~before).mean() <= _OUTLIERS for before, after in pairs):
@@ -48,23 +50,87 @@ def propose(
     return second_best
 
 
-def _candidates(
-    fitter: LevelFitter, wh_px: Floats, old: AnchorList, counts: Sequence[int], seed: int
-) -> Iterator[tuple[Level, ...]]:
-    """The fitted anchors; then with no level disabled; then closer and closer to the old ones."""
-    yield fitter.levels(wh_px, counts, seed)
-    levels = fitter.levels(wh_px, counts, seed, may_disable=False)
-    yield levels
-    if old.are_placeholders or list(counts) != old.counts:
-        return
-    for part in (0.5, 0.8):
-        yield tuple(
-            fitter.finished(a.anchors ** (1 - part) * by_area(b.anchors) ** part, a.stride)
-            for a, b in zip(levels, old.levels, strict=True)
-        )
+class _Proposer:
+    def __init__(
+        self,
+        detector: Detector[AnchorList],
+        sample: Sample,
+        labelled_wh_px: Floats,
+        options: ProposalOptions,
+    ) -> None:
+        self._old, self._sample, self._trainer = detector.anchors, sample, options.trainer
+        self.fitter = LevelFitter(detector, sample.wh_px, options)
+        self._counts = self._old.counts
+        if options.free_counts:
+            self._counts = self.fitter.free_counts(sample.balanced)
+        reach = min(self.fitter.assigner.reach, detector.max_growth)
+        self._repair = None
+        if math.isfinite(reach):
+            self._repair = RecallRepair(detector, reach, sample, labelled_wh_px, options)
+        drop = _IOU_DROP + _IOU_DROP_BY_CHANCE / np.sqrt(sample.class_sizes.clip(1))
+        self._min_class_iou = self._class_iou(self._old) - drop
 
+    def candidates(self) -> Iterator[AnchorList]:
+        """Anchors that the trainer will not reverse and that harm no class, best first.
 
-def _allowed_misses(wh_px: Floats, trainer: Trainer) -> int:
-    """How many boxes may stay unmatched before the trainer's AutoAnchor replaces the anchors."""
-    recall = trainer.refit_recall
-    return len(wh_px) if recall is None else int(len(wh_px) * (1 - recall - RECALL_MARGIN))
+        They are fitted with idle levels, then with fewer, and then they move towards the old ones.
+        """
+        stride_sets = self.fitter.active_strides(self._sample.balanced)
+        weights = self._sample.balanced
+        for active in stride_sets:
+            for _ in range(_REFITS):
+                fitted = self.fitter.levels(weights, self._counts, active)
+                new = self._completed(fitted)
+                if active is not stride_sets[-1] and self._is_distorted(fitted, new):
+                    break
+                if not (harmed := self._harmed_classes(new)).any():
+                    if not self._trainer.would_reverse(new.levels):
+                        yield new
+                    break
+                weights = weights * np.where(harmed, _BOOST, 1)[self._sample.class_id]
+        if self._old.are_placeholders or self._counts != self._old.counts:
+            return
+        for part in (0.3, 0.6, 0.85):
+            new = self._completed(
+                [
+                    self.fitter.finished(
+                        a.anchors ** (1 - part) * by_area(b.anchors) ** part, a.stride
+                    )
+                    for a, b in zip(fitted, self._old.levels, strict=True)
+                ]
+            )
+            if not (self._harmed_classes(new).any() or self._trainer.would_reverse(new.levels)):
+                yield new
+
+    def keeps_every_box(self, new: AnchorList) -> bool:
+        """True if that is certain without a pass over the boxes."""
+        if math.isinf(self.fitter.assigner.reach):
+            return len(new.used) == len(new.wh_px)
+        return self._repair is not None and self._repair.covers_known_boxes(new)
+
+    def _completed(self, fitted: Sequence[Level]) -> AnchorList:
+        """With anchors for the idle levels, which `fitted` lacks, and with rare sizes in reach."""
+        if self._repair is None:
+            return self._trainer.anchor_list(fitted)
+        levels = list(fitted)
+        wanted = list(zip(self._old.strides, self._counts, strict=True))
+        finer = [each for each in wanted if each[0] < fitted[0].stride]
+        coarser = [each for each in wanted if each[0] > fitted[-1].stride]
+        for stride, count in coarser:
+            levels.append(self._repair.idle_level(stride, count, levels))
+        for stride, count in reversed(finer):
+            levels.insert(0, self._repair.idle_level(stride, count, levels))
+        idle = [stride for stride, _ in finer + coarser]
+        return self._trainer.anchor_list(self._repair.repaired(levels, idle))
+
+    def _is_distorted(self, fitted: Sequence[Level], new: AnchorList) -> bool:
+        if self._repair is None:
+            return False
+        return self._repair.mean_iou(fitted) - self._repair.mean_iou(new.levels) > _MAX_REPAIR_COST
+
+    def _harmed_classes(self, new: AnchorList) -> Bools:
+        return self._class_iou(new) < self._min_class_iou
+
+    def _class_iou(self, anchors: AnchorList) -> Floats:
+        iou = best_iou(self._sample.labelled_wh_px, anchors.wh_px[anchors.used])
+        return self._sample.class_means(iou)

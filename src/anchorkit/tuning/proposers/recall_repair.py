@@ -1,7 +1,8 @@
-"""Keep rare boxes matched under an assigner of limited reach, with the shortest moves of anchors.
+"""Keeps rare sizes matched, where anchors reach only so far.
 
 A fit serves the majority. A few very large, small or thin boxes cost it almost nothing, and would
-be left more than the reach from every anchor, where they are never trained.
+be left out of reach, where they are never trained or detected. So would sizes that the dataset
+happens to lack. This moves anchors until those are matched, and places the anchors of idle levels.
 """
 
 from __future__ import annotations
@@ -10,68 +11,152 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anchorkit.detector import AnchorList, Level
+from anchorkit.detector import AnchorList, Detector, Level
 from anchorkit.detector.anchors import split_by_level
-from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Bools, Floats
-from anchorkit.geometry.shapes import by_area, shape_ratio
-from anchorkit.tuning.grids import too_coarse
-from anchorkit.tuning.proposers.level_fit import LevelFitter
+from anchorkit.geometry.shapes import by_area, shape_iou
+from anchorkit.tuning.proposers.options import MIN_SIDE_PX, ProposalOptions
+from anchorkit.tuning.proposers.size_grid import SizeGrid
+from anchorkit.tuning.sampling import Sample
 
-_MAX_MOVES = 40
-_BOXES_TRIED = 24
-# Rounding must not undo a move.
-_MARGIN = 0.93
+# The trainer measures BPR after scaling each image at random, so stay well above its limit.
+RECALL_MARGIN = 0.005
 
-
-def repair_recall(
-    levels: Sequence[Level], wh_px: Floats, needed: Bools, allowed: int, fitter: LevelFitter
-) -> tuple[Level, ...]:
-    """`levels`, moved until all `needed` boxes match and at most `allowed` in all do not.
-
-    It stops short if no move of one anchor helps.
-    """
-    rule = fitter.assigner
-    listed = AnchorList.from_levels(levels)
-    anchor_wh, strides = listed.wh_px, np.repeat(listed.strides, listed.counts)
-    matches = np.array([rule.matches(wh_px, anchor[None])[:, 0] for anchor in anchor_wh])
-    n_matches = matches.sum(axis=0, dtype=np.int16)
-    # An anchor that matches nothing is disabled, and stays so.
-    movable = np.flatnonzero(matches.any(axis=1)).tolist()
-    # One needed box outweighs all the others.
-    boxes = Sizes(wh_px, np.where(needed, len(wh_px), 1))
-    for _ in range(_MAX_MOVES):
-        is_missed = n_matches == 0
-        if is_missed.sum() <= allowed:
-            is_missed &= needed
-        if not (is_missed.any() and movable):
-            break
-        missed, alone = boxes[is_missed], np.flatnonzero(n_matches == 1)
-        moves = [
-            _best_move(anchor_wh[i], strides[i], missed, boxes[alone[matches[i, alone]]], fitter)
-            for i in movable
-        ]
-        i, (merit, moved_wh) = max(zip(movable, moves, strict=True), key=lambda move: move[1][0])
-        if merit <= 0:
-            break
-        n_matches -= matches[i]
-        anchor_wh[i], matches[i] = moved_wh, rule.matches(wh_px, moved_wh[None])[:, 0]
-        n_matches += matches[i]
-    parts = split_by_level(anchor_wh, listed.counts)
-    return tuple(Level(x.stride, by_area(part)) for x, part in zip(levels, parts, strict=True))
+# A size is worth the share of future boxes that may have it, if the old anchors match it. These
+# are the worth of one that a labelled box has, and the factor for one that they do not match.
+_KNOWN_BOX, _NEW_MATCH = 1.0, 0.005
+# A move must win this much for each unit of its cost.
+_MIN_MERIT = 5e-5
+_MAX_MOVES = 30
+_SIDE_RATIO = 1.06
+# A batch is 16 mosaics, and each shows about as many boxes as four of the sample's crops.
+_CROPS_PER_BATCH = 64
+_IDLE_ASPECT = 8
+_MIN_CELLS = 2
 
 
-def _best_move(
-    anchor_wh: Floats, stride: int, missed: Sizes, own: Sizes, fitter: LevelFitter
-) -> tuple[float, Floats]:
-    """The move that wins most boxes for its length. Only this anchor matches `own`."""
-    rule = fitter.assigner
-    nearest_first = np.lexsort((-shape_ratio(missed.wh, anchor_wh), -missed.weights))
-    ranks = np.unique(np.geomspace(1, len(missed), _BOXES_TRIED).astype(int)) - 1
-    target_wh, reach = missed.wh[nearest_first[ranks]], max(rule.reach * _MARGIN, 1)
-    moved_wh = fitter.rounded(np.clip(anchor_wh, target_wh / reach, target_wh * reach))
-    won = rule.matches(moved_wh, missed.wh) @ missed.weights
-    lost = ~rule.matches(moved_wh, own.wh) @ own.weights
-    length = np.abs(np.log(moved_wh / anchor_wh)).sum(axis=1)
-    merit = (won - lost) / (length + 0.01) * ~too_coarse(moved_wh, stride, fitter.strides[0])
-    return float(merit.max()), moved_wh[merit.argmax()]
+def spread(n_images: int) -> float:
+    """How far, in logarithms, unseen boxes lie from seen ones. Few images show less range."""
+    return 0.1 + 1 / n_images**0.5
+
+
+class RecallRepair:
+    def __init__(
+        self,
+        detector: Detector[AnchorList],
+        reach: float,
+        sample: Sample,
+        labelled_wh_px: Floats,
+        options: ProposalOptions,
+    ) -> None:
+        old_wh = detector.anchors.wh_px[detector.anchors.used]
+        self._finest = detector.strides[0]
+        self._usual_side_px = max(old_wh.max(), options.max_side_px / 2)
+        largest_wh = np.maximum([side.max() for side in labelled_wh_px.T], detector.input_size)
+        self._grid = grid = SizeGrid(largest_wh, old_wh, reach)
+        count = int(np.log(options.max_side_px) / np.log(_SIDE_RATIO)) + 2
+        sides = np.geomspace(MIN_SIDE_PX, options.max_side_px, count)
+        self._sides = np.unique(options.rounded(np.append(sides, old_wh[:32])))
+
+        self._seen = grid.histogram(sample.wh_px, sample.shares)
+        self._per_batch = (
+            _CROPS_PER_BATCH * len(sample) / np.count_nonzero(np.bincount(sample.view))
+        )
+        counts = grid.histogram(labelled_wh_px)
+        self._labelled = counts / len(labelled_wh_px)
+        self._was_covered = grid.covered(old_wh).any(axis=0)
+        self._known = self._was_covered & (counts + self._seen > 0)
+        unseen = grid.blurred(self._labelled, spread(sample.n_images))
+        self._worth = np.where(self._was_covered, unseen, _NEW_MATCH * self._seen)
+        self._worth += _KNOWN_BOX * self._known
+        recall = options.trainer.refit_recall
+        self._max_missed = 1 if recall is None else 1 - recall - RECALL_MARGIN
+        # Anchors are not spent on boxes that the trainer drops.
+        self._trained = grid.histogram(sample.labelled_wh_px, sample.shares)
+
+    def idle_level(self, stride: int, count: int, others: Sequence[Level]) -> Level:
+        """Anchors that match almost no box, for a level that is finer or coarser than `others`.
+
+        Few positives are worse than none, because the loss is a mean per level. Of the anchors
+        that are out of the way, it takes those that cover sizes which the others miss. It avoids
+        sides that are longer than the old ones, which make the steps of an int8 export larger.
+        """
+        grid, sides = self._grid, self._sides
+        area, aspect = sides[:, None] * sides, np.abs(np.log(sides[:, None] / sides))
+        # Trainers reverse the levels if the area of their anchors does not rise with the stride.
+        if stride < others[0].stride:
+            is_ordered = area <= others[0].areas.min()
+        else:
+            is_ordered = area >= others[-1].areas.max()
+        n_positives = self._per_batch * grid.totals(grid.blurred(self._seen, 0.1), sides, sides)
+        excess = np.log(np.maximum(sides[:, None], sides) / self._usual_side_px).clip(0)
+        cost = 1 - np.exp(-n_positives) + 0.2 * excess + 1e-4 * aspect
+        cost += 10 * ~is_ordered + 5 * ~self._suits(stride) + (aspect > np.log(_IDLE_ASPECT))
+
+        # A size that the old anchors matched counts a little, however far it is from the boxes.
+        worth = 200 * self._worth.clip(0, 1e-4) + 0.02 * self._was_covered / self._was_covered.size
+        worth *= ~grid.covered(np.vstack([level.anchors for level in others])).any(axis=0)
+        anchors = []
+        for _ in range(count):
+            best = np.argmax(grid.totals(worth, sides, sides).clip(0, 0.1) - cost)
+            anchors.append(sides[list(np.unravel_index(best, cost.shape))])
+            worth *= ~grid.covered(anchors[-1][None])[0]
+        return Level(stride, by_area(np.array(anchors)))
+
+    def repaired(self, levels: Sequence[Level], idle: Sequence[int]) -> tuple[Level, ...]:
+        """`levels`, with anchors moved for as long as that is worth it.
+
+        The anchors of the strides in `idle` stay where they are.
+        """
+        listed = AnchorList.from_levels(levels)
+        anchor_wh, strides = listed.wh_px, np.repeat(listed.strides, listed.counts)
+        movable = np.flatnonzero(~np.isin(strides, idle)).tolist()
+        # It costs more to move an anchor that is the best one for many boxes.
+        nearest = self._iou(anchor_wh).argmax(axis=0)
+        costs = 0.1 + np.bincount(nearest, self._seen[self._seen > 0], len(anchor_wh))
+        covered = self._grid.covered(anchor_wh)
+        for _ in range(_MAX_MOVES):
+            n_covering = covered.sum(axis=0, dtype=np.int16)
+            worth, is_missed = self._worth, n_covering == 0
+            if self._trained[is_missed].sum() > self._max_missed:
+                worth = worth + self._trained
+            if worth[is_missed].sum() < _MIN_MERIT * 0.1:
+                break
+            moves = {
+                i: self._best_move(anchor_wh[i], strides[i], worth * (n_covering == covered[i]))
+                for i in movable
+            }
+            i = max(moves, key=lambda i: moves[i][0] / costs[i])
+            if moves[i][0] / costs[i] < _MIN_MERIT:
+                break
+            anchor_wh[i] = moves[i][1]
+            covered[i] = self._grid.covered(anchor_wh[i, None])[0]
+        parts = split_by_level(anchor_wh, listed.counts)
+        return tuple(map(Level, listed.strides, map(by_area, parts)))
+
+    def covers_known_boxes(self, anchors: AnchorList) -> bool:
+        covered = self._grid.covered(anchors.wh_px[anchors.used])
+        return bool(covered[:, self._known].any(axis=0).all())
+
+    def mean_iou(self, levels: Sequence[Level]) -> float:
+        anchor_wh = np.vstack([level.anchors for level in levels])
+        return float(self._iou(anchor_wh).max(axis=0) @ self._seen[self._seen > 0])
+
+    def _iou(self, anchor_wh: Floats) -> Floats:
+        """(K, cells) for the cells that hold boxes after augmentation."""
+        return shape_iou(anchor_wh[:, None], self._grid.centres(self._seen > 0))
+
+    def _best_move(self, anchor_wh: Floats, stride: int, worth: Floats) -> tuple[float, Floats]:
+        """The move that wins most for its length. `worth` is of cells that no other anchor has."""
+        widths, heights = (np.append(self._sides, side) for side in anchor_wh)
+        totals = self._grid.totals(worth, widths, heights)
+        length_w, length_h = np.abs(np.log([widths, heights] / anchor_wh[:, None]))
+        merit = (totals - totals[-1, -1]) / (length_w[:, None] + 0.3 + length_h)
+        merit *= self._suits(stride, widths, heights)
+        x, y = np.unravel_index(merit.argmax(), merit.shape)
+        return float(merit[x, y]), np.array([widths[x], heights[y]])
+
+    def _suits(self, stride: int, *sides: Floats) -> Bools:
+        """Which anchors a level may have: small ones would bring small boxes to a coarse grid."""
+        widths, heights = sides or (self._sides, self._sides)
+        return widths[:, None] * heights >= (_MIN_CELLS * stride) ** 2 * (stride > self._finest)

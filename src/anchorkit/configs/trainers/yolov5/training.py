@@ -40,6 +40,7 @@ YOLOV5 = Trainer(
     refit_recall=0.98,
     takes_hyp=True,
     takes_classes_from_data=True,
+    label_loader="yolov5",
     aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
     command=_V5_COMMAND,
 )
@@ -47,6 +48,7 @@ YOLOV7 = replace(
     YOLOV5,
     name="YOLOv7",
     order_check="end_anchors",
+    label_loader="yolov7",
     aspect_setting="ar_thr of box_candidates() in utils/datasets.py",
     command=replace(_V5_COMMAND, stock_weights=_V7_WEIGHTS),
 )
@@ -114,7 +116,6 @@ def training_config(
 
 
 def _advice(path: Path, preprocessing: Preprocessing) -> Iterator[str]:
-    yield "Without --cfg, or with --resume, the checkpoint's anchors win."
     w, h = preprocessing.input_size
     if preprocessing.resize == "stretch":
         yield f"Stretch the images to {w}x{h} before training: the trainer keeps their aspect."

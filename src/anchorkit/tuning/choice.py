@@ -1,0 +1,71 @@
+"""Chooses among a config's anchors, the same with its problems fixed, and new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anchorkit.configs import Config
+from anchorkit.errors import Problem
+from anchorkit.geometry.arrays import Floats
+from anchorkit.tuning.config_fixes import problems_to_fix, with_problems_fixed
+from anchorkit.tuning.cross_validation import CrossValidation, cross_validate
+from anchorkit.tuning.decision import Decision, decide
+from anchorkit.tuning.expectation import Expectation, expect
+from anchorkit.tuning.metrics import Trial
+from anchorkit.tuning.proposers import ProposalOptions, propose
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`config` holds the anchors of `trial`. `best` has new anchors if any were found."""
+
+    decision: Decision
+    expectation: Expectation
+    evidence: CrossValidation | None
+    config: Config
+    trial: Trial
+    best: Trial
+
+
+def choose(
+    config: Config,
+    present: Trial,
+    labelled_wh_px: Floats,
+    class_names: Sequence[str],
+    options: ProposalOptions,
+    *,
+    force: bool,
+    from_scratch: bool,
+) -> Choice:
+    """Anchors are judged after the config's problems are fixed, so a fix keeps good anchors."""
+    sample, to_fix = present.boxes, problems_to_fix(config, present)
+    fixed = with_problems_fixed(config, to_fix)
+    is_changed = fixed is not None and fixed.detector is not config.detector
+    old = Trial(sample, fixed.detector) if fixed and is_changed else present
+    proposal = propose(old.detector, sample, labelled_wh_px, options)
+    new = Trial(sample, proposal) if proposal else None
+    evidence = cross_validate(old, options)
+    decision = decide(old, new, evidence, class_names, from_scratch=from_scratch)
+    expectation = expect(decision, old, new or old, from_scratch=from_scratch)
+
+    takes_new = new is not None and (decision.verdict == "change" or force or not fixed)
+    if config.placeholders and new:
+        decision = Decision("change", "The config gives only a number of anchors, not their sizes.")
+        expectation = Expectation("These anchors take the place of the trainer's own refit.")
+    elif to_fix and (fixed or new):
+        if not fixed:
+            expectation = Expectation("Without this change, the model does not train as it should.")
+        decision = _with_problem(to_fix[0], decision if fixed else None)
+    if new and takes_new:
+        return Choice(decision, expectation, evidence, config.with_levels(new.levels), new, new)
+    return Choice(decision, expectation, evidence, fixed or config, old, new or old)
+
+
+def _with_problem(problem: Problem, once_fixed: Decision | None) -> Decision:
+    reason = f"The config has a problem: {problem.message.rstrip('.')}."
+    if once_fixed and once_fixed.verdict == "change":
+        reason += f" With that fixed, {once_fixed.reason[0].lower()}{once_fixed.reason[1:]}"
+    elif once_fixed:
+        reason += " With that fixed, the anchors are good."
+    return Decision("change", reason)

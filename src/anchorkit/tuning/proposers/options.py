@@ -1,0 +1,29 @@
+"""What the trainer and the user allow new anchors to be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from anchorkit.configs import Trainer
+from anchorkit.geometry.arrays import Floats
+
+MIN_SIDE_PX = 1.0
+
+
+@dataclass(frozen=True)
+class ProposalOptions:
+    """`max_side_px` is the longest side that an anchor may have."""
+
+    trainer: Trainer
+    max_side_px: float
+    free_counts: bool = False
+    decimals: bool = False
+    seed: int = 0
+
+    def rounded(self, sides_px: Floats) -> Floats:
+        """Within the limits, in whole pixels. With `decimals`, sides under 10 get tenths."""
+        sides_px = np.clip(sides_px, MIN_SIDE_PX, np.floor(self.max_side_px))
+        has_tenths = (sides_px < 10) & (self.decimals and not self.trainer.whole_pixels)
+        return np.where(has_tenths, sides_px.round(1), sides_px.round())
