@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anchorkit.configs import Config
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.config_fixes import problems_to_fix, with_problems_fixed
-from anchorkit.tuning.cross_validation import CrossValidation, cross_validate
+from anchorkit.tuning.cross_validation import CrossValidation, cross_validate, gain
 from anchorkit.tuning.decision import Decision, decide
 from anchorkit.tuning.expectation import Expectation, expect
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
+
+# The anchors that are written must themselves gain nearly what held-out images promise.
+_REAL_GAIN = 0.75
+_MAX_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,15 @@ def choose(
     fixed = with_problems_fixed(config, to_fix)
     is_changed = fixed is not None and fixed.detector is not config.detector
     old = Trial(sample, fixed.detector) if fixed and is_changed else present
-    proposal = propose(old.detector, sample, labelled_wh_px, options)
-    new = Trial(sample, proposal) if proposal else None
+    # The verdict rests on the anchors of one fixed seed, so that it is the same for any.
+    new = _refit(old, labelled_wh_px, replace(options, seed=0))
+    pays = new is not None and gain(old, new) >= _REAL_GAIN
     evidence = cross_validate(old, options)
-    decision = decide(old, new, evidence, class_names, from_scratch=from_scratch)
+    if new and options.seed:
+        new = _refit(old, labelled_wh_px, options) or new
+    if new and (pays or force or not fixed):
+        new = _settled(new, labelled_wh_px, options)
+    decision = decide(old, new, evidence, class_names, pays=pays, from_scratch=from_scratch)
     expectation = expect(decision, old, new or old, from_scratch=from_scratch)
 
     takes_new = new is not None and (decision.verdict == "change" or force or not fixed)
@@ -60,6 +69,23 @@ def choose(
     if new and takes_new:
         return Choice(decision, expectation, evidence, config.with_levels(new.levels), new, new)
     return Choice(decision, expectation, evidence, fixed or config, old, new or old)
+
+
+def _refit(old: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial | None:
+    proposal = propose(old.detector, old.boxes, labelled_wh_px, options)
+    return Trial(old.boxes, proposal) if proposal else None
+
+
+def _settled(trial: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial:
+    """Anchors that a second `tune` keeps: what it would change is changed now."""
+    for _ in range(_MAX_ROUNDS):
+        if gain(trial, None) < _REAL_GAIN:
+            break
+        again = _refit(trial, labelled_wh_px, replace(options, seed=0))
+        if again is None or gain(trial, again) < _REAL_GAIN:
+            break
+        trial = again
+    return trial
 
 
 def _with_problem(problem: Problem, once_fixed: Decision | None) -> Decision:

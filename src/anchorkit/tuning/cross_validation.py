@@ -59,8 +59,7 @@ def cross_validate(present: Trial, options: ProposalOptions) -> CrossValidation 
         trial = Trial(tested, proposal or detector)
         new[:, held_out] = [*trial.values.values(), trial.iou]
     iou_gain, old, new = float((new[-1] - old[-1]) @ sample.balanced), old[:-1], new[:-1]
-    gains = np.array([1 / METRICS[name].threshold for name in names]) @ (old - new)
-    weights = max(sample.shares, sample.balanced, key=lambda weights: gains @ weights)
+    gains, weights = _gains(old - new, present)
     return CrossValidation(
         old=dict(zip(names, (old @ sample.shares).tolist(), strict=True)),
         new=dict(zip(names, (new @ sample.shares).tolist(), strict=True)),
@@ -69,6 +68,19 @@ def cross_validate(present: Trial, options: ProposalOptions) -> CrossValidation 
         iou_gain=iou_gain,
         images=sample.n_images,
     )
+
+
+def gain(old: Trial, new: Trial | None) -> float:
+    """As `CrossValidation.gain`, on the same boxes. With None it is the most that can be gained."""
+    falls = np.array(list(old.values.values()), float)
+    gains, weights = _gains(falls - list(new.values.values()) if new else falls, old)
+    return float(gains @ weights)
+
+
+def _gains(falls: Floats, trial: Trial) -> tuple[Floats, Floats]:
+    """Each box's gain from the fall in each metric, and the weights under which it is largest."""
+    gains = np.array([1 / METRICS[name].threshold for name in trial.values]) @ falls
+    return gains, max(trial.boxes.shares, trial.boxes.balanced, key=lambda weights: gains @ weights)
 
 
 def _margin(values: Floats, weights: Floats, sample: Sample) -> float:

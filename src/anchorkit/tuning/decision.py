@@ -33,11 +33,13 @@ def decide(
     evidence: CrossValidation | None,
     class_names: Sequence[str],
     *,
+    pays: bool,
     from_scratch: bool,
 ) -> Decision:
     """The verdict on the anchors themselves. Its figures are those of `new`, on all the images.
 
-    `new` is None if no other anchors were found.
+    `new` is None if no other anchors were found. `pays` says whether they gain enough on the
+    images that they were fitted to.
     """
     if new is None:
         return Decision("keep", "No other anchors were found that serve every class as well.")
@@ -48,7 +50,7 @@ def decide(
         return Decision(
             "keep", f"Under {MIN_IMAGES} images are too few to show that a change helps."
         )
-    if evidence.calls_for_change:
+    if evidence.calls_for_change and pays:
         return Decision("change", f"{comparison}.", metric)
     is_like_darknet = not old.detector.assigner.averages_per_level
     is_closer = evidence.iou_gain >= _CLOSER_IOU and evidence.gain >= 0
@@ -58,7 +60,7 @@ def decide(
             "The objects are small, and new anchors fit them more closely: the mean IoU rises from "
             f"{old.iou @ old.boxes.shares:.2f} to {new.iou @ new.boxes.shares:.2f}.",
         )
-    if evidence.gain >= 1:
+    if evidence.gain >= 1 and pays:
         return Decision(
             "keep", f"{comparison}, but on {evidence.images:,} images that may be chance."
         )
