@@ -64,7 +64,7 @@ def test_reversed_rows_read_as_the_trainer_uses_them(tmp_path):
     [
         ([Level(8, [[50, 50]]), Level(16, [[5, 5]])], "would reverse"),
         ([Level(8, [[5, 5]]), TWO_LEVELS[1]], "same number on each"),
-        (TWO_LEVELS[:1], "strides"),
+        ([Level(8, [[5, 5]]), Level(32, [[9, 9]])], "strides"),
     ],
 )
 def test_levels_that_would_not_be_used_as_given_are_refused(tmp_path, levels, message):

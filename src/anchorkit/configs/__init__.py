@@ -2,6 +2,7 @@
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.edit import Edit, plan_edit
+from anchorkit.configs.network import Network
 from anchorkit.configs.read import ConfigLike, looks_like_config, read_config
 from anchorkit.configs.saving import Written, apply_edit
 from anchorkit.configs.trainer import Trainer
@@ -12,6 +13,7 @@ __all__ = [
     "ConfigLike",
     "Edit",
     "Level",
+    "Network",
     "Trainer",
     "Written",
     "apply_edit",

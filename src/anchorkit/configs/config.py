@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from anchorkit.configs.network import Layers, Network, Outputs
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import (
     HARMFUL_CODES,
@@ -21,6 +22,7 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
 from anchorkit.detector import AnchorList, Detector, Level
+from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.errors import ConfigError, Problem
 from anchorkit.geometry.checks import whole_number
 from anchorkit.geometry.resize import Resize
@@ -52,6 +54,8 @@ class Config:
     origin: Origin | None = field(default=None, repr=False)
     """The text that was read. None for a trained model, which has no file to write."""
     options: ReadOptions = field(default_factory=ReadOptions, repr=False)
+    layers: Layers | None = field(default=None, repr=False)
+    """The file's layers, behind `network`."""
 
     @property
     def levels(self) -> tuple[Level, ...]:
@@ -90,6 +94,14 @@ class Config:
             **self.head_options,
         )
 
+    @cached_property
+    def network(self) -> Network | None:
+        """The model's cost, and the levels that it can have. None if its layers are unknown."""
+        if self.layers is None or self.classes is None:
+            return None
+        outputs = Outputs(self.classes, max(self.detector.anchors.counts))
+        return Network(self.strides, self.layers, outputs)
+
     @property
     def harmful_problems(self) -> tuple[Problem, ...]:
         """The problems that lose boxes or stop the trainer. Writing anchors fixes them."""
@@ -102,10 +114,44 @@ class Config:
     def with_levels(self, levels: Sequence[Level]) -> Config:
         """The config that you get if you write `levels` and read the file again. Writes nothing.
 
+        Args:
+            levels: Finest first. Their strides are the model's, or one of `network.variants()`.
+
         Raises:
-            ConfigError: If the strides are not this model's, or the trainer forbids the counts.
+            ConfigError: If the model cannot be given these strides, or the trainer forbids the
+                counts.
         """
-        self._check_levels(levels)
+        strides = tuple(level.stride for level in levels)
+        config = self if strides == self.strides else self._with_strides(strides)
+        return config._with_anchors(levels)
+
+    def _with_strides(self, strides: tuple[int, ...]) -> Config:
+        if self.layers is None:
+            raise ConfigError(
+                f"{self.path}: the levels have strides {list(strides)}; the model's are "
+                f"{list(self.strides)}, and they cannot be changed, as its layers are not known"
+            )
+        old, new = self.layers.variant(self.strides), self.layers.variant(strides)
+        nearest = [min(self.strides, key=lambda own: abs(own - stride)) for stride in strides]
+        picks = [self.strides.index(stride) for stride in nearest]
+        advice = (*(line for line in self.trainer.advice if line not in old.advice), *new.advice)
+        masks = self.trainer.fixed_masks
+        trainer = replace(
+            self.trainer,
+            advice=advice,
+            command=self.trainer.command and new.fit_weights(self.trainer.command),
+            fixed_masks=masks and consecutive_masks([len(masks[i]) for i in picks]),
+        )
+        return replace(
+            self,
+            trainer=trainer,
+            detector=self.detector.with_strides(strides),
+            loss_settings=_per_level(self.loss_settings, picks),
+            head_options=self.head_options and _per_level(self.head_options, picks),
+        )
+
+    def _with_anchors(self, levels: Sequence[Level]) -> Config:
+        self._check_counts(levels)
         old = self.detector.anchors
         anchors = self.trainer.anchor_list(self.trainer.as_trained(levels))
         is_sound = len(old.wh_px) == len(old.used) == sum(old.counts)
@@ -119,15 +165,9 @@ class Config:
         )
         return replace(self, detector=self.detector.with_anchors(anchors), problems=problems)
 
-    def _check_levels(self, levels: Sequence[Level]) -> None:
-        strides = [level.stride for level in levels]
+    def _check_counts(self, levels: Sequence[Level]) -> None:
         counts = [len(level.anchors) for level in levels]
         own_counts = self.detector.anchors.counts
-        if strides != list(self.strides):
-            raise ConfigError(
-                f"{self.path}: the levels have strides {strides}; the model's are "
-                f"{list(self.strides)}"
-            )
         if self.trainer.fixed_counts and counts != own_counts:
             needed = f"exactly {own_counts}"
         elif self.trainer.equal_counts and len(set(counts)) > 1:
@@ -137,6 +177,14 @@ class Config:
         raise ConfigError(
             f"{self.path}: the levels have {counts} anchors; {self.trainer.name} needs {needed}"
         )
+
+
+def _per_level(settings: dict[str, Any], picks: list[int]) -> dict[str, Any]:
+    """A list among the settings has a value for each level."""
+    return {
+        key: [value[i] for i in picks] if isinstance(value, list) else value
+        for key, value in settings.items()
+    }
 
 
 def with_anchors_checked(config: Config, place: Node, unit: Unit = "pixels") -> Config:

@@ -64,11 +64,12 @@ class Edit:
         failure = (
             f"{source.path}: nothing was written, as the result would not read back as planned"
         )
+        planned = self.config
+        options = ReadOptions(model_strides=planned.options.model_strides and planned.strides)
         try:
-            found = read_text(source, ReadOptions(model_strides=self.config.options.model_strides))
+            found = read_text(source, options)
         except ConfigError as error:
             raise ConfigError(f"{failure}: {error}") from None
-        planned = self.config
         if len(found.harmful_problems) > len(planned.harmful_problems):
             raise ConfigError(f"{failure}: {found.harmful_problems[0]}")
         got, want = found.detector.anchors, planned.detector.anchors
@@ -85,11 +86,12 @@ def plan_edit(
     """Plans the edit that puts `levels` into the config's file. Writes nothing.
 
     The edit changes only what depends on the anchors, and the input size if you overrode it. It
-    also fixes every harmful problem.
+    also fixes every harmful problem. With other strides than the model's, it drops or adds layers.
 
     Args:
         config: The result of `read_config`.
-        levels: A `Level` for each stride. Anchors are rounded if the trainer needs whole pixels.
+        levels: A `Level` for each of the model's strides, or for each stride in one of
+            `config.network.variants()`. Anchors are rounded if the trainer needs whole pixels.
             With None the text stays as it is, with its problems.
         output: Where to write a copy. By default the file itself is changed.
 
@@ -127,6 +129,8 @@ def edit_to(config: Config, planned: Config | None, output: str | Path | None) -
     source = _moved(origin, _destination(origin, output))
     if planned is None or planned.placeholders:
         return Edit(origin, source, config)
+    if planned.layers and planned.strides != planned.layers.strides:
+        source = replace(planned.layers.variant(planned.strides).text(), path=source.path)
     after = module_for(source).write(source, planned)
     edit = Edit(origin, after, planned)
     if edit.in_place and edit.changed and source.path.absolute().parent.name == "_base_":

@@ -10,7 +10,8 @@ from typing import TypeAlias
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ModelStrides, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.trainers import is_config, module_for
+from anchorkit.configs.trainers import darknet, is_config, module_for
+from anchorkit.configs.trainers.darknet.network import CfgLayers
 from anchorkit.errors import ConfigError, argument, require_type
 from anchorkit.geometry.resize import Resize, Size
 from anchorkit.head import Head
@@ -65,7 +66,18 @@ def looks_like_config(path: str | PathLike[str]) -> bool:
 
 
 def read_text(source: ConfigText, options: ReadOptions) -> Config:
-    return _finished(module_for(source).read(source, options), options)
+    module = module_for(source)
+    config = module.read(source, options)
+    if module is darknet:
+        config = replace(config, layers=CfgLayers(source, config.strides))
+    if options.size and config.network:
+        # The backbone can be coarser than every level, and its grid must be whole too.
+        multiple = config.network.size_multiple
+        if multiple > config.strides[-1] and any(side % multiple for side in config.input_size):
+            rounded = options.updated(ReadOptions())
+            rounded.size = rounded.input_size(config.input_size, multiple)
+            return read_text(source, rounded)
+    return _finished(config, options)
 
 
 def _read(given: ConfigLike, options: ReadOptions) -> Config:

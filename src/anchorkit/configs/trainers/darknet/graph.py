@@ -9,8 +9,8 @@ from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
 from anchorkit.configs.trainers.darknet.sections import Section
 
 HEADS = {"yolo", "Gaussian_yolo", "region"}
-_CONVOLUTIONS = {"convolutional", "conv"}
-_STRIDED = _CONVOLUTIONS | {
+CONVOLUTIONS = {"convolutional", "conv"}
+_STRIDED = CONVOLUTIONS | {
     "crnn",
     "conv_lstm",
     "local",
@@ -66,7 +66,7 @@ def layer_outputs(layers: list[Section]) -> list[Output]:
         if output.stride > MAX_NUMBER:
             raise layer.title.error("the strides so far leave no cell of any input")
         outputs.append(output)
-    unseen = [layer for layer in layers if _is_unknown(layer) and not layer.get("stride")]
+    unseen = [layer for layer in layers if is_unknown(layer) and not layer.get("stride")]
     is_too_fine = max((output.stride for output in outputs), default=0) < _USUAL_BACKBONE_STRIDE
     if unseen and (is_too_fine or unseen[0] is layers[0]):
         raise unseen[0].title.error(
@@ -76,7 +76,19 @@ def layer_outputs(layers: list[Section]) -> list[Output]:
     return outputs
 
 
-def _is_unknown(layer: Section) -> bool:
+def references(layer: Section, index: int) -> list[tuple[Node, int]]:
+    """Each item that names an earlier layer, and that layer's number."""
+    option = layer.get("layers" if layer.kind == "route" else "from")
+    return [(item, _number(item, index)) for item in (option.value if option else ())]
+
+
+def layer_sources(layer: Section, index: int) -> list[int]:
+    """The numbers of the layers that it reads. The image is -1."""
+    has_input = layer.kind != "route" and not layer.kind.startswith("implicit")
+    return [index - 1] * has_input + [number for _, number in references(layer, index)]
+
+
+def is_unknown(layer: Section) -> bool:
     return not (layer.kind in _SAME_GRID or layer.kind in _MOVING or _GROWING.search(layer.kind))
 
 
@@ -84,8 +96,8 @@ def _output(layer: Section, earlier: list[Output]) -> Output:
     previous = earlier[-1] if earlier else Output(1)
     kind = layer.kind
     # A fork's own section, such as [depthwise], states its stride as a convolution does.
-    if kind in _STRIDED or _is_unknown(layer):
-        convolution = layer if kind in _CONVOLUTIONS else None
+    if kind in _STRIDED or is_unknown(layer):
+        convolution = layer if kind in CONVOLUTIONS else None
         return Output(previous.stride * _step(layer), convolution)
     if kind == "route":
         return _route(layer, earlier)
@@ -124,7 +136,11 @@ def _route(layer: Section, earlier: list[Output]) -> Output:
 
 
 def _named(item: Node, earlier: list[Output]) -> Output:
+    return earlier[_number(item, len(earlier))]
+
+
+def _number(item: Node, n_earlier: int) -> int:
     index = item.whole(-MAX_NUMBER)
-    if not -len(earlier) <= index < len(earlier):
-        raise item.unexpected(f"one of the {len(earlier)} layers before this one")
-    return earlier[index]
+    if not -n_earlier <= index < n_earlier:
+        raise item.unexpected(f"one of the {n_earlier} layers before this one")
+    return index % n_earlier

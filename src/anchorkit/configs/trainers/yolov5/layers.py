@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
 from anchorkit.configs.trainers import ANCHOR_FREE
@@ -19,6 +19,7 @@ STOCK_HEADS = (*PLAIN_HEADS, "Segment", "ISegment", "IBin", "IKeypoint")
 
 # Forks pass `anchors` to these heads only because their parser expects it.
 _ANCHOR_FREE_NAME = re.compile(r"yolox|detectx|v[689]|anchor_?free", re.IGNORECASE)
+_SCALE_IN_NAME = re.compile(r"yolov?\d+([nsmlx])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,28 +39,33 @@ class Layer:
     arguments: list[Any]
     in_backbone: bool
 
-    @property
-    def source_nodes(self) -> list[Node]:
-        return _source_nodes(self.row)
-
     def argument(self, position: int, default: Any = None) -> Any:
         """The trainer evaluates strings, so the word None is no value."""
         found = self.arguments[position] if position < len(self.arguments) else None
         return default if found in (None, "None") else found
 
 
+class Scale(NamedTuple):
+    """`depth` and `width` multiply each layer's repeats and channels. `letter` is as in yolo11n."""
+
+    depth: float
+    width: float
+    max_channels: float = MAX_NUMBER
+    letter: str | None = None
+    is_guessed: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class LayerGraph:
-    """A parsed model YAML. `depth` and `width` multiply each layer's repeats and channels."""
+    """A parsed model YAML."""
 
     model: Node
     layers: list[Layer]
     detect: Layer
-    depth: float
-    width: float
+    scale: Scale
 
     def repeats(self, layer: Layer) -> int:
-        return max(round(layer.repeats * self.depth), 1) if layer.repeats > 1 else 1
+        return max(round(layer.repeats * self.scale.depth), 1) if layer.repeats > 1 else 1
 
     def detect_argument(self, position: int) -> Node:
         """An argument of the detection layer, which may name a key of the file."""
@@ -93,8 +99,19 @@ def parse_layers(model: Node) -> LayerGraph:
     layers += [_layer(i + extra, row, i < len(backbone)) for i, row in enumerate(rows) if i]
     # In a multi-task model other heads can follow the one that detects.
     detect = next((x for x in reversed(layers) if x.argument(1) == "anchors"), layers[-1])
-    depth, width = (model.number_at(key, 1) for key in ("depth_multiple", "width_multiple"))
-    return LayerGraph(model, layers, detect, depth, width)
+    return LayerGraph(model, layers, detect, _scale(model))
+
+
+def _scale(model: Node) -> Scale:
+    scales = model.get("scales")
+    if not (scales and isinstance(scales.value, dict) and scales.value):
+        return Scale(model.number_at("depth_multiple", 1), model.number_at("width_multiple", 1))
+    in_name = _SCALE_IN_NAME.search(model.source.path.stem)
+    stated = (in_name and in_name[1], model.at("scale"))
+    letter = next((key for key in scales.value if key in stated), None)
+    chosen = letter or next(iter(scales.value))
+    depth, width, max_channels = (scales.need(chosen, i).positive() for i in range(3))
+    return Scale(depth, width, max_channels, chosen, is_guessed=letter is None)
 
 
 def _source_nodes(row: Node) -> list[Node]:

@@ -5,6 +5,8 @@ Forks' modules do not belong here: `strides.py` works them out from the graph.
 
 from __future__ import annotations
 
+import re
+
 from anchorkit.configs.trainers.yolov5.layers import Layer
 
 YOLOV7_MODULES = frozenset(
@@ -29,6 +31,7 @@ _SAME_GRID = {
     *("nn.ZeroPad2d", "nn.BatchNorm2d", "nn.Identity"),
 }
 _MAX_KERNEL = 15
+_BLOCK_NAME = re.compile(r"^C[23]|CSP|SPP")
 
 
 def stock_step(layer: Layer) -> float | None:
@@ -56,6 +59,21 @@ def stock_step(layer: Layer) -> float | None:
     if is_odd or step is None:
         return None
     return 1 / step if module in _TRANSPOSED else step * (2 if module == "Focus" else 1)
+
+
+def is_plain(layer: Layer) -> bool:
+    """Whether none of its arguments looks like a stride."""
+    return not any(type(value) is int and value in (2, 4) for value in layer.arguments)
+
+
+def is_like_strided_conv(layer: Layer) -> bool:
+    """Whether its arguments are channels, a kernel and a stride of 2."""
+    return layer.arguments[1:] in ([3, 2], [5, 2], [7, 2])
+
+
+def is_block_variant(layer: Layer) -> bool:
+    """Variants of the stock blocks are named after them, and keep the grid as they do."""
+    return bool(layer.index and _BLOCK_NAME.search(layer.module) and is_plain(layer))
 
 
 def _positive(value: object) -> float | None:

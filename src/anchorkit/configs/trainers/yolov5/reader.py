@@ -15,6 +15,7 @@ from anchorkit.configs.trainers.yolov5.graph import find_levels
 from anchorkit.configs.trainers.yolov5.input_size import recorded_size, usual_side
 from anchorkit.configs.trainers.yolov5.layers import PLAIN_HEADS, Layer, parse_layers
 from anchorkit.configs.trainers.yolov5.modules import YOLOV7_MODULES
+from anchorkit.configs.trainers.yolov5.network import YamlLayers
 from anchorkit.configs.trainers.yolov5.training import YOLOV5, YOLOV7, training_config
 from anchorkit.detector.anchors import AnchorList, Level
 from anchorkit.errors import Problem
@@ -55,6 +56,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         head_options={"flavour": "v5"} if graph.detect.module in PLAIN_HEADS else None,
         problems=(*config.problems, *_repeated_strides(graph.detect, detect.strides)),
         origin=Origin(source),
+        layers=YamlLayers(graph, detect) if detect.layer_strides else None,
     )
     config = with_anchors_checked(config, rows)
     if is_count or not trainer.would_reverse(listed):

@@ -15,21 +15,25 @@ from itertools import pairwise
 from math import log2
 
 from anchorkit.configs.syntax.tree import MAX_NUMBER
-from anchorkit.configs.trainers.yolov5.grids import Grids, Link
+from anchorkit.configs.trainers.yolov5.grids import Grids
 from anchorkit.configs.trainers.yolov5.layers import IMAGE, Layer, LayerGraph
-from anchorkit.configs.trainers.yolov5.modules import JOINS, stock_step
+from anchorkit.configs.trainers.yolov5.modules import (
+    JOINS,
+    is_block_variant,
+    is_like_strided_conv,
+    is_plain,
+    stock_step,
+)
 from anchorkit.errors import ConfigError, argument
 
 _P5, _P6 = 5, 6
 _P6_LEVELS = 4
-# Variants of the stock blocks are named after them.
-_BLOCK_NAME = re.compile(r"^C[23]|CSP|SPP")
 _STRIDE_COMMENT = re.compile(r"#.*?\bP\d/(\d{1,3})\b")
 
 
 @dataclass(frozen=True)
-class Strides:
-    """The solution.
+class Solution:
+    """The strides, and what they rest on.
 
     Attributes:
         of_levels: In the order of the detection layer's inputs.
@@ -41,7 +45,7 @@ class Strides:
     assumptions: list[str]
 
 
-def solve_strides(graph: LayerGraph, levels: Sequence[int]) -> Strides:
+def solve_strides(graph: LayerGraph, levels: Sequence[int]) -> Solution:
     """`levels` are the numbers of the layers that the levels read.
 
     Raises:
@@ -66,7 +70,7 @@ class _Solver:
         self.single = [layer for layer in self.unknown if len(layer.sources) == 1]
         self.fusions = [layer for layer in self.unknown if len(layer.sources) > 1]
 
-    def solve(self) -> Strides:
+    def solve(self) -> Solution:
         self._add_facts()
         if not self._are_levels_tied_to(IMAGE):
             self._add_customs()
@@ -76,7 +80,7 @@ class _Solver:
         if any(stride % 1 or not 1 <= stride < MAX_NUMBER for stride in strides):
             raise self._doubt(f"the layers give strides {_listed(strides)}, which cannot be right")
         of_layers = [self.grids.stride(layer.index) or 0 for layer in self.layers]
-        return Strides(list(map(int, strides)), of_layers, self.assumptions)
+        return Solution(list(map(int, strides)), of_layers, self.assumptions)
 
     def _add_facts(self) -> None:
         for layer in self.layers:
@@ -93,8 +97,7 @@ class _Solver:
                 )
 
     def _add_customs(self) -> None:
-        blocks = [x for x in self.single if x.index and _BLOCK_NAME.search(x.module)]
-        self._keep_grid([layer for layer in blocks if _is_plain(layer)])
+        self._keep_grid([layer for layer in self.single if is_block_variant(layer)])
         self._settle_neck()
         self._copy_steps()
         if not self._are_levels_tied_to(self.levels[0]):
@@ -119,7 +122,7 @@ class _Solver:
             if len(layer.sources) > 1:
                 if all(self.grids.octaves(a, b) == 0 for a, b in pairwise(layer.sources)):
                     self._keep_grid([layer])
-            elif not layer.in_backbone and layer.index not in joined and _is_plain(layer):
+            elif not layer.in_backbone and layer.index not in joined and is_plain(layer):
                 self._keep_grid([layer])
 
     def _copy_steps(self) -> None:
@@ -129,15 +132,18 @@ class _Solver:
             if layer.row is not self.layers[0].row:
                 alike[layer.module, repr(layer.arguments[1:])].append(layer)
         for layers in alike.values():
-            steps = {self.grids.octaves(layer.sources[0], layer.index) for layer in layers}
+            steps = set(map(self._step, layers))
             known = [step for step in steps if step is not None]
             if len(known) == 1:
                 self.grids.link((layer.sources[0], layer.index, known[0]) for layer in layers)
 
     def _space_levels(self) -> None:
         """Each level has twice the stride of the one before, or else half."""
+        strided = [x for x in self.single if is_like_strided_conv(x) and self._step(x) is None]
         for octaves in (1, -1):
             if self.grids.link((a, b, octaves) for a, b in pairwise(self.levels)):
+                if odd := next((layer for layer in strided if self._step(layer) == 0), None):
+                    raise self._doubt(f"{odd.module} may halve the grid, by its arguments", odd)
                 self._assume("each level has twice the stride of the next finer one")
                 return
         self._join_fusions()
@@ -193,8 +199,8 @@ class _Solver:
     def _choose_extra_octaves(self, at_least: dict[Layer, float], path: list[Layer]) -> int:
         """`at_least` is log2 of each layer's stride, if all of `path` keep the grid."""
         deepest = round(max(at_least.values()))
-        by_arguments = sum(not _is_plain(layer) for layer in path)
-        fewest = int(path[0].index == 0 and not _is_plain(path[0]))
+        by_arguments = sum(not is_plain(layer) for layer in path)
+        fewest = sum(is_like_strided_conv(x) or not (x.index or is_plain(x)) for x in path)
         possible = range(deepest + fewest, deepest + sum(map(self._most_octaves, path)) + 1)
         usual_ends = (_P5, _P6) if len(self.levels) >= _P6_LEVELS else (_P5,)
         usual = [end for end in possible if end in usual_ends or end == possible[0] > _P5]
@@ -214,7 +220,7 @@ class _Solver:
         if layer.row is self.layers[0].row:
             # A stem widens the image's 3 channels as it shrinks the grid.
             return 0 if layer.arguments == [3] else 3
-        if not _is_plain(layer):
+        if not is_plain(layer):
             return 2 if 4 in layer.arguments else 1
         before, channels = self.layers[layer.sources[0]].argument(0), layer.argument(0)
         return int(type(before) is int and type(channels) is int and channels > before)
@@ -229,8 +235,11 @@ class _Solver:
 
     def _keep_grid(self, layers: Sequence[Layer]) -> None:
         for layer in layers:
-            link: Link = (layer.sources[0], layer.index, 0)
-            self.grids.link([link])
+            self.grids.link([(layer.sources[0], layer.index, 0)])
+
+    def _step(self, layer: Layer) -> float | None:
+        """In octaves, if it is known yet."""
+        return self.grids.octaves(layer.sources[0], layer.index)
 
     def _are_levels_tied_to(self, layer: int) -> bool:
         return all(self.grids.are_tied(layer, level) for level in self.levels)
@@ -243,11 +252,6 @@ class _Solver:
 
     def _doubt(self, reason: str, layer: Layer | None = None) -> ConfigError:
         return (layer or self.graph.detect).row.error(f"{reason}; {how_to_settle()}")
-
-
-def _is_plain(layer: Layer) -> bool:
-    """Whether none of its arguments looks like a stride."""
-    return not any(type(value) is int and value in (2, 4) for value in layer.arguments)
 
 
 def _end_in_comments(at_least: dict[Layer, float]) -> int | None:

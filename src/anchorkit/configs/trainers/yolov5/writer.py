@@ -16,7 +16,7 @@ from anchorkit.detector.anchors import in_order_of
 def write(source: ConfigText, config: Config) -> ConfigText:
     graph = parse_layers(parse_yaml(source))
     node = graph.anchors()
-    detect = find_levels(graph, config.options.model_strides)
+    detect = find_levels(graph, config.options.model_strides and config.strides)
     rows = [level.anchors.ravel().tolist() for level in in_order_of(config.levels, detect.strides)]
     stride, input_wh = max(detect.strides), config.input_size
     if isinstance(node.value, list) or node is not graph.model.get("anchors"):
@@ -26,7 +26,8 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     if config.classes:
         splices += rewrite(graph.detect_argument(0), config.classes)
     assumed_wh = recorded_size(source, stride) or (usual_side(detect.strides, node),) * 2
-    if not splices and input_wh == assumed_wh:
+    is_as_read = config.origin is not None and source.text == config.origin.source.text
+    if is_as_read and not splices and input_wh == assumed_wh:
         return source
     written = source.spliced(splices)
     node = parse_layers(parse_yaml(written)).anchors()

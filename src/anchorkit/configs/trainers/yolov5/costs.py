@@ -1,0 +1,147 @@
+"""The arithmetic of the stock modules of YOLOv5, YOLOv7, YOLOv8 and YOLO11.
+
+Costs are multiply-adds for one cell of a module's output. Like the trainers' own count of a fused
+model, they cover the convolutions only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import ceil, gcd
+
+from anchorkit.configs.network import Outputs
+from anchorkit.configs.trainers.yolov5.layers import IMAGE, PLAIN_HEADS, Layer, LayerGraph
+from anchorkit.configs.trainers.yolov5.modules import stock_step
+
+_DFL_BINS = 16
+
+
+def _conv(c1: int, c2: int, _: int, layer: Layer) -> float:
+    return float(c1 * c2 * layer.argument(1, 1) ** 2 / layer.argument(4, 1))
+
+
+def _ghost(c1: float, c2: float, kernel: int = 1) -> float:
+    return (c1 * kernel**2 + 25) * c2 / 2
+
+
+def _csp(c1: float, c2: float, inner: float, expansion: float = 0.5) -> float:
+    """Two 1x1 convolutions in and one out, around blocks that cost `inner`."""
+    return 2 * c2 * expansion * (c1 + c2) + inner
+
+
+def _c3(c1: int, c2: int, n: int, layer: Layer) -> float:
+    expansion = layer.argument(3, 0.5)
+    return _csp(c1, c2, n * 10 * (c2 * expansion) ** 2, expansion)
+
+
+def _c2f(c1: int, c2: int, n: int, hidden: float, block: float) -> float:
+    return 2 * c1 * hidden + (2 + n) * hidden * c2 + n * block
+
+
+def _c3k2(c1: int, c2: int, n: int, layer: Layer) -> float:
+    hidden = c2 * layer.argument(2, 0.5)
+    plain = 9 * hidden**2
+    return _c2f(c1, c2, n, hidden, _csp(hidden, hidden, plain) if layer.argument(1) else plain)
+
+
+def _down_c(c1: int, c2: int, _: int, layer: Layer) -> float:
+    return float(c1 * c1 * layer.argument(2, 2) ** 2 + 5 * c1 * c2)
+
+
+# From input channels, output channels and repeats.
+_BLOCKS: dict[str, Callable[[int, int, int, Layer], float]] = {
+    "BottleneckCSP": lambda c1, c2, n, x: _c3(c1, c2, n, x) + c2**2 / 4,
+    "C3": _c3,
+    "C3Ghost": lambda c1, c2, n, _: _csp(
+        c1, c2, n * (_ghost(c2 / 2, c2 / 4) + _ghost(c2 / 4, c2 / 2))
+    ),
+    "C2": lambda c1, c2, n, _: _csp(c1, c2, n * 4.5 * c2**2),
+    "C2f": lambda c1, c2, n, _: _c2f(c1, c2, n, c2 / 2, 4.5 * c2**2),
+    "C3k2": _c3k2,
+    "C2PSA": lambda c1, c2, n, _: _csp(c1, c2, n * (7 * c2 / 2 + 9) * c2 / 2),
+    "SPPCSPC": lambda c1, c2, n, _: _csp(c1, c2, 23 * c2**2, 1),
+    "DownC": _down_c,
+}
+# These are repeated by running one after another.
+_SINGLE: dict[str, Callable[[int, int, int, Layer], float]] = {
+    "Conv": _conv,
+    "nn.Conv2d": lambda c1, c2, _, x: c1 * c2 * x.argument(1, 1) ** 2,
+    "DWConv": lambda c1, c2, _, x: c1 * c2 * x.argument(1, 1) ** 2 / gcd(c1, c2),
+    "Focus": lambda c1, c2, n, x: _conv(4 * c1, c2, n, x),
+    "GhostConv": lambda c1, c2, _, x: _ghost(c1, c2, x.argument(1, 1)),
+    "RepConv": lambda c1, c2, _, x: 9 * c1 * c2 / x.argument(4, 1),
+    "Bottleneck": lambda c1, c2, _, x: (c1 + 9 * c2) * c2 / 2,
+    "SPP": lambda c1, c2, _, x: c1 / 2 * (c1 + (len(x.argument(1, (5, 9, 13))) + 1) * c2),
+    "SPPF": lambda c1, c2, _, x: c1 / 2 * (c1 + 4 * c2),
+}
+_FREE = {
+    *("nn.Upsample", "nn.MaxPool2d", "nn.AvgPool2d", "nn.ZeroPad2d", "nn.BatchNorm2d"),
+    *("nn.Identity", "MP", "SP", "Shortcut"),
+}
+_INTO_CHANNELS = {"ReOrg", "Contract", "Expand"}
+
+
+def takes_channels(layer: Layer) -> bool:
+    """Whether it is a stock module whose first argument is its number of output channels."""
+    return layer.module in _BLOCKS or layer.module in _SINGLE
+
+
+def flops_per_pixel(graph: LayerGraph, strides: Sequence[float], outputs: Outputs) -> float | None:
+    """`strides` are those of the layers. None if a module's cost is not known."""
+    channels = {IMAGE: 3}
+    total = 0.0
+    for layer, stride in zip(graph.layers, strides, strict=False):
+        try:
+            cost = _layer_cost(graph, layer, [channels[source] for source in layer.sources])
+        except (TypeError, ArithmeticError):
+            # Arguments that are not numbers: a fork's own module under a stock name.
+            return None
+        if cost is None:
+            return None
+        channels[layer.index] = cost[0]
+        total += cost[1] / stride**2
+    if graph.detect is not graph.layers[-1]:
+        return None
+    inputs = [channels[source] for source in graph.detect.sources]
+    if graph.is_anchor_free and graph.detect.module == "Detect":
+        heads = _decoupled_head(graph, inputs, outputs.classes)
+    elif graph.detect.module in PLAIN_HEADS:
+        heads = [c1 * outputs.anchors * (outputs.classes + 5) for c1 in inputs]
+    else:
+        return None
+    levels = zip(heads, graph.detect.sources, strict=True)
+    return 2 * (total + sum(cost / strides[source] ** 2 for cost, source in levels))
+
+
+def _layer_cost(graph: LayerGraph, layer: Layer, inputs: list[int]) -> tuple[int, float] | None:
+    """Its output channels, and its cost."""
+    module, c1, step = layer.module, inputs[0], stock_step(layer)
+    if step is None:
+        return None
+    if module == "Concat":
+        return sum(inputs), 0
+    if module in _FREE or module in _INTO_CHANNELS:
+        return (c1 if module in _FREE else round(c1 * step**2)), 0
+    if not takes_channels(layer):
+        return None
+    c2 = ceil(min(layer.argument(0), graph.scale.max_channels) * graph.scale.width / 8) * 8
+    n = graph.repeats(layer)
+    if module == "C3k2" and graph.scale.letter in ("m", "l", "x"):
+        layer = replace(layer, arguments=[c2, True, *layer.arguments[2:]])
+    if module in _BLOCKS:
+        return c2, _BLOCKS[module](c1, c2, n, layer)
+    return c2, _SINGLE[module](c1, c2, 1, layer) + (n - 1) * _SINGLE[module](c2, c2, 1, layer)
+
+
+def _decoupled_head(graph: LayerGraph, inputs: list[int], classes: int) -> list[int]:
+    """A branch for boxes and one for classes. YOLO11 made the second one depthwise."""
+    box = max(inputs[0] // 4, 4 * _DFL_BINS)
+    cls = max(inputs[0], min(classes, 100))
+    is_depthwise = any(layer.module == "C3k2" for layer in graph.layers)
+    return [
+        box * (9 * (c1 + box) + 4 * _DFL_BINS)
+        + (c1 + cls) * (9 + cls if is_depthwise else 9 * cls)
+        + cls * classes
+        for c1 in inputs
+    ]
