@@ -164,7 +164,7 @@ def test_a_config_is_never_run(tmp_path, statement):
         ("a.yml", "_BASE_: [gone.yml]", r"a\.yml:1: the base file .* does not exist"),
         ("a.py", "_base_ = 'gone.py'", r"a\.py:1: the base file .* was not found"),
         ("a.yml", "architecture: YOLOv3\nPPYOLOEHead: {a: 1}", "anchor-free"),
-        ("a.py", "model = dict(bbox_head=dict(type='YOLOXHead'))", "anchor-free"),
+        ("a.py", "model = dict(bbox_head=dict(type='FCOSHead'))", "anchor-free"),
         ("a.py", "model = dict(rpn=dict(a=dict(type='AnchorGenerator')))", "scales and ratios"),
         ("a.py", "model = dict(a=1\N{FULLWIDTH COMMA}b=2)", r"a\.py:1: not valid Python"),
     ],

@@ -125,8 +125,7 @@ def test_a_join_of_different_strides_is_refused(tmp_path):
     "head", ["Segment, [nc, 32, 256]", "OBB, [nc, 1]", "Pose, [nc, [17, 3]]", "Detect, [nc]"]
 )
 def test_anchor_free_heads_ignore_a_left_over_list(tmp_path, head):
-    with pytest.raises(ConfigError, match="anchor-free"):
-        read(tmp_path, ("Detect, [nc, anchors]", head))
+    assert read(tmp_path, ("Detect, [nc, anchors]", head)).is_anchor_free
 
 
 def test_an_unknown_darknet_section_that_may_shrink_the_grid(tmp_path):

@@ -127,6 +127,11 @@ def test_a_count_gives_placeholders_and_keeps_its_size_once_filled(tmp_path):
     assert read_config(path).input_size == (640, 640)
 
 
+def test_a_head_without_anchors_is_anchor_free(tmp_path):
+    path = edited(tmp_path, ("anchors:" + ROWS, ""), ("[nc, anchors]", "[nc]"))
+    assert read_config(path).is_anchor_free
+
+
 def test_unknown_modules(tmp_path):
     deep = ("Focus, [8, 3]", "Focus, [8, 3, 2]")
     config = read_config(edited(tmp_path, deep, ("nn.MaxPool2d, [2]", "MP, []"), ("Concat", "Mix")))
@@ -139,7 +144,6 @@ def test_unknown_modules(tmp_path):
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        ([("anchors:" + ROWS, ""), ("[nc, anchors]", "[nc]")], "anchor-free"),
         ([("anchors:" + ROWS, "")], "no anchors:"),
         ([("9,8", "9\N{FULLWIDTH COMMA}8")], "yaml:5: .*full-width"),
         ([("9,8", "9 8")], "yaml:5: found '9 8'"),

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+import anchorkit as ak
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit, run_tune, save_files
+from anchorkit.cli.shared import emit, run_on, save_files
 from anchorkit.report.json import tuning_payload
 
 
@@ -34,7 +35,7 @@ def command(
     from anchorkit.report.steps import check_steps
     from anchorkit.report.tuning import tuning_blocks
 
-    result = run_tune(data, config, **settings)
+    result = run_on(ak.check, data, config, **settings)
     steps = list(check_steps(result))
     save_files(result, [*data, config], report, plot, thumbnails, steps)
     emit(as_json, tuning_payload(result), tuning_blocks(result, steps, verbose=verbose))

@@ -61,6 +61,7 @@ def command(
         _show_model(path, config, settings, as_json)
     elif maybe_head and (is_mistyped or looks_like_config(path)):
         found = ak.read_config(path, size=size, resize=resize, **settings)
+        found.require_anchors()
         _only("a config", "size", "resize", *settings, "as_json")
         _show_config(found, as_json)
     else:

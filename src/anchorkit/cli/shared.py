@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -17,12 +17,15 @@ from anchorkit.report.progress import progress
 if TYPE_CHECKING:
     from anchorkit.report.sections import Result
 
+_T = TypeVar("_T")
 
-def run_tune(data: Sequence[Path], config: Path, **options: Any) -> ak.TuningResult:
+
+def run_on(call: Callable[..., _T], data: Sequence[Path], config: Path, **options: Any) -> _T:
+    """`call(data, config, **options)`, with a progress bar."""
     if not data:
         raise ak.AnchorkitError(f"expected DATA and then CONFIG, but there is only {config}")
     with progress("Reading the dataset") as update:
-        return ak.tune(data, config, progress=update, **options)
+        return call(data, config, progress=update, **options)
 
 
 def emit(as_json: bool, payload: Payload, blocks: Iterable[Block]) -> None:

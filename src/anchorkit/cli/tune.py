@@ -9,7 +9,7 @@ import click
 
 import anchorkit as ak
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit, run_tune, save_files
+from anchorkit.cli.shared import emit, run_on, save_files
 from anchorkit.report.blocks import Text
 from anchorkit.report.json import tuning_payload
 
@@ -57,7 +57,7 @@ def command(
 
     if write and output:
         raise ak.AnchorkitError("--write changes CONFIG itself and -o writes a copy; give one")
-    result = run_tune(data, config, **settings)
+    result = run_on(ak.tune, data, config, **settings)
     writing = write or output is not None
     edit = result.plan_edit(output) if writing or result.config.origin else None
     steps, diff = list(tune_steps(result, edit, writing)), edit.diff if edit else ""

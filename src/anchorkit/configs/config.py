@@ -21,7 +21,7 @@ from anchorkit.configs.problems import (
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
-from anchorkit.detector import AnchorList, Detector, Level
+from anchorkit.detector import Detector, Level
 from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.errors import ConfigError, Problem
 from anchorkit.geometry.checks import whole_number
@@ -44,7 +44,7 @@ class Config:
 
     path: Path
     trainer: Trainer
-    detector: Detector[AnchorList]
+    detector: Detector[Any]
     classes: int | None
     loss_settings: dict[str, Any] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
@@ -78,7 +78,12 @@ class Config:
     @property
     def placeholders(self) -> bool:
         """Whether the file gives only the number of anchors, as in `anchors: 3`."""
-        return self.detector.anchors.are_placeholders
+        return bool(self.detector.anchors.are_placeholders)
+
+    @property
+    def is_anchor_free(self) -> bool:
+        """Whether the model has no anchors, as YOLOv8 and YOLOX. Its levels then list none."""
+        return self.detector.is_anchor_free
 
     @cached_property
     def head(self) -> Head | None:
@@ -99,13 +104,25 @@ class Config:
         """The model's cost, and the levels that it can have. None if its layers are unknown."""
         if self.layers is None or self.classes is None:
             return None
-        outputs = Outputs(self.classes, max(self.detector.anchors.counts))
+        outputs = Outputs(self.classes, max(len(level.anchors) for level in self.levels) or 1)
         return Network(self.strides, self.layers, outputs)
 
     @property
     def harmful_problems(self) -> tuple[Problem, ...]:
         """The problems that lose boxes or stop the trainer. Writing anchors fixes them."""
         return tuple(problem for problem in self.problems if problem.code in HARMFUL_CODES)
+
+    def require_anchors(self) -> None:
+        """For callers that cannot work without anchors.
+
+        Raises:
+            ConfigError: If the model is anchor-free.
+        """
+        if self.is_anchor_free:
+            raise ConfigError(
+                f"{self.path}: this model is anchor-free, so it has no anchors. Use `plan` to "
+                "choose its input size and levels, and `check` to count the boxes it cannot train"
+            )
 
     def with_classes(self, classes: int) -> Config:
         """The same config for another number of classes."""
@@ -118,9 +135,10 @@ class Config:
             levels: Finest first. Their strides are the model's, or one of `network.variants()`.
 
         Raises:
-            ConfigError: If the model cannot be given these strides, or the trainer forbids the
-                counts.
+            ConfigError: If the model cannot be given these strides, or is anchor-free, or the
+                trainer forbids the counts.
         """
+        self.require_anchors()
         strides = tuple(level.stride for level in levels)
         config = self if strides == self.strides else self._with_strides(strides)
         return config._with_anchors(levels)

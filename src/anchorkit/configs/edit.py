@@ -121,6 +121,7 @@ def plan_edit(
 
 def edit_to(config: Config, planned: Config | None, output: str | Path | None) -> Edit:
     """The edit that makes the file of `config` hold `planned`. With None it is only copied."""
+    config.require_anchors()
     origin = config.origin
     if origin is None:
         raise ConfigError(

@@ -12,7 +12,7 @@ from typing import TypeAlias, get_args
 from anchorkit.errors import ConfigError, argument, require_choice, require_type
 from anchorkit.geometry.checks import whole_number
 from anchorkit.geometry.resize import Resize, Size, size_wh
-from anchorkit.models import read_model
+from anchorkit.models import read_trained
 
 ModelStrides: TypeAlias = Sequence[int] | str | PathLike[str]
 """Strides, also as text such as "8,16,32", or the path of a trained model that has them."""
@@ -106,7 +106,7 @@ def _strides(given: ModelStrides) -> tuple[int, ...]:
     if isinstance(given, str) and re.fullmatch(r"[ ,]*([0-9]{1,9}\b[ ,]*)*", given):
         given = [int(word) for word in given.replace(",", " ").split()]
     elif isinstance(given, str | PathLike):
-        given = read_model(given).strides
+        given = read_trained(given).strides
     if strides := sorted(whole_number("model_strides", stride) for stride in given):
         return tuple(strides)
     raise ConfigError(f"{argument('model_strides')} gives no strides; expected {expected}")

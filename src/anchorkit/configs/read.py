@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -15,7 +16,7 @@ from anchorkit.configs.trainers.darknet.network import CfgLayers
 from anchorkit.errors import ConfigError, argument, require_type
 from anchorkit.geometry.resize import Resize, Size
 from anchorkit.head import Head
-from anchorkit.models import Model, looks_like_model, read_model
+from anchorkit.models import Model, looks_like_model, read_trained
 
 ConfigLike: TypeAlias = str | PathLike[str] | Config | Model | Head
 
@@ -35,7 +36,7 @@ def read_config(
         path: A config file, whose kind is recognised from its text. Or a trained model: its path,
             a `Model` or a `Head`; the trainer's defaults are then assumed. Or a `Config`, to get
             it again with other options.
-        hyp: The hyperparameter file of YOLOv5 or YOLOv7.
+        hyp: The hyperparameter file of YOLOv5 or YOLOv7, or the args.yaml of an Ultralytics run.
         size: The input size, in place of the config's. It is rounded up to whole grid cells.
         resize: `"letterbox"`, `"stretch"` or `"none"`, in place of the config's.
         classes: The number of classes, in place of the config's.
@@ -43,7 +44,7 @@ def read_config(
             them in doubt. Or the path of a checkpoint or an export of that model.
 
     Raises:
-        ConfigError: If the file cannot be read, or the model has no list of anchors.
+        ConfigError: If the file cannot be read, or the model is of a kind that is not covered.
         ModelError: If a trained model cannot be read.
 
     Example:
@@ -88,9 +89,24 @@ def _read(given: ConfigLike, options: ReadOptions) -> Config:
     if isinstance(given, Model):
         options = replace(options, size=options.size or given.input_size)
         return _read_head(given.require_head(), given.path, options)
-    if looks_like_model(given):
-        return _read(read_model(given), options)
-    return read_text(ConfigText.read(Path(given)), options)
+    return _read_path(Path(given), options)
+
+
+def _read_path(path: Path, options: ReadOptions) -> Config:
+    if not os.path.lexists(path):
+        from anchorkit.configs.trainers.ultralytics import read_stock_name, scaled_source
+
+        if source := scaled_source(path):
+            return read_text(source, options)
+        if config := read_stock_name(path, options):
+            return _finished(config, options)
+    if not looks_like_model(path):
+        return read_text(ConfigText.read(path), options)
+    if isinstance(model := read_trained(path), Model):
+        return _read(model, options)
+    from anchorkit.configs.trainers.ultralytics import read_checkpoint
+
+    return _finished(read_checkpoint(model, options), options)
 
 
 def _read_again(config: Config, options: ReadOptions) -> Config:
@@ -98,9 +114,10 @@ def _read_again(config: Config, options: ReadOptions) -> Config:
     options = config.options.updated(options)
     if config.origin:
         again = read_text(config.origin.source, options)
-    else:
-        assert config.head
+    elif config.head:
         again = _read_head(config.head, config.path, options)
+    else:
+        again = _read_path(config.path, options)
     again = replace(again, classes=config.classes)
     return again if again.levels == config.levels else again.with_levels(config.levels)
 

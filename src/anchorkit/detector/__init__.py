@@ -1,9 +1,10 @@
 """A detector's geometry, without files or weights: anchors, assigner and preprocessing."""
 
 from anchorkit.detector.anchors import AnchorList, Anchors, Level
-from anchorkit.detector.assigners import Assigner, BestShape, Ratio
+from anchorkit.detector.assigners import Assigner, BestShape, Ratio, SimOTA, TaskAligned
 from anchorkit.detector.augmentation import Augmentation
 from anchorkit.detector.detector import Detector, Preprocessing
+from anchorkit.detector.points import Points
 
 __all__ = [
     "AnchorList",
@@ -13,6 +14,9 @@ __all__ = [
     "BestShape",
     "Detector",
     "Level",
+    "Points",
     "Preprocessing",
     "Ratio",
+    "SimOTA",
+    "TaskAligned",
 ]

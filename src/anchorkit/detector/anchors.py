@@ -58,6 +58,13 @@ class Level:
         wh.flags.writeable = False
         vars(self).update(stride=stride, anchors=wh)
 
+    @classmethod
+    def without_anchors(cls, stride: int) -> Level:
+        """A level of an anchor-free detector. Its `anchors` have the shape (0, 2)."""
+        level = object.__new__(cls)
+        vars(level).update(stride=stride, anchors=np.empty((0, 2)))
+        return level
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Level):
             return NotImplemented
@@ -77,7 +84,8 @@ class Level:
 
     def is_disabled(self, input_wh: tuple[int, int]) -> bool:
         """Whether its anchors are so small or so large that they are meant to match no box."""
-        sizes_px = np.sqrt(self.areas)
+        if not len(sizes_px := np.sqrt(self.areas)):
+            return False
         is_tiny = sizes_px.max() <= _DISABLED_BELOW_PX
         return bool(is_tiny or sizes_px.min() >= _DISABLED_ABOVE_INPUTS * max(input_wh))
 
@@ -91,6 +99,10 @@ class Anchors(Protocol):
     @property
     def levels(self) -> tuple[Level, ...]:
         """The anchors that each cell of each level predicts from."""
+
+    @property
+    def are_placeholders(self) -> bool:
+        """Whether the config gives only a count of anchors."""
 
     def with_strides(self: AnchorsT, strides: Sequence[int]) -> AnchorsT:
         """The same kind of anchors on other levels. Levels that stay keep their anchors."""

@@ -58,6 +58,11 @@ class Detector(Generic[AnchorsT]):
     def input_size(self) -> tuple[int, int]:
         return self.preprocessing.input_size
 
+    @property
+    def is_anchor_free(self) -> bool:
+        """Whether no level has anchor sizes."""
+        return not any(len(level.anchors) for level in self.levels)
+
     def with_anchors(self, anchors: AnchorsT) -> Detector[AnchorsT]:
         return replace(self, anchors=anchors)
 

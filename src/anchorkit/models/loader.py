@@ -9,7 +9,7 @@ from pathlib import Path
 
 from anchorkit.errors import AnchorkitError, ModelError, require_type
 from anchorkit.head import Head
-from anchorkit.models.model import Model
+from anchorkit.models.model import ANCHOR_FREE, AnchorFreeCheckpoint, Model
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".torchscript", ".ptl")
 _PORTED = "pass the .pt or decoded .onnx file that it was made from"
@@ -72,6 +72,16 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         >>> ak.read_model("best.pt").class_names  # doctest: +SKIP
         ('cat', 'dog')
     """
+    model = read_trained(path)
+    if isinstance(model, AnchorFreeCheckpoint):
+        raise ModelError(
+            f"{path}: this model is anchor-free. {ANCHOR_FREE}; use `check` and `plan` with it"
+        )
+    return model
+
+
+def read_trained(path: str | os.PathLike[str]) -> Model | AnchorFreeCheckpoint:
+    """As `read_model`, which refuses the checkpoints of YOLOv8 and its successors."""
     require_type("path", path, str | os.PathLike, "the path of a trained model")
     path = Path(path)
     with errors_about(path):

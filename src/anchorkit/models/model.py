@@ -65,6 +65,26 @@ class Model:
         return self.head
 
 
+@dataclass(frozen=True, kw_only=True)
+class AnchorFreeCheckpoint:
+    """What a checkpoint of YOLOv8 or a successor says about its detector.
+
+    Attributes:
+        head: The class of the detection layer.
+        strides: Finest first.
+        yaml: The model's YAML, written as JSON. Empty if the file holds none.
+        train_args: The settings of its training that change the size of boxes.
+    """
+
+    path: Path
+    head: str
+    strides: tuple[int, ...]
+    classes: int
+    reg_max: int
+    yaml: str
+    train_args: dict[str, float | list[float]]
+
+
 def head_from_levels(
     flavour: Flavour, anchors_px: Sequence[Floats], strides: Sequence[int], **options: Any
 ) -> Head:

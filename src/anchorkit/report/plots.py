@@ -63,6 +63,8 @@ def density(sizes: Sizes, groups: Groups, old_groups: Groups = (), unit: str = "
     for axis in axes.xaxis, axes.yaxis:
         axis.set_ticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])
     axes.set(xlim=(low, high), ylim=(low, high))
+    if not groups:
+        return figure
     # Above the axes, since boxes can lie anywhere within them.
     axes.legend(
         loc="lower left",

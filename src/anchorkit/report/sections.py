@@ -71,6 +71,19 @@ def _tuning_sections(
     yield tuning.verdict(result)
     yield Text(result.expectation.text)
     yield from tuning.guidance(result, steps)
+    if result.config.is_anchor_free:
+        note = "Grey is where the boxes are, on log axes."
+        yield Plot("Box sizes", plots.encoded(main_plot(result)), note)
+        yield from tuning.level_tables(result)
+        yield from tuning.group_tables(result, _MAX_CLASSES)
+        yield tuning.comparison(result)
+        yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
+    else:
+        yield from _anchor_sections(result, thumbnails)
+    yield tuning.setting(result)
+
+
+def _anchor_sections(result: TuningResult, thumbnails: bool) -> Iterator[Block]:
     sides = {"old": result.before, "new": result.after} if result.after else {"": result.before}
     panels = {title: _groups(side) for title, side in sides.items()}
     yield from _plots(main_plot(result), panels, {title: s.iou for title, s in sides.items()})
@@ -82,7 +95,6 @@ def _tuning_sections(
     yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
     if result.config.origin:
         yield from tuning.diff_blocks(result.plan_edit().diff[:_MAX_DIFF_CHARS])
-    yield tuning.setting(result)
 
 
 def _fitted_groups(fitted: DatasetFit) -> plots.Groups:
@@ -96,6 +108,7 @@ def _groups(evaluation: Evaluation) -> plots.Groups:
             level.anchors[: 0 if level.is_idle else None],
         )
         for level in evaluation.levels
+        if len(level.anchors)
     ]
 
 

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 def check_steps(result: TuningResult) -> Iterator[str]:
     yield from _first_steps(result)
-    if result.verdict == "keep":
+    if result.config.is_anchor_free:
+        yield "Run `anchorkit plan` with the same arguments to choose the input size and levels."
+    elif result.verdict == "keep":
         yield "Train with the anchors that you have."
     else:
         what = "the same arguments" if result.config.origin else "the trainer's config"

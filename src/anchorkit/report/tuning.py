@@ -39,7 +39,8 @@ def tuning_blocks(
         yield from group_tables(result, max_classes=6)
         yield comparison(result)
     yield Text(f"{verdict(result).text}\n{result.expectation.text}", result.verdict)
-    yield anchor_table(result)
+    if not result.config.is_anchor_free:
+        yield anchor_table(result)
     yield from diff_blocks(diff if verbose else _changed_lines(diff))
     yield Points("What to do", [*result.advice, *steps])
     if command:
@@ -112,14 +113,17 @@ def comparison(result: TuningResult) -> Table:
         [METRICS[metric].label, *(percent(side.troubles[metric]) for side in sides)]
         for metric in result.before.troubles
     ]
-    rows += [
-        ["as labelled: never trained", *(f"{side.untrained:,}" for side in sides)],
-        ["as labelled: mean IoU", *(f"{side.mean_iou:.3f}" for side in sides)],
-    ]
+    rows.append(["as labelled: never trained", *(f"{side.untrained:,}" for side in sides)])
+    if result.before.mean_iou is not None:
+        rows.append(["as labelled: mean IoU", *(f"{side.mean_iou:.3f}" for side in sides)])
     return Table("As the trainer sees the boxes", header, rows)
 
 
 def level_tables(result: TuningResult) -> Iterator[Table]:
+    if result.config.is_anchor_free:
+        rows = [[level_name(level.stride), percent(level.share)] for level in result.before.levels]
+        yield Table("Levels", ["level", "boxes with a candidate cell"], rows)
+        return
     yield _level_table("Anchors now", result.before)
     if result.after:
         yield _level_table("New anchors", result.after)
@@ -147,7 +151,8 @@ def _anchor_words(level: LevelUse) -> str:
 
 def group_tables(result: TuningResult, max_classes: int) -> Iterator[Table]:
     """By size and by class, each table followed by the same one for the new anchors."""
-    sides = {", now": result.before, ", with the new anchors": result.after}
+    now = "" if result.config.is_anchor_free else ", now"
+    sides = {now: result.before, ", with the new anchors": result.after}
     tables = [
         breakdown_tables(side.breakdown, max_classes, suffix)
         for suffix, side in sides.items()
@@ -168,14 +173,15 @@ def breakdown_tables(breakdown: Breakdown, max_classes: int, suffix: str = "") -
 def _group_table(title: str, what: str, groups: Sequence[Group], note: str = "") -> Table:
     columns = {"untrained": "never trained"} | {key: m.column for key, m in METRICS.items()}
     kinds = [kind for kind, column in columns.items() if column and kind in groups[0].means]
+    has_iou = groups[0].means["mean_iou"] is not None
     rows = [
         [
             name(group.name),
             f"{group.boxes:,}",
-            f"{group.means['mean_iou']:.3f}",
+            *([f"{group.means['mean_iou']:.3f}"] if has_iou else []),
             *(percent(group.means[kind]) for kind in kinds),
         ]
         for group in groups
     ]
-    header = [what, "boxes", "mean IoU", *(columns[kind] for kind in kinds)]
+    header = [what, "boxes", *["mean IoU"] * has_iou, *(columns[kind] for kind in kinds)]
     return Table(title, header, rows, note=note)

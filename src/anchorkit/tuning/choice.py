@@ -10,7 +10,7 @@ from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.config_fixes import problems_to_fix, with_problems_fixed
 from anchorkit.tuning.cross_validation import CrossValidation, cross_validate, gain
-from anchorkit.tuning.decision import Decision, decide
+from anchorkit.tuning.decision import Decision, decide, without_anchors
 from anchorkit.tuning.expectation import Expectation, expect
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
@@ -43,6 +43,9 @@ def choose(
     from_scratch: bool,
 ) -> Choice:
     """Anchors are judged after the config's problems are fixed, so a fix keeps good anchors."""
+    if config.is_anchor_free:
+        expectation = Expectation("Only the input size and the levels can change these shares.")
+        return Choice(without_anchors(present), expectation, None, config, present, present)
     sample, to_fix = present.boxes, problems_to_fix(config, present)
     fixed = with_problems_fixed(config, to_fix)
     is_changed = fixed is not None and fixed.detector is not config.detector

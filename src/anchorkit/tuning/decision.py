@@ -69,6 +69,13 @@ def decide(
     return Decision("keep", "New anchors do not serve these boxes noticeably better.")
 
 
+def without_anchors(trial: Trial) -> Decision:
+    """The verdict on an anchor-free model, with the figures of all its metrics."""
+    *first, last = (f"{share:.1%} {METRICS[name].wording}" for name, share in trial.means.items())
+    figures = f"{', '.join(first)}, and {last}"
+    return Decision("keep", f"This model is anchor-free. In training, {figures}.")
+
+
 def _main_comparison(old: Trial, new: Trial, class_names: Sequence[str]) -> tuple[str, str]:
     """The metric that improves most, and its figures: for one class, if most gain is there."""
     sample = old.boxes

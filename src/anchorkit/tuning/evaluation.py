@@ -48,6 +48,8 @@ class LevelUse:
 class Evaluation:
     """How well one set of anchors serves a dataset.
 
+    For an anchor-free model, a box's candidate cells take the place of the anchors that it matches.
+
     Attributes:
         untrained: The number of boxes that are never trained at their labelled size. They match no
             anchor, or the trainer discards them for their aspect ratio.
@@ -55,7 +57,7 @@ class Evaluation:
         anchors_per_target: The mean number of anchors that a box matches, as labelled.
         detectable_px: The lowest and the highest (w, h) that the levels which are not idle can
             learn, within the input. None if the trainer sets no limit.
-        mean_iou: The mean of each box's best shape IoU, at its labelled size.
+        mean_iou: The mean of each box's best shape IoU, at its labelled size. None without anchors.
         troubles: The value of each metric, on the boxes after augmentation.
         levels: How much each level is trained, on the boxes after augmentation.
         breakdown: These figures by class and by size.
@@ -65,21 +67,22 @@ class Evaluation:
     bpr: float
     anchors_per_target: float
     detectable_px: Floats | None
-    mean_iou: float
+    mean_iou: float | None
     troubles: dict[str, float]
     levels: tuple[LevelUse, ...] = field(repr=False)
     breakdown: Breakdown = field(repr=False)
     iou: Floats = field(repr=False)
-    """Each box's best shape IoU."""
+    """Each box's best shape IoU. Empty without anchors."""
 
 
 def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
     detector, sample = trial.detector, trial.boxes
     n_matches = detector.assigner.count_matches(labelled, detector.anchors, detector.input_size)
     is_untrained = (n_matches == 0) | too_long(labelled.wh_px, detector.preprocessing)
-    iou = best_iou(labelled.wh_px, np.vstack([level.anchors for level in detector.levels]))
+    anchor_wh = np.vstack([level.anchors for level in detector.levels])
+    iou = best_iou(labelled.wh_px, anchor_wh) if len(anchor_wh) else np.empty(0)
     measures: dict[str, Measure] = {
-        "mean_iou": (slice(None), iou, None),
+        "mean_iou": (slice(len(iou)), iou, None),
         "untrained": (slice(None), is_untrained, None),
         # A group's part of the loss can exceed its part of the boxes, so count boxes instead.
         **{name: (sample.box, values > 0, sample.weight) for name, values in trial.values.items()},
@@ -92,7 +95,7 @@ def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
         bpr=np.count_nonzero(n_matches) / len(n_matches),
         anchors_per_target=float(n_matches.mean()),
         detectable_px=None if limits is None else np.minimum(limits, detector.input_size),
-        mean_iou=float(iou.mean()),
+        mean_iou=float(iou.mean()) if len(iou) else None,
         troubles=trial.means,
         levels=uses,
         breakdown=break_down(boxes, labelled.wh_px, measures),

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.detector import Detector, Level
+from anchorkit.detector.points import centres_inside
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import shape_ratio
@@ -104,6 +105,20 @@ def _is_far(trial: Trial) -> Bools:
     return trial.is_matched & ~has_near
 
 
+def _holds_no_centre(trial: Trial) -> Bools:
+    boxes, detector = trial.boxes, trial.detector
+    counts = [
+        centres_inside(boxes.centre_xy, boxes.wh_px, stride, detector.input_size)
+        for stride in detector.strides
+    ]
+    return np.sum(counts, axis=0) == 0
+
+
+def _is_out_of_reach(trial: Trial) -> Bools:
+    assert trial.assignment.out_of_reach is not None
+    return trial.assignment.out_of_reach
+
+
 # A box that is not trained is the worst case: 2% is also where YOLOv5's AutoAnchor starts. A far
 # anchor is the mildest, because training learns most of the distance.
 METRICS = {
@@ -134,5 +149,26 @@ METRICS = {
         wording="of the boxes have no anchor within a factor of two of their sides",
         threshold=0.25,
         measure=_is_far,
+    ),
+    "no_candidate": Metric(
+        label="boxes without a candidate cell",
+        column="no candidate",
+        wording="of the boxes have no candidate cell",
+        threshold=0.02,
+        measure=lambda trial: ~trial.is_matched,
+    ),
+    "no_centre": Metric(
+        label="boxes that hold no cell centre",
+        column="no centre",
+        wording="of the boxes hold no cell centre",
+        threshold=0.02,
+        measure=_holds_no_centre,
+    ),
+    "out_of_reach": Metric(
+        label="boxes beyond the head's reach",
+        column="beyond reach",
+        wording="of the boxes are beyond the head's reach",
+        threshold=0.02,
+        measure=_is_out_of_reach,
     ),
 }

@@ -62,8 +62,9 @@ class TuningResult(Displayable):
 
     @property
     def worst_boxes(self) -> list[ServedBox]:
-        """The boxes whose shape IoU with the anchors of `levels` is lowest."""
-        return worst_boxes(self.boxes, self.wh_px, (self.after or self.before).iou)
+        """The boxes whose shape IoU with the anchors of `levels` is lowest, if it has anchors."""
+        iou = (self.after or self.before).iou
+        return worst_boxes(self.boxes, self.wh_px, iou) if len(iou) else []
 
     @property
     def size_bins(self) -> Sizes:
@@ -77,6 +78,7 @@ class TuningResult(Displayable):
             output: Where to write a copy. By default the config itself is changed.
 
         Raises:
-            ConfigError: If the config is a trained model, which has no text to change.
+            ConfigError: If the config is a trained model, which has no text to change, or is
+                anchor-free.
         """
         return edit_to(self.config, self.planned, output)

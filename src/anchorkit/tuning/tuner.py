@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from anchorkit.configs import Config, ConfigLike
+from anchorkit.datasets import Boxes
 from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError, DatasetError, argument
 from anchorkit.fitting.sizes import checked_seed
@@ -35,7 +36,8 @@ def check(
     """Says whether a model's anchors are worth changing for a dataset.
 
     It assigns the ground-truth boxes to the anchors as the trainer would, and compares the result
-    with that of new anchors on held-out images.
+    with that of new anchors on held-out images. For an anchor-free model the verdict is keep, and
+    the result counts the boxes that have no candidate cell or are beyond the head's reach.
 
     Args:
         boxes: `Boxes`, or the paths that `read_boxes` takes.
@@ -52,7 +54,8 @@ def check(
         >>> ak.check("demo/labels", "demo/model.yaml", size=640).verdict
         'change'
     """
-    return tune(boxes, config, from_scratch=from_scratch, seed=seed, **options)
+    seed = checked_seed(seed)
+    return _judge(*read_inputs(boxes, config, options), from_scratch=from_scratch, seed=seed)
 
 
 def tune(
@@ -81,7 +84,8 @@ def tune(
         options: As for `check`.
 
     Raises:
-        AnchorkitError: As for `check`, or if the trainer does not allow `free_counts`.
+        AnchorkitError: As for `check`, or if the model is anchor-free, or the trainer does not
+            allow `free_counts`.
 
     Example:
         >>> result = ak.tune("demo/labels", "demo/model.yaml")
@@ -91,6 +95,30 @@ def tune(
     """
     seed = checked_seed(seed)
     boxes, config = read_inputs(boxes, config, options)
+    config.require_anchors()
+    return _judge(
+        boxes,
+        config,
+        force=force,
+        free_counts=free_counts,
+        decimals=decimals,
+        classes_from_data=classes_from_data,
+        from_scratch=from_scratch,
+        seed=seed,
+    )
+
+
+def _judge(
+    boxes: Boxes,
+    config: Config,
+    *,
+    force: bool = False,
+    free_counts: bool = False,
+    decimals: bool = False,
+    classes_from_data: bool = False,
+    from_scratch: bool,
+    seed: int,
+) -> TuningResult:
     too_few = tuple(label_problems.too_few_classes(config, boxes))
     config = replace(config, problems=(*config.problems, *too_few))
     limits = _proposal_options(config, free_counts, decimals, seed)
@@ -118,9 +146,11 @@ def tune(
     planned = choice.config
     if classes_from_data or too_few:
         planned = planned.with_classes(len(boxes.class_names))
+    small_boxes = recommendations.small_boxes(labelled.wh_px, planned.detector)
     return TuningResult(
         verdict=choice.decision.verdict,
-        reason=choice.decision.reason + _idle_levels(before, after),
+        reason=choice.decision.reason
+        + ("" if config.is_anchor_free else _idle_levels(before, after)),
         expectation=choice.expectation,
         levels=planned.levels,
         from_scratch=from_scratch,
@@ -129,11 +159,11 @@ def tune(
         evidence=choice.evidence,
         recommendations=(
             *recommendations.badly_served_classes(after or before),
-            *recommendations.small_boxes(labelled.wh_px, planned.detector),
+            *(() if config.is_anchor_free else small_boxes),
             *recommendations.dropped_boxes(sample, planned.detector),
             *recommendations.autoanchor(after or before, config.trainer),
             *recommendations.huge_anchors(planned.detector),
-            *recommendations.free_counts(choice.best, limits),
+            *(() if config.is_anchor_free else recommendations.free_counts(choice.best, limits)),
         ),
         problems=(
             *config.problems,

@@ -155,6 +155,12 @@ class Node:
         """Two numbers above 0."""
         return [item.positive() for item in self.two_items().value]
 
+    def factor_range(self) -> tuple[float, float]:
+        """The ends of a random factor, written as a pair, or as its greatest distance from 1."""
+        if isinstance(self.value, list):
+            return min(self.pair()), max(self.pair())
+        return 1 - self.number(0), 1 + self.number(0)
+
     def two_items(self) -> Node:
         if len(self.items("a pair of numbers")) != 2:
             raise self.unexpected("a pair of numbers")

@@ -18,10 +18,16 @@ class TrainerModule(Protocol):
     def read(self, source: ConfigText, options: ReadOptions) -> Config: ...
 
     def write(self, source: ConfigText, config: Config) -> ConfigText:
-        """`source` with the anchors, masks and input size of `config`, and all that follows."""
+        """`source` with the anchors, masks and input size of `config`, and all that follows.
+
+        A module that reads only anchor-free models has no `write`.
+        """
 
 
-ANCHOR_FREE = "this model is anchor-free, so it has no anchors to check or tune"
+ANCHOR_FREE = (
+    "this model is anchor-free, so it has no anchors; of such models, `check` and `plan` take "
+    "YOLOv8 and its successors, and YOLOX"
+)
 SCALE_AND_RATIO = (
     "this model makes its anchors from scales and ratios; only YOLO-style lists of (w, h) "
     "anchors can be checked or tuned, though `anchorkit fit` shows the sizes in a dataset"
@@ -32,6 +38,7 @@ _JSON = r'\A[^{]*\{(?=[\s\S]*"model"\s*:)(?=[\s\S]*"anchors"\s*:)'
 _READERS = {
     "darknet": _LINE + r"\[ *(net|network|convolutional|yolo|region) *\](?![ \t]*,)",
     "yolov5": r"^backbone *:",
+    "yolox": r"^class Exp\(",
     "paddle": r"^(_BASE_|architecture|YOLOv3Head|TrainReader) *:",
     "openmmlab": r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
     "keras_yolo2": _JSON + r'(?=[\s\S]*"input_size(_w)?"\s*:)(?![\s\S]*"max_input_size")',
@@ -43,9 +50,8 @@ _READERS = {
 }
 _REFUSALS = {
     r"^MODEL *:|^model *\{|^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
-    r"^class Exp\(": ANCHOR_FREE,
     r"^anchor_t *:": "this is a hyp file; name the model's YAML, and pass this one as {hyp}",
-    r"\A(?=[\s\S]*^(imgsz|img_size) *:)[\s\S]*^hyp *:": (
+    r"\A(?=[\s\S]*^(imgsz|img_size) *:)[\s\S]*^(hyp|close_mosaic) *:": (
         "these are the options of a run; name the model's YAML, and pass this file as {hyp}"
     ),
     r"^anchors_p\d\w* *:": "this is a catalogue of anchors with no layers; name the model's YAML",
@@ -73,8 +79,8 @@ def module_for(source: ConfigText) -> TrainerModule:
     if not source.text.strip():
         raise ConfigError(f"{source.path}: the file is empty")
     reason = refusal(source) or (
-        "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7 or "
-        "PaddleDetection YAML, an MMDetection or MMYOLO .py, the config.json of keras-yolo2, "
-        "keras-yolo3 or aXeleRate, a Yolo-FastestV2 .data, or a file of anchors"
+        "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7, Ultralytics or "
+        "PaddleDetection YAML, an MMDetection, MMYOLO or YOLOX .py, the config.json of "
+        "keras-yolo2, keras-yolo3 or aXeleRate, a Yolo-FastestV2 .data, or a file of anchors"
     )
     raise ConfigError(f"{source.path}: {reason}")

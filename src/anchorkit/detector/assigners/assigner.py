@@ -37,11 +37,14 @@ class Assignment:
         positives: For each level, (n, A): whether a box is a positive of each anchor in some cell.
         has_slot: (n,) whether a box has a positive that no other box takes from it.
         level_weights: Each level's part of the loss, in any unit.
+        out_of_reach: (n,) whether a box has positives, but none that can predict all of its edges.
+            None if the assigner does not model that.
     """
 
     positives: tuple[Bools, ...]
     has_slot: Bools
     level_weights: Floats
+    out_of_reach: Bools | None = None
 
 
 class Assigner(ABC, Generic[AnchorsT]):

@@ -15,6 +15,7 @@ from anchorkit.errors import ModelError, Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.resize import size_wh
 from anchorkit.head import Head
+from anchorkit.models.checkpoint.anchor_free import find_anchor_free
 from anchorkit.models.checkpoint.archives import Archive, as_tensor, open_archive, read_values
 from anchorkit.models.checkpoint.modules import (
     Attributes,
@@ -28,6 +29,7 @@ from anchorkit.models.checkpoint.modules import (
 from anchorkit.models.model import (
     ANCHOR_FREE,
     MAX_CLASSES,
+    AnchorFreeCheckpoint,
     Model,
     ModelFormat,
     anchors_text,
@@ -44,7 +46,7 @@ _DFL_MEMBERS = ("reg_max", "dfl.conv.weight")
 _ANCHOR_FREE_CLASS = re.compile(r"detect_?x$|yolox|anchor_?free", re.IGNORECASE)
 
 
-def read_checkpoint(path: Path, zipped: bool) -> Model:
+def read_checkpoint(path: Path, zipped: bool) -> Model | AnchorFreeCheckpoint:
     with open_archive(path, zipped) as archive:
         content = archive.load()
         if isinstance(member(content, "flavour"), str):
@@ -54,6 +56,8 @@ def read_checkpoint(path: Path, zipped: bool) -> Model:
             parts = descendants(network)
             if layer := detection_layer(parts):
                 return _from_layer(path, archive, layer, [*parts, attributes(content)])
+        if anchor_free := find_anchor_free(path, archive, content):
+            return anchor_free
     raise ModelError(f"it has no YOLOv5 or YOLOv7 detection layer with anchors. {ANCHOR_FREE}")
 
 

@@ -51,6 +51,25 @@ def evaluate(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tupl
     return Node(own, source, 0, len(source.text), "block"), inherited
 
 
+def evaluate_attributes(source: ConfigText, statements: list[ast.stmt]) -> Node:
+    """The attributes of `self`, as the statements of a method leave them."""
+
+    def empty(_: Node | None = None) -> Node:
+        return Node({}, source, 0, 0)
+
+    evaluator = _Evaluator(source, empty)
+    evaluator.variables.assign(("self",), empty())
+    try:
+        for statement in statements:
+            evaluator.follow(statement)
+    except RecursionError:
+        raise ConfigError(f"{source.path}: nested too deep for a config") from None
+    attributes = evaluator.variables.read(("self",)) or empty()
+    if not isinstance(attributes.value, dict):
+        raise attributes.unexpected("assignments to attributes")
+    return attributes
+
+
 def _names_bases(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Assign) and getattr(statement.targets[0], "id", "") == BASE
 

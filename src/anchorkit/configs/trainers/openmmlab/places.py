@@ -8,6 +8,7 @@ from anchorkit.configs.syntax.tree import Keys, Node
 HEAD: Keys = ("model", "bbox_head")
 PRIOR_COUNT: Keys = (*HEAD, "head_module", "num_base_priors")
 DEFAULT_PRIOR_COUNT = 3
+POINT_HEADS = ("YOLOv8Head", "YOLOXHead")
 SIZE_KEYS = ("scale", "img_scale", "scales")
 
 
@@ -27,7 +28,12 @@ def class_count(tree: Node) -> Node | None:
 
 def level_strides(tree: Node) -> list[int]:
     """In the order of `base_sizes`."""
-    items = tree.need(*generator(tree), "strides").items()
+    stated = tree.get(*HEAD, "head_module", "featmap_strides") or tree.get(*HEAD, "strides")
+    if kind(tree.get(*HEAD)) not in POINT_HEADS:
+        stated = tree.need(*generator(tree), "strides")
+    if stated is None:
+        return [8, 16, 32]
+    items = stated.items()
     return [(item.get(0) or item).whole() for item in items]
 
 

@@ -15,9 +15,10 @@ from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.configs.trainers.openmmlab import places
 from anchorkit.configs.trainers.openmmlab.language import LANGUAGE
 from anchorkit.configs.trainers.openmmlab.preprocessing import read_preprocessing
-from anchorkit.detector import AnchorList, Detector
+from anchorkit.detector import AnchorList, Assigner, Detector, Points, TaskAligned
 from anchorkit.detector.anchors import Level
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
+from anchorkit.detector.assigners.sim_ota import FIRST_SIM_OTA
 from anchorkit.errors import ConfigError, Problem
 
 _COMMAND = Command(
@@ -53,6 +54,8 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
     for reference in inherited.outlined:
         options.assume(f"The base {reference.value!r}, which was not found, is the stock file.")
     head = tree.need(*places.HEAD)
+    if places.kind(head) in places.POINT_HEADS:
+        return _read_anchor_free(inherited, head, options)
     is_mmyolo = bool(head.get("prior_generator"))
     listed = tree.need(*places.generator(tree), "base_sizes")
     levels = _levels(listed, places.level_strides(tree))
@@ -79,6 +82,27 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
     return with_anchors_checked(config, listed)
 
 
+def _read_anchor_free(inherited: InheritedConfig, head: Node, options: ReadOptions) -> Config:
+    tree, module = inherited.tree, head.get("head_module")
+    strides = tuple(sorted(places.level_strides(tree)))
+    rule: Assigner[Points] = FIRST_SIM_OTA
+    if places.kind(head) == "YOLOv8Head":
+        reg_max = head.get("head_module", "reg_max")
+        rule = TaskAligned(reg_max.whole()) if reg_max else TaskAligned()
+    elif radius := tree.get("model", "train_cfg", "assigner", "center_radius"):
+        rule = replace(FIRST_SIM_OTA, radius_cells=radius.positive())
+    own_wh, classes = places.own_size(tree), places.class_count(tree)
+    because = None if own_wh else "the usual size"
+    input_wh = options.input_size(own_wh or (640, 640), strides[-1], because=because)
+    return Config(
+        path=inherited.origin.source.path,
+        trainer=_for_this_run(MMYOLO if module else MMDETECTION, tree),
+        detector=Detector(Points(strides), rule, read_preprocessing(tree, input_wh, options)),
+        classes=classes.whole() if classes and classes.value is not UNKNOWN else None,
+        origin=inherited.origin,
+    )
+
+
 def _for_this_run(trainer: Trainer, tree: Node) -> Trainer:
     if tree.get("load_from"):
         command = replace(_COMMAND, fine_tuning="", from_scratch="--cfg-options load_from=None")
@@ -94,6 +118,8 @@ def _check_kind(inherited: InheritedConfig) -> None:
     tree = inherited.tree
     found = tree.get(*places.generator(tree))
     if places.kind(found) in ("YOLOAnchorGenerator", "YOLOAutoAnchorGenerator"):
+        return
+    if places.kind(tree.get(*places.HEAD)) in places.POINT_HEADS:
         return
     model = tree.get("model")
     parts = list(model.walk()) if model else []

@@ -11,6 +11,7 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
+from anchorkit.configs.trainers import ultralytics
 from anchorkit.configs.trainers.yolov5.graph import find_levels
 from anchorkit.configs.trainers.yolov5.input_size import recorded_size, usual_side
 from anchorkit.configs.trainers.yolov5.layers import PLAIN_HEADS, Layer, parse_layers
@@ -26,6 +27,8 @@ _NEARLY_ZERO_PX = 1e-3
 
 def read(source: ConfigText, options: ReadOptions) -> Config:
     graph = parse_layers(parse_yaml(source))
+    if graph.is_anchor_free:
+        return ultralytics.read_graph(graph, options)
     rows = graph.anchors()
     detect = find_levels(graph, options.model_strides)
     for sentence in detect.assumptions:

@@ -1,0 +1,178 @@
+"""Ultralytics' anchor-free models as a `Config`: from a YAML, a checkpoint or a stock name."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from anchorkit.configs.config import Config
+from anchorkit.configs.options import USUAL_SIZE, ReadOptions
+from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.syntax.yaml_tree import parse_yaml
+from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainers.yolov5.anchor_free import read_anchor_free
+from anchorkit.configs.trainers.yolov5.layers import LayerGraph
+from anchorkit.detector import Assigner, Detector, Points, Preprocessing, TaskAligned
+from anchorkit.detector.assigners.sim_ota import FIRST_SIM_OTA
+from anchorkit.detector.assigners.task_aligned import REG_MAX
+from anchorkit.detector.augmentation import Augmentation, Scale, Step
+from anchorkit.errors import ConfigError
+from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.models import AnchorFreeCheckpoint
+
+_COMMAND = Command(
+    "yolo train model={config} data={data} imgsz={size}",
+    fine_tuning="pretrained={weights}",
+    from_scratch="pretrained=False",
+    data_suffixes=(".yaml", ".yml"),
+    stock_weights=((r"yolo(v8|v9|v10|11|12|26)[ntsmblcxe](-seg|-pose|-obb)?", r"\g<0>.pt"),),
+    other_weights="WEIGHTS.pt",
+)
+ULTRALYTICS = Trainer(
+    "Ultralytics",
+    takes_hyp=True,
+    takes_classes_from_data=True,
+    aspect_setting="ar_thr of box_candidates() in ultralytics/data/augment.py",
+    command=_COMMAND,
+)
+# A checkpoint is both the model and its weights.
+_FROM_WEIGHTS = replace(ULTRALYTICS, command=replace(_COMMAND, fine_tuning=""))
+_FORK = replace(
+    ULTRALYTICS,
+    name="Anchor-free YOLOv5",
+    aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
+    command=None,
+)
+
+_STOCK_HEAD = re.compile(r"(v10|World|YOLOE)?(Detect|Segment|Pose|OBB)(26)?")
+_NO_GRID = re.compile(r"DETR|Decoder|Classify|Semantic|Depth")
+_STOCK_NAME = re.compile(
+    r"yolo(v5[nsmlx]6?u|v9[tsmce]|v10[nsmblx]|(v8|11|12|26)[nsmlx]?)"
+    r"(-seg|-pose|-obb)?(-p[26])?\.(yaml|pt)"
+)
+_MIN_SIDE_PX = 2.0
+_MAX_ASPECT = 100
+
+
+def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
+    """From a model YAML whose head is anchor-free."""
+    source, head = graph.model.source, graph.detect.module
+    if _NO_GRID.search(head):
+        raise graph.detect.row.error(
+            f"this model is anchor-free, and {head} does not predict a box from each cell"
+        )
+    model = read_anchor_free(source, options.model_strides)
+    assert model
+    for sentence in model.assumptions:
+        options.assume(sentence)
+    reg_max = stated.whole() if (stated := graph.model.get("reg_max")) else REG_MAX
+    is_yolox = re.search("yolox|detect_?x$", head, re.IGNORECASE)
+    # Ultralytics' own files have no such key, but YOLOv5's parser needs one.
+    if is_yolox or (graph.model.get("anchors") and not graph.model.get("scales")):
+        trainer, rule = _FORK, FIRST_SIM_OTA if is_yolox else TaskAligned(reg_max)
+        options.assume(f"{head} is trained like {'YOLOX 0.3.0' if is_yolox else 'YOLOv9'}.")
+    else:
+        trainer, rule = ULTRALYTICS, _rule(head, reg_max, options)
+    config = _config(source.path, trainer, model.strides, rule, options)
+    layers = model.network.layers if model.network else None
+    return replace(config, classes=model.classes, origin=Origin(source), layers=layers)
+
+
+def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Config:
+    rule = _rule(saved.head, saved.reg_max, options)
+    run = parse_yaml(ConfigText(saved.path, json.dumps(saved.train_args)))
+    config = _config(saved.path, _FROM_WEIGHTS, saved.strides, rule, options, run)
+    config = replace(config, classes=saved.classes)
+    # The layers give only the cost, so a model whose layers cannot be read is still of use.
+    with suppress(ConfigError):
+        model = read_anchor_free(ConfigText(saved.path, saved.yaml))
+        if model and model.network and model.strides == saved.strides:
+            return replace(config, layers=model.network.layers)
+    return config
+
+
+def scaled_source(path: Path) -> ConfigText | None:
+    """As in Ultralytics, a missing yolov8s.yaml means the yolov8.yaml beside it, at scale s."""
+    unscaled = path.parent / re.sub(r"(\d)[nsmlx](.*\.ya?ml)$", r"\1\2", path.name)
+    return replace(ConfigText.read(unscaled), path=path) if os.path.isfile(unscaled) else None
+
+
+def read_stock_name(path: Path, options: ReadOptions) -> Config | None:
+    """For a name such as yolo11s.yaml, which Ultralytics finds or downloads itself."""
+    name = str(path)
+    if not _STOCK_NAME.fullmatch(name):
+        return None
+    strides = (4,) * ("-p2" in name) + (8, 16, 32) + (64,) * ("-p6" in name or "6u" in name)
+    options.assume(
+        f"There is no file {name}, so this is Ultralytics' stock model of that name, with the "
+        f"strides {list(strides)}. The cost of its layers is not known."
+    )
+    rule = _rule("OBB" if "-obb" in name else "Detect", 1 if "26" in name else REG_MAX, options)
+    trainer = _FROM_WEIGHTS if path.suffix == ".pt" else ULTRALYTICS
+    return _config(path, trainer, strides, rule, options)
+
+
+def _rule(head: str, reg_max: int, options: ReadOptions) -> TaskAligned:
+    options.assume(
+        "The assigner is that of Ultralytics 8.4. Earlier versions do not train a box that holds "
+        "no cell centre."
+    )
+    if not _STOCK_HEAD.fullmatch(head):
+        options.assume(f"{head} is trained like Detect, with reg_max {reg_max}.")
+    if "OBB" in head:
+        options.assume("Each rotated box counts as the upright box around it.")
+    return TaskAligned(reg_max, widens=True)
+
+
+def _config(
+    path: Path,
+    trainer: Trainer,
+    strides: tuple[int, ...],
+    rule: Assigner[Points],
+    options: ReadOptions,
+    saved_run: Node | None = None,
+) -> Config:
+    """A config without classes. The hyp file's settings come before those of `saved_run`."""
+    runs = [run for run in (_hyp(options), saved_run) if run]
+    found = {key: node for run in runs[::-1] for key in run.value if (node := run.get(key))}
+    side, because = 640, USUAL_SIZE
+    if size := found.get("imgsz"):
+        side = max(item.whole() for item in (size.items() if size.get(0) else [size]))
+        if side > MAX_SIDE_PX:
+            raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
+        side, because = side + -side % strides[-1], f"as in {size.source.path}"
+    if "scale" not in found:
+        options.assume("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
+    preprocessing = Preprocessing(
+        options.input_size((side, side), strides[-1], because=because),
+        options.resize_mode("letterbox"),
+        Augmentation(tuple(step for step in _steps(found) if step != Scale(1, 1))),
+        _MIN_SIDE_PX,
+        max_aspect=_MAX_ASPECT,
+    )
+    detector = Detector(Points(strides), rule, preprocessing)
+    return Config(path=path, trainer=trainer, detector=detector, classes=None)
+
+
+def _hyp(options: ReadOptions) -> Node | None:
+    if options.hyp is None:
+        return None
+    tree = parse_yaml(ConfigText.read(options.hyp))
+    if tree.get("backbone") or tree.value.keys().isdisjoint({"imgsz", "scale", "lr0"}):
+        raise tree.error("not the settings of a run; expected keys such as imgsz and scale")
+    return tree
+
+
+def _steps(settings: dict[str, Node]) -> Iterator[Step]:
+    scale, multi_scale = settings.get("scale"), settings.get("multi_scale")
+    yield Scale(*scale.factor_range()) if scale else Scale(0.5, 1.5)
+    if multi_scale and multi_scale.value:
+        # Before 8.4 this was a switch.
+        yield Scale(0.5, 1.5) if multi_scale.value is True else Scale(*multi_scale.factor_range())

@@ -1,0 +1,91 @@
+"""A YOLOX Exp file as a `Config`. What it does not set has the value of YOLOX's base class."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+
+from anchorkit.configs.config import Config
+from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.syntax.python import parse_python
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainers.openmmlab.evaluation import evaluate_attributes
+from anchorkit.detector import Detector, Points, Preprocessing, SimOTA
+from anchorkit.detector.augmentation import Augmentation, Scale, Step, one_of
+from anchorkit.errors import ConfigError
+from anchorkit.geometry.resize import MAX_SIDE_PX
+
+YOLOX = Trainer(
+    "YOLOX",
+    command=Command(
+        "python tools/train.py -f {config}",
+        fine_tuning="-c {weights}",
+        stock_weights=(("yolox_(nano|tiny|[smlx])", r"\g<0>.pth"),),
+        other_weights="WEIGHTS.pth",
+    ),
+)
+
+_STRIDES = (8, 16, 32)
+_MIN_SIDE_PX = 1.0
+_MAX_BOXES = 120
+
+
+def read(source: ConfigText, options: ReadOptions) -> Config:
+    exp = _settings(source)
+    strides = options.model_strides or _STRIDES
+    options.assume(
+        f"The strides are {list(strides)}, and what the file does not set is YOLOX's default. "
+        "The assigner is that of YOLOX since 2023; in 0.3.0 a candidate is also inside the box."
+    )
+    own_wh = _own_size(exp)
+    w, h = options.input_size(own_wh, strides[-1])
+    advice = f"Set input_size and test_size to ({h}, {w}) in the Exp file."
+    augmentation = Augmentation(tuple(_steps(exp, own_wh[1], h)))
+    resize = options.resize_mode("letterbox")
+    preprocessing = Preprocessing((w, h), resize, augmentation, _MIN_SIDE_PX, _MAX_BOXES)
+    classes = exp.get("num_classes")
+    return Config(
+        path=source.path,
+        trainer=replace(YOLOX, advice=(advice,) * ((w, h) != own_wh)),
+        detector=Detector(Points(strides), SimOTA(), preprocessing),
+        classes=classes.whole() if classes else 80,
+        origin=Origin(source),
+    )
+
+
+def _settings(source: ConfigText) -> Node:
+    """The attributes that `Exp.__init__` sets."""
+    module = parse_python(source).body
+    classes = [part for part in module if isinstance(part, ast.ClassDef) and part.name == "Exp"]
+    if not classes:
+        raise ConfigError(f"{source.path}: there is no class Exp")
+    methods = (part for part in classes[-1].body if isinstance(part, ast.FunctionDef))
+    body = next((method.body for method in methods if method.name == "__init__"), [])
+    constants = [part for part in module if isinstance(part, ast.Assign)]
+    return evaluate_attributes(source, [*constants, *body])
+
+
+def _own_size(exp: Node) -> tuple[int, int]:
+    size = exp.get("input_size")
+    h, w = (side.whole() for side in size.two_items().value) if size else (640, 640)
+    if size and max(h, w) > MAX_SIDE_PX:
+        raise size.unexpected(f"sides of {MAX_SIDE_PX:,} or less")
+    return w, h
+
+
+def _steps(exp: Node, own_h: int, input_h: int) -> Iterator[Step]:
+    mosaic = Scale(0.1, 2)
+    if scale := exp.get("mosaic_scale"):
+        mosaic = Scale(*scale.factor_range())
+    chance = min(exp.number_at("mosaic_prob", 1), 1)
+    yield from one_of([Augmentation((mosaic,)), Augmentation()], [chance, 1 - chance])
+    # Both settings count steps of 32 px in the input's height.
+    if sizes := exp.get("random_size"):
+        low, high = (32 * steps / own_h for steps in sizes.pair())
+        yield Scale(low, high)
+    elif spread := 32 * exp.number_at("multiscale_range", 5) / input_h:
+        yield Scale(max(1 - spread, 32 / input_h), 1 + spread)

@@ -1,0 +1,62 @@
+"""What anchor-free assigners share: a box's candidates are the cells in a region around its centre.
+
+The trainer then picks the positives among the candidates by the model's predictions. That step
+needs weights, so here every candidate counts as a positive.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from anchorkit.detector.anchors import Level
+from anchorkit.detector.assigners.assigner import Assigner, Assignment, GroundTruth
+from anchorkit.detector.points import Points, centres_inside
+from anchorkit.geometry.arrays import Floats, Ints
+
+
+class RegionAssigner(Assigner[Points]):
+    """A subclass defines `region_px`, and `reach_cells` if its head has a limit."""
+
+    metrics = ("no_candidate", "no_centre", "out_of_reach")
+
+    @abstractmethod
+    def region_px(self, wh_px: Floats, stride: int, strides: Sequence[int]) -> Floats:
+        """(n, 2) the size of each box's region on the level `stride`, one of `strides`."""
+
+    @property
+    def reach_cells(self) -> float:
+        """The longest distance that a cell can predict, from its centre to a box's edge."""
+        return math.inf
+
+    def assign(self, boxes: GroundTruth, anchors: Points, input_wh: tuple[int, int]) -> Assignment:
+        counts, in_reach = [], np.zeros(len(boxes), bool)
+        for stride in anchors.strides:
+            region_px = self.region_px(boxes.wh_px, stride, anchors.strides)
+            counts.append(centres_inside(boxes.centre_xy, region_px, stride, input_wh))
+            # A cell outside this smaller region is too far from the box's opposite edge.
+            near_px = np.minimum(region_px, 2 * self.reach_cells * stride - boxes.wh_px)
+            in_reach |= centres_inside(boxes.centre_xy, near_px, stride, input_wh) > 0
+        positives = tuple(count[:, None] > 0 for count in counts)
+        has_candidate = np.sum(counts, axis=0) > 0
+        return Assignment(
+            positives, has_candidate, np.sum(counts, axis=1), has_candidate & ~in_reach
+        )
+
+    def count_matches(self, boxes: GroundTruth, anchors: Points, input_wh: tuple[int, int]) -> Ints:
+        """(n,) the candidate cells of each box, on all levels."""
+        counts = np.zeros(len(boxes))
+        for stride in anchors.strides:
+            region_px = self.region_px(boxes.wh_px, stride, anchors.strides)
+            counts += centres_inside(boxes.centre_xy, region_px, stride, input_wh)
+        return counts.astype(np.int64)
+
+    def detectable_px(self, levels: Sequence[Level], max_growth: float) -> Floats:
+        """From the side that has a candidate wherever it lies, to twice the coarsest reach."""
+        strides = [level.stride for level in levels]
+        smallest_region_px = self.region_px(np.zeros((1, 2)), strides[0], strides).min()
+        low = 0 if smallest_region_px >= strides[0] else strides[0]
+        return np.array([[low] * 2, [2 * self.reach_cells * strides[-1]] * 2], float)
