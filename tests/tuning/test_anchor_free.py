@@ -138,6 +138,17 @@ def test_openmmlab_heads(head, rule):
     assert (config.strides, config.detector.assigner) == ((8, 16), rule)
 
 
+def test_a_batch_size_replaces_the_pipelines_size():
+    Path("mm.py").write_text(
+        "resize = dict(type='BatchSyncRandomResize', random_size_range=(208, 624))\n"
+        "model = dict(bbox_head=dict(type='YOLOXHead'))\n"
+        "model['data_preprocessor'] = dict(batch_augments=[resize])\n"
+        "train_pipeline = [dict(type='Mosaic', img_scale=(640, 640))]\n"
+        "test_pipeline = [dict(type='Resize', scale=(416, 416))]\n"
+    )
+    assert str(ak.read_config("mm.py").detector.preprocessing.augmentation) == "scale x0.5 to x1.5"
+
+
 def test_check_counts_the_boxes():
     result = ak.check("data.json", "yolov8.yaml", hyp="args.yaml")
     assert (result.verdict, result.after, result.evidence) == ("keep", None, None)

@@ -88,6 +88,12 @@ def _weights(listed: Node | None, n_branches: int) -> list[float]:
 
 def _size_steps(tree: Node, train: list[Node], input_wh: tuple[int, int]) -> Iterator[Step]:
     """The training sizes, where they differ from the input size."""
+    per_batch = tree.get("model", "data_preprocessor", "batch_augments")
+    for _, transform in per_batch.entries() if per_batch else []:
+        if sides := places.batch_sides(tree, transform, input_wh):
+            # The batch gets this size whatever size the pipeline gave it.
+            yield Scale(min(sides) / input_wh[1], max(sides) / input_wh[1])
+            return
     last = next(filter(places.sizes_of, reversed(train)), None)
     sizes = [places.resized(tree, size, input_wh) for size in places.sizes_of(last)] if last else []
     if last and len(sizes) == 2 and not last.get("scales"):
@@ -95,10 +101,6 @@ def _size_steps(tree: Node, train: list[Node], input_wh: tuple[int, int]) -> Ite
         yield Scale(low, high)
     elif sizes not in ([], [list(input_wh)]):
         yield InputSizes(tuple((w, h) for w, h in sizes), input_wh)
-    per_batch = tree.get("model", "data_preprocessor", "batch_augments")
-    for _, transform in per_batch.entries() if per_batch else []:
-        if sides := places.batch_sides(tree, transform, input_wh):
-            yield Scale(min(sides) / input_wh[1], max(sides) / input_wh[1])
 
 
 def _range(transform: Node, key: str, default: tuple[float, float]) -> tuple[float, float]:
