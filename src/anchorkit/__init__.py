@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from anchorkit.tuning.cross_validation import CrossValidation
     from anchorkit.tuning.evaluation import Evaluation
     from anchorkit.tuning.expectation import Expectation
+    from anchorkit.tuning.planning.planner import Plan, PlanOption, plan
     from anchorkit.tuning.recommendations import Recommendation
     from anchorkit.tuning.result import TuningResult
     from anchorkit.tuning.tuner import check, tune
@@ -38,6 +39,7 @@ _EXPORTS = {
     "tuning.cross_validation": ["CrossValidation"],
     "tuning.evaluation": ["Evaluation"],
     "tuning.expectation": ["Expectation"],
+    "tuning.planning.planner": ["Plan", "PlanOption", "plan"],
     "tuning.recommendations": ["Recommendation"],
     "tuning.result": ["TuningResult"],
     "tuning.tuner": ["check", "tune"],
@@ -63,6 +65,8 @@ __all__ = [
     "Matches",
     "Model",
     "ModelError",
+    "Plan",
+    "PlanOption",
     "Problem",
     "Recommendation",
     "Sweep",
@@ -73,6 +77,7 @@ __all__ = [
     "check",
     "fit",
     "mean_iou",
+    "plan",
     "plan_edit",
     "ratio_score",
     "read_boxes",

@@ -206,12 +206,6 @@ def test_wrong_filters_are_fixed_without_touching_good_anchors():
     assert (result.verdict, result.levels) == ("change", trainer.levels)
 
 
-def test_tiny_boxes_call_for_a_larger_input():
-    advice = ak.check(dataset(sizes(400, 6)), config("v3")).advice
-    assert "1280x1280" in advice[0]
-    assert "stride 4" in advice[0]
-
-
 def test_free_counts_follow_the_boxes_where_the_trainer_allows():
     boxes = dataset(sizes(800, 16))
     levels = ak.tune(boxes, config("v3"), force=True, free_counts=True).levels

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from anchorkit import __version__
-from anchorkit.cli import check, demo, detect, fit, inspect, tune
+from anchorkit.cli import check, demo, detect, fit, inspect, plan, tune
 from anchorkit.errors import FLAGS, AnchorkitError
 from anchorkit.report.blocks import as_text
 from anchorkit.report.json import dumps, error_payload
@@ -64,13 +64,13 @@ class _Group(click.Group):
 @click.group(
     "anchorkit",
     cls=_Group,
-    commands=[module.command for module in (demo, fit, check, tune, inspect, detect)],
+    commands=[module.command for module in (demo, plan, check, tune, fit, inspect, detect)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 `check` advises a change, 2 bad input.",
 )
 @click.version_option(__version__)
 def main() -> None:
-    """Anchor boxes for YOLO detectors. Start with `anchorkit demo`."""
+    """The input size, levels and anchors for a YOLO detector. Start with `anchorkit demo`."""
     # Nothing here is large enough for BLAS threads, and starting them slows NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -15,7 +15,7 @@ from anchorkit.errors import AnchorkitError
 @click.command("demo")
 @click.argument("folder", required=False, type=options.PATH)
 def command(folder: Path | None) -> None:
-    """Try fit, check and tune on generated data.
+    """Try plan, check and tune on generated data.
 
     The files go into FOLDER, which must be new or empty, or else into a temporary folder.
     """
@@ -26,7 +26,7 @@ def command(folder: Path | None) -> None:
         raise AnchorkitError(f"{folder} is not empty; name a new folder")
     labels, model = write_demo(folder)
     report = folder / "report.html"
-    _run("fit", labels)
+    _run("plan", labels, model)
     _run("check", labels, model)
     _run("tune", labels, model, "-o", folder / "tuned.yaml", "--report", report)
     click.echo(f"Open the report in a browser: {report.resolve().as_uri()}")

@@ -24,12 +24,6 @@ def _count_or_range(text: str) -> int | range:
     return range(low, checked_count(int(found[2])) + 1) if found[2] else low
 
 
-def _strides(text: str) -> list[int]:
-    if not re.fullmatch(r"[1-9]\d{0,5}(, ?[1-9]\d{0,5})*", text):
-        raise AnchorkitError(f"--strides is {text!r}; expected whole numbers, such as 8,16,32")
-    return [int(word) for word in text.split(",")]
-
-
 @click.command("fit")
 @options.data_paths
 @click.option(
@@ -47,6 +41,7 @@ def _strides(text: str) -> list[int]:
     "--strides",
     default="8,16,32",
     show_default=True,
+    callback=options.strides,
     metavar="A,B",
     help="The levels, for the lines to paste.",
 )
@@ -69,13 +64,14 @@ def _strides(text: str) -> list[int]:
 )
 @options.seed
 @options.reading
+@options.thumbnails
 @options.outputs
 def command(
     data: tuple[Path, ...],
     k: str,
     size: str,
     resize: Any,
-    strides: str,
+    strides: list[int],
     method: Any,
     objective: Any,
     prove: bool,
@@ -98,7 +94,7 @@ def command(
     from anchorkit.tuning.inputs import read_dataset
 
     # A mistake in these is reported before a long read, not after it.
-    count, input_wh, levels = _count_or_range(k), size_wh(size), _strides(strides)
+    count, input_wh = _count_or_range(k), size_wh(size)
     with progress("Reading the dataset") as update:
         boxes = read_dataset(data, progress=update, **reading).sized_for(resize, update)
     fitted = fit_dataset(
@@ -106,7 +102,7 @@ def command(
         count,
         size=input_wh,
         resize=resize,
-        strides=levels,
+        strides=strides,
         method=method,
         objective=objective,
         seed=seed,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 import click
 
 from anchorkit.datasets import FORMATS
+from anchorkit.errors import AnchorkitError
 
 Decorator: TypeAlias = Callable[[Any], Any]
 
@@ -30,6 +32,12 @@ def _split_commas(_ctx: click.Context, _param: click.Parameter, values: tuple[st
     return [name.strip() for value in values for name in value.split(",")] or None
 
 
+def strides(_ctx: click.Context, _param: click.Parameter, text: str | None) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"[1-9]\d{0,5}(, ?[1-9]\d{0,5})*", text):
+        raise AnchorkitError(f"--strides is {text!r}; expected whole numbers, such as 8,16,32")
+    return None if text is None else [int(word) for word in text.split(",")]
+
+
 def _output_file(*suffixes: str) -> Callable[..., Path | None]:
     """Refuses before any work is done. The suffix keeps a mistake from overwriting labels."""
 
@@ -46,6 +54,9 @@ def _output_file(*suffixes: str) -> Callable[..., Path | None]:
 data_paths = click.argument("data", nargs=-1, required=True, type=PATH)
 seed = click.option("--seed", default=0, show_default=True, help="Same seed, same anchors.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead.")
+thumbnails = click.option(
+    "--thumbnails", is_flag=True, help="Show the worst-served boxes in the --report."
+)
 hyp = click.option("--hyp", type=PATH, help="YOLOv5's or YOLOv7's hyperparameter file.")
 model_strides = click.option(
     "--model-strides",
@@ -74,20 +85,24 @@ reading = _together(
 )
 """Keyword arguments of `read_boxes`."""
 
-trainer = _together(
-    # Not required here, where click would blame DATA for a missing CONFIG.
-    click.argument("data", nargs=-1, type=PATH, metavar="DATA..."),
-    click.argument("config", type=PATH),
+model = _together(
     click.option("--size", metavar="N|WxH", help="Input size.  [default: the config's]"),
     click.option("--resize", type=RESIZES, help="How images are resized.  [default: the config's]"),
     hyp,
     model_strides,
+)
+"""Keyword arguments of `read_config`."""
+
+trainer = _together(
+    # Not required here, where click would blame DATA for a missing CONFIG.
+    click.argument("data", nargs=-1, type=PATH, metavar="DATA..."),
+    click.argument("config", type=PATH),
+    model,
     click.option(
-        "--from-scratch",
-        is_flag=True,
-        help="You train from random weights.  [default: you fine-tune]",
+        "--from-scratch", is_flag=True, help="You train from random weights, and do not fine-tune."
     ),
     click.option("-v", "--verbose", is_flag=True, help="Also show the tables and assumptions."),
+    thumbnails,
 )
 
 outputs = _together(
@@ -98,7 +113,6 @@ outputs = _together(
         metavar="FILE.html",
         help="Also write a page with plots and tables.",
     ),
-    click.option("--thumbnails", is_flag=True, help="Show the worst-served boxes on that page."),
     click.option(
         "--plot",
         type=PATH,

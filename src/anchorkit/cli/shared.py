@@ -46,7 +46,7 @@ def save_files(
     inputs: Sequence[Path],
     report: Path | None,
     plot: Path | None,
-    thumbnails: bool,
+    thumbnails: bool = False,
     steps: Sequence[str] = (),
 ) -> None:
     if thumbnails and not report:

@@ -32,6 +32,12 @@ from anchorkit.report.json import tuning_payload
 @click.option(
     "--classes-from-data", is_flag=True, help="Also set the number of classes to the dataset's."
 )
+@click.option(
+    "--strides",
+    callback=options.strides,
+    metavar="A,B",
+    help="Also drop or add levels, so that the model has these.",
+)
 @options.seed
 @options.reading
 @options.outputs
@@ -66,7 +72,7 @@ def command(
     written = ak.apply_edit(edit) if edit and writing else None
 
     command = train_command(
-        result.config,
+        result.planned or result.config,
         path=output or config,
         data=data[0] if len(data) == 1 else None,
         from_scratch=result.from_scratch,

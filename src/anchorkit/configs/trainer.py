@@ -43,6 +43,19 @@ class Command:
 
 
 @dataclass(frozen=True)
+class SizeFlags:
+    """The words that set the size for training and for export.
+
+    They may hold {width}, {height}, and {size} for the longer of the two. If the trainer pads to
+    squares, `rect` makes it train on the images' own shape.
+    """
+
+    train: str
+    export: str
+    rect: str | None = "--rect"
+
+
+@dataclass(frozen=True)
 class Trainer:
     """The constraints of one training program.
 
@@ -58,6 +71,8 @@ class Trainer:
             number is never too small.
         label_loader: Whose code reads its YOLO label files, if it is one that is modelled.
         aspect_setting: Names the setting behind `Preprocessing.max_aspect`, if there is one.
+        square_input: Its model takes only square inputs.
+        size_flags: How it is given the input size, if `tune` does not write that into its config.
         command: How it is started. None if the file is not one that a trainer reads.
         advice: What the user must do for this run that the command does not do.
     """
@@ -72,6 +87,8 @@ class Trainer:
     takes_classes_from_data: bool = False
     label_loader: Literal["yolov5", "yolov7"] | None = None
     aspect_setting: str | None = None
+    square_input: bool = False
+    size_flags: SizeFlags | None = None
     command: Command | None = None
     advice: tuple[str, ...] = ()
 

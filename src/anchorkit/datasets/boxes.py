@@ -248,6 +248,10 @@ class Boxes:
         problems = tuple(pair for pair in self._problems if pair[1] is None or pair[1] in ids)
         return replace(self, _rows=rows, _problems=problems)
 
+    def needs_image_sizes(self, resize: Resize) -> bool:
+        """Whether `wh_at` needs the size of every image with boxes, for this way of resizing."""
+        return bool(self._needs_size(resize)[self._has_boxes].all())
+
     def sized_for(self, resize: Resize, progress: Progress | None = None) -> Boxes:
         """Leaves out the few images whose size `resize` needs and that is unknown.
 

@@ -22,7 +22,7 @@ def save_report(
     """Writes a result as one HTML page, which has no scripts and works offline.
 
     Args:
-        result: What `check`, `tune`, `fit` or `sweep` returned.
+        result: What `plan`, `check`, `tune`, `fit` or `sweep` returned.
         path: A file name that ends in `.html`.
         title: The page's heading.
         steps: Sentences for the list "What to do".
@@ -39,10 +39,10 @@ def save_report(
 
 
 def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
-    """Writes a result's main plot: the sizes of the boxes, with the anchors over them.
+    """Writes a result's main plot, such as the sizes of the boxes with the anchors over them.
 
     Args:
-        result: What `check`, `tune`, `fit` or `sweep` returned.
+        result: What `plan`, `check`, `tune`, `fit` or `sweep` returned.
         path: A file name that ends in `.png` or `.svg`.
 
     Raises:
@@ -59,7 +59,7 @@ def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
 
 
 def _checked(result: object, path: str | PathLike[str], *suffixes: str) -> Path:
-    require_type("result", result, sections.Result, "the result of check, tune, fit or sweep")
+    require_type("result", result, sections.Result, "the result of plan, check, tune, fit or sweep")
     require_type("path", path, str | PathLike, "a file name")
     if Path(path).suffix.lower() not in suffixes:
         raise AnchorkitError(f"{path} must end in {' or '.join(suffixes)}")

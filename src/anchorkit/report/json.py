@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from anchorkit.models import Model
     from anchorkit.tuning.dataset_fit import DatasetFit
     from anchorkit.tuning.evaluation import Evaluation
+    from anchorkit.tuning.planning.planner import Plan, PlanOption
     from anchorkit.tuning.result import TuningResult
 
 Payload: TypeAlias = dict[str, Any]
@@ -78,6 +79,27 @@ def tuning_payload(result: TuningResult) -> Payload:
         "assumptions": (*boxes.assumptions, *config.assumptions),
         "problems": result.problems,
     }
+
+
+def plan_payload(plan: Plan) -> Payload:
+    config, boxes = plan.config, plan.boxes
+    return {
+        "options": [_option(option) for option in plan.options],
+        "recommended": _option(plan.recommended),
+        "reason": plan.reason,
+        "advice": plan.advice,
+        "accuracy_error": plan.accuracy_error,
+        "input_size": config.input_size,
+        "resize": config.resize,
+        **_dataset(boxes),
+        "assumptions": (*boxes.assumptions, *config.assumptions),
+        "problems": plan.problems,
+    }
+
+
+def _option(option: PlanOption) -> Payload:
+    values = {key: value for key, value in asdict(option).items() if key != "tiling"}
+    return {**values, "sahi": option.tiling and option.tiling.sahi}
 
 
 def summary_payload(boxes: Boxes, summary: Summary) -> Payload:

@@ -17,6 +17,7 @@ from matplotlib.patches import Rectangle
 from anchorkit.fitting import Sweep
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
+from anchorkit.tuning.planning.planner import Plan
 
 Groups: TypeAlias = Sequence[tuple[str, Floats]]
 """For each level, its label and its (A, 2) anchors. An idle level has none."""
@@ -120,6 +121,35 @@ def curve(sweep: Sweep) -> Figure:
     axes.axvline(len(sweep.enough.anchors), color=_INK, lw=1, ls=":")
     axes.locator_params("x", integer=True)
     axes.legend(loc="upper left", frameon=False, fontsize=9)
+    return figure
+
+
+def trade_off(plan: Plan) -> Figure:
+    figure = Figure(figsize=(_WIDTH_IN, 3.6))
+    place = 0.14, 0.14, 0.83, 0.76
+    axes = _axes(figure, place, "cost (1 is the config now)", "estimated accuracy kept, %")
+    log_cost, kept = np.log10(plan.front[:, 0]), 100 * plan.front[:, 1]
+    error = 100 * plan.accuracy_error
+    axes.fill_between(log_cost, kept - error, kept + error, color=_GREY, alpha=0.15, lw=0)
+    axes.plot(log_cost, kept, color=_GREY, lw=1)
+    for i, option in enumerate(plan.options):
+        x, y = np.log10(option.cost), 100 * option.accuracy_kept
+        is_chosen = option is plan.recommended
+        label = "recommended" if is_chosen else "now" if option.is_present else None
+        colour = _COLOURS[2] if is_chosen else _COLOURS[1] if option.is_present else _COLOURS[0]
+        axes.scatter(x, y, s=70 if label else 30, color=colour, label=label, zorder=3)
+        text = (
+            "{}x{} tiles".format(*option.tiles)
+            if option.tiling
+            else "{}x{}".format(*option.input_size)
+        )
+        offset = 0, 8 if i % 2 else -15
+        axes.annotate(text, (x, y), offset, textcoords="offset points", ha="center", fontsize=8)
+    low, high = np.log10([plan.options[0].cost / 1.6, plan.options[-1].cost * 1.6])
+    ticks = _log_ticks(low, high)
+    axes.set_xticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])
+    axes.set(xlim=(low, high), ylim=(0, 110))
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=9)
     return figure
 
 

@@ -10,15 +10,16 @@ from matplotlib.figure import Figure
 from anchorkit.detector.anchors import level_name
 from anchorkit.fitting import Fit, Sweep
 from anchorkit.geometry.arrays import Floats
-from anchorkit.report import fits, plots, tuning
+from anchorkit.report import fits, plans, plots, tuning
 from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent
 from anchorkit.report.problems import problem_blocks
 from anchorkit.report.thumbnails import thumbnail
 from anchorkit.tuning.dataset_fit import DatasetFit
 from anchorkit.tuning.evaluation import Evaluation
+from anchorkit.tuning.planning.planner import Plan
 from anchorkit.tuning.result import TuningResult
 
-Result: TypeAlias = TuningResult | DatasetFit | Fit | Sweep
+Result: TypeAlias = Plan | TuningResult | DatasetFit | Fit | Sweep
 
 _MAX_CLASSES = 200
 _PROBLEMS_OF_A_KIND = 20
@@ -31,6 +32,11 @@ def of_result(
 ) -> Iterable[Block]:
     if isinstance(result, TuningResult):
         return _tuning_sections(result, steps, thumbnails)
+    if isinstance(result, Plan):
+        lead, *rest = plans.plan_blocks(result)
+        note = "The line is the best variant at each cost, and the band is the usual error."
+        plot = Plot("Accuracy against cost", plots.encoded(main_plot(result)), note)
+        return lead, plot, *rest, *problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
     if isinstance(result, DatasetFit):
         return _dataset_fit_sections(result, thumbnails)
     if isinstance(result, Sweep):
@@ -44,6 +50,8 @@ def main_plot(result: Result) -> Figure:
         return plots.density(result.size_bins, _groups(result.after or result.before), old, _PX)
     if isinstance(result, DatasetFit):
         return plots.density(result.fit.summary, _fitted_groups(result), unit=_PX)
+    if isinstance(result, Plan):
+        return plots.trade_off(result)
     if isinstance(result, Sweep):
         return plots.curve(result)
     return plots.density(result.summary, [("anchors", result.anchors)])

@@ -33,7 +33,7 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
     if result.verdict == "keep":
         yield "The new anchors are there only because of `--force`."
     if edit:
-        yield from result.config.trainer.advice
+        yield from edit.config.trainer.advice
     else:
         yield "To write these anchors, name the trainer's config in place of the model."
     yield "To run weights that were trained with the old anchors, you need the old config."

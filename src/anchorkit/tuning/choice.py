@@ -51,13 +51,13 @@ def choose(
     is_changed = fixed is not None and fixed.detector is not config.detector
     old = Trial(sample, fixed.detector) if fixed and is_changed else present
     # The verdict rests on the anchors of one fixed seed, so that it is the same for any.
-    new = _refit(old, labelled_wh_px, replace(options, seed=0))
+    new = refit(old, labelled_wh_px, replace(options, seed=0))
     pays = new is not None and gain(old, new) >= _REAL_GAIN
     evidence = cross_validate(old, options)
     if new and options.seed:
-        new = _refit(old, labelled_wh_px, options) or new
+        new = refit(old, labelled_wh_px, options) or new
     if new and (pays or force or not fixed):
-        new = _settled(new, labelled_wh_px, options)
+        new = settled(new, labelled_wh_px, options)
     decision = decide(old, new, evidence, class_names, pays=pays, from_scratch=from_scratch)
     expectation = expect(decision, old, new or old, from_scratch=from_scratch)
 
@@ -74,17 +74,17 @@ def choose(
     return Choice(decision, expectation, evidence, fixed or config, old, new or old)
 
 
-def _refit(old: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial | None:
+def refit(old: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial | None:
     proposal = propose(old.detector, old.boxes, labelled_wh_px, options)
     return Trial(old.boxes, proposal) if proposal else None
 
 
-def _settled(trial: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial:
+def settled(trial: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial:
     """Anchors that a second `tune` keeps: what it would change is changed now."""
     for _ in range(_MAX_ROUNDS):
         if gain(trial, None) < _REAL_GAIN:
             break
-        again = _refit(trial, labelled_wh_px, replace(options, seed=0))
+        again = refit(trial, labelled_wh_px, replace(options, seed=0))
         if again is None or gain(trial, again) < _REAL_GAIN:
             break
         trial = again

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, TypedDict
 
@@ -49,6 +49,13 @@ def read_inputs(data: DataLike, config: ConfigLike, options: InputOptions) -> tu
     )
     config = read_config(config, **{name: reading.pop(name, None) for name in names})
     return read_dataset(data, **reading).sized_for(config.resize, reading.get("progress")), config
+
+
+def split_paths(paths: Sequence[_Path]) -> tuple[Sequence[_Path], _Path | None]:
+    """The paths of a dataset, and the config if there is one at the end."""
+    *data, last = paths
+    is_config = bool(data) and (_is_config(last) or _is_config(data[0]))
+    return (data, last) if is_config else (paths, None)
 
 
 def read_dataset(data: DataLike, **reading: Any) -> Boxes:

@@ -6,20 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from anchorkit.configs import Trainer
 from anchorkit.detector import Detector
 from anchorkit.errors import argument
-from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.evaluation import Evaluation
-from anchorkit.tuning.grids import size_px
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
 from anchorkit.tuning.proposers.recall_repair import RECALL_MARGIN
 from anchorkit.tuning.sampling import Sample
 
-_MANY = 0.10
 _FEW_DROPPED = 0.01
 _CLASSES_NAMED = 3
 # A class is badly served if this share of its boxes is never trained, or has no near anchor.
@@ -43,22 +38,6 @@ class Recommendation:
     code: str
     text: str
     detector: Detector[Any] | None = field(default=None, repr=False)
-
-
-def small_boxes(wh_px: Floats, detector: Detector[Any]) -> Iterator[Recommendation]:
-    finest, sizes_px = detector.strides[0], size_px(wh_px)
-    if (share := float(np.mean(sizes_px < finest))) < _MANY:
-        return
-    finer = detector.with_strides([max(finest // 2, 1), *detector.strides])
-    doubled = "x".join(str(2 * side) for side in detector.input_size)
-    larger = "" if detector.preprocessing.resize == "none" else f"an input of {doubled}, or "
-    yield Recommendation(
-        "small_boxes",
-        f"{share:.0%} of the boxes are smaller than a cell of the finest grid ({finest} px). No "
-        f"anchors can fix that. With {larger}a level at stride {finer.strides[0]} it would be "
-        f"{np.mean(sizes_px < finer.strides[0]):.0%}.",
-        finer,
-    )
 
 
 def dropped_boxes(sample: Sample, detector: Detector[Any]) -> Iterator[Recommendation]:

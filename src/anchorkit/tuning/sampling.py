@@ -60,8 +60,7 @@ class Sample(GroundTruth):
     @cached_property
     def balanced(self) -> Floats:
         """Weights that add up to 1, with every class equal, as it is in mAP."""
-        weight = self.weight / (self.class_sizes + _FEW_BOXES)[self.class_id]
-        return weight / weight.sum()
+        return balanced_weights(self.class_id, self.weight)
 
     def class_means(self, values: Floats | Bools) -> Floats:
         """The mean of `values` in each class; 0 for a class without boxes."""
@@ -99,6 +98,19 @@ def draw_sample(labelled: GroundTruth, class_id: Ints, preprocessing: Preprocess
     columns = view, centre_xy, wh_px, box, labelled.view[box], class_id[box], weight, labelled_wh_px
     sample = Sample(*columns, dropped_share=float(np.average(is_dropped, weights=weight)))
     return sample[~(is_dropped | too_long(wh_px, preprocessing))]
+
+
+def balanced_weights(class_id: Ints, weight: Floats) -> Floats:
+    """`weight`, scaled so that it adds up to 1, and every class has about the same total."""
+    weight = weight / (np.bincount(class_id, weight) + _FEW_BOXES)[class_id]
+    return weight / weight.sum()
+
+
+def drawn_rows(weights: Floats, n: int, rng: np.random.Generator) -> Ints:
+    """n rows in proportion to their weights. Even steps give less noise than independent draws."""
+    cumulative = weights.cumsum()
+    steps = (np.arange(n) + rng.random()) * (cumulative[-1] / (n + 1e-6))
+    return np.searchsorted(cumulative, steps, "right")
 
 
 def too_long(wh_px: Floats, preprocessing: Preprocessing) -> Bools:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,11 @@ from anchorkit.errors import ConfigError, DatasetError, argument
 from anchorkit.fitting.sizes import checked_seed
 from anchorkit.tuning import label_problems, recommendations
 from anchorkit.tuning.choice import choose
-from anchorkit.tuning.evaluation import Evaluation, evaluate
+from anchorkit.tuning.evaluation import evaluate
 from anchorkit.tuning.inputs import DataLike, InputOptions, read_inputs
 from anchorkit.tuning.metrics import Trial
+from anchorkit.tuning.other_levels import checked_strides, with_other_levels
+from anchorkit.tuning.planning.advice import level_advice, size_advice
 from anchorkit.tuning.proposers import ProposalOptions
 from anchorkit.tuning.result import TuningResult
 from anchorkit.tuning.sampling import as_labelled, draw_sample
@@ -63,6 +66,7 @@ def tune(
     config: ConfigLike,
     *,
     force: bool = False,
+    strides: Iterable[int] | None = None,
     free_counts: bool = False,
     decimals: bool = False,
     classes_from_data: bool = False,
@@ -76,6 +80,7 @@ def tune(
         boxes: As for `check`.
         config: As for `check`.
         force: Give new anchors even if the verdict is keep.
+        strides: Also drop or add levels, so that the model has these strides.
         free_counts: Let each level have any number of anchors, with the same total.
         decimals: Give sides under 10 px a decimal. Some programs cannot read such anchors.
         classes_from_data: Also set the config's number of classes to the dataset's.
@@ -100,6 +105,7 @@ def tune(
         boxes,
         config,
         force=force,
+        strides=None if strides is None else checked_strides(strides),
         free_counts=free_counts,
         decimals=decimals,
         classes_from_data=classes_from_data,
@@ -113,6 +119,7 @@ def _judge(
     config: Config,
     *,
     force: bool = False,
+    strides: tuple[int, ...] | None = None,
     free_counts: bool = False,
     decimals: bool = False,
     classes_from_data: bool = False,
@@ -130,27 +137,27 @@ def _judge(
         raise DatasetError(str(dropped[0]) if dropped else _all_too_thin(config))
 
     present = Trial(sample, config.detector)
-    choice = choose(
-        config,
-        present,
-        labelled.wh_px,
-        boxes.class_names,
-        limits,
-        force=force,
-        from_scratch=from_scratch,
-    )
+    if strides and strides != config.strides:
+        choice = with_other_levels(config, strides, present, labelled.wh_px, limits)
+    else:
+        choice = choose(
+            config,
+            present,
+            labelled.wh_px,
+            boxes.class_names,
+            limits,
+            force=force,
+            from_scratch=from_scratch,
+        )
     before = evaluate(present, boxes, labelled)
-    after = (
-        evaluate(choice.trial, boxes, labelled) if choice.trial.levels != config.levels else None
-    )
     planned = choice.config
+    after = evaluate(choice.trial, boxes, labelled) if planned.levels != config.levels else None
     if classes_from_data or too_few:
         planned = planned.with_classes(len(boxes.class_names))
-    small_boxes = recommendations.small_boxes(labelled.wh_px, planned.detector)
+    idle = [] if config.is_anchor_free else [x.stride for x in (after or before).levels if x.is_idle]
     return TuningResult(
         verdict=choice.decision.verdict,
-        reason=choice.decision.reason
-        + ("" if config.is_anchor_free else _idle_levels(before, after)),
+        reason=choice.decision.reason + _idle_words(idle, planned, is_new=after is not None),
         expectation=choice.expectation,
         levels=planned.levels,
         from_scratch=from_scratch,
@@ -159,7 +166,8 @@ def _judge(
         evidence=choice.evidence,
         recommendations=(
             *recommendations.badly_served_classes(after or before),
-            *(() if config.is_anchor_free else small_boxes),
+            *size_advice(planned, boxes, labelled),
+            *level_advice(config, planned, idle),
             *recommendations.dropped_boxes(sample, planned.detector),
             *recommendations.autoanchor(after or before, config.trainer),
             *recommendations.huge_anchors(planned.detector),
@@ -202,14 +210,12 @@ def _all_too_thin(config: Config) -> str:
     )
 
 
-def _idle_levels(before: Evaluation, after: Evaluation | None) -> str:
+def _idle_words(idle: list[int], config: Config, *, is_new: bool) -> str:
     """A sentence to follow the reason, or nothing."""
-    levels = (after or before).levels
-    names = [level_name(level.stride) for level in levels if level.is_idle]
-    if not 0 < len(names) < len(levels):
+    if not 0 < len(idle) < len(config.strides):
         return ""
-    verb, subject = ("is", "it") if len(names) == 1 else ("are", "they")
+    verb, subject = ("is", "it") if len(idle) == 1 else ("are", "they")
     return (
-        f" {'With the new anchors, ' if after else ''}{' and '.join(names)} {verb} idle: almost "
-        f"no box is trained there, so {subject} can be removed."
+        f" {'With the new anchors, ' * is_new}{' and '.join(map(level_name, idle))} {verb} idle: "
+        f"almost no box is trained there, so {subject} can be removed."
     )

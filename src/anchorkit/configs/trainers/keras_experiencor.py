@@ -22,6 +22,7 @@ EXPERIENCOR = Trainer(
     equal_counts=True,
     fixed_masks=THREE_BY_THREE,
     takes_classes_from_data=True,
+    square_input=True,
     command=Command("python train.py -c {config}"),
 )
 

@@ -20,7 +20,10 @@ from anchorkit.detector import AnchorList, Augmentation, BestShape, Detector, Le
 from anchorkit.detector.augmentation import Scale, one_of
 
 KERAS_YOLO2 = Trainer(
-    "keras-yolo2", takes_classes_from_data=True, command=Command("python train.py -c {config}")
+    "keras-yolo2",
+    takes_classes_from_data=True,
+    square_input=True,
+    command=Command("python train.py -c {config}"),
 )
 AXELERATE = Trainer(
     "aXeleRate",

@@ -16,9 +16,10 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
-from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers.yolov5.anchor_free import read_anchor_free
 from anchorkit.configs.trainers.yolov5.layers import LayerGraph
+from anchorkit.configs.trainers.yolov5.training import YOLOV5
 from anchorkit.detector import Assigner, Detector, Points, Preprocessing, TaskAligned
 from anchorkit.detector.assigners.sim_ota import FIRST_SIM_OTA
 from anchorkit.detector.assigners.task_aligned import REG_MAX
@@ -40,6 +41,7 @@ ULTRALYTICS = Trainer(
     takes_hyp=True,
     takes_classes_from_data=True,
     aspect_setting="ar_thr of box_candidates() in ultralytics/data/augment.py",
+    size_flags=SizeFlags("imgsz={size}", "imgsz={height},{width}", "rect=True"),
     command=_COMMAND,
 )
 # A checkpoint is both the model and its weights.
@@ -48,6 +50,7 @@ _FORK = replace(
     ULTRALYTICS,
     name="Anchor-free YOLOv5",
     aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
+    size_flags=YOLOV5.size_flags,
     command=None,
 )
 

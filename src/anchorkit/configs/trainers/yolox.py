@@ -12,7 +12,7 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.python import parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
-from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers.openmmlab.evaluation import evaluate_attributes
 from anchorkit.detector import Detector, Points, Preprocessing, SimOTA
 from anchorkit.detector.augmentation import Augmentation, Scale, Step, one_of
@@ -21,6 +21,7 @@ from anchorkit.geometry.resize import MAX_SIDE_PX
 
 YOLOX = Trainer(
     "YOLOX",
+    size_flags=SizeFlags("self.input_size = ({height}, {width})", "self.test_size = ({height}, {width})", None),
     command=Command(
         "python tools/train.py -f {config}",
         fine_tuning="-c {weights}",

@@ -33,13 +33,13 @@ def propose(
     """Prefers anchors that lose no box. Else it accepts anchors that win as many as they lose."""
     proposer = _Proposer(detector, sample, labelled_wh_px, options)
     assigner, box_sets = proposer.fitter.assigner, (sample.wh_px, labelled_wh_px)
-    was_unmatched = None
+    old, was_unmatched = options.baseline or detector.anchors, None
     second_best = None
     for new in proposer.candidates():
         if proposer.keeps_every_box(new):
             return new
         was_unmatched = was_unmatched or [
-            assigner.count_size_matches(wh, detector.anchors) == 0 for wh in box_sets
+            assigner.count_size_matches(wh, old) == 0 for wh in box_sets
         ]
         is_unmatched = (assigner.count_size_matches(wh, new) == 0 for wh in box_sets)
         pairs = list(zip(was_unmatched, is_unmatched, strict=True))
@@ -68,7 +68,7 @@ class _Proposer:
         if math.isfinite(reach):
             self._repair = RecallRepair(detector, reach, sample, labelled_wh_px, options)
         drop = _IOU_DROP + _IOU_DROP_BY_CHANCE / np.sqrt(sample.class_sizes.clip(1))
-        self._min_class_iou = self._class_iou(self._old) - drop
+        self._min_class_iou = self._class_iou(options.baseline or self._old) - drop
 
     def candidates(self) -> Iterator[AnchorList]:
         """Anchors that the trainer will not reverse and that harm no class, best first.

@@ -13,18 +13,15 @@ from anchorkit.detector.assigners import ShapeAssigner
 from anchorkit.fitting.fitter import Fitter
 from anchorkit.fitting.search_budget import ROUGH
 from anchorkit.fitting.sizes import Sizes
-from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.shapes import by_area
-from anchorkit.tuning.grids import MIN_CELLS, level_for, size_px, too_coarse
+from anchorkit.tuning.grids import MIN_CELLS, level_for, needed_levels, size_px, too_coarse
 from anchorkit.tuning.proposers.options import ProposalOptions
+from anchorkit.tuning.sampling import drawn_rows
 
 # Widths and heights are blurred by this, in logarithms, before fitting. Anchors that are almost
 # equal split similar boxes at random, and train worse.
 BLUR = 0.35
-# If the loss is a mean per level, a level is made idle when fewer boxes than this belong on it,
-IDLE_BELOW = 0.05
-# unless this many are more than twice too large or too small for every level that is left.
-STRANDED = 0.002
 # Every level also sees all the shapes, scaled to its own size, with this total weight. So a level
 # with few boxes or none still gets sensible anchors.
 _PRIOR_WEIGHT = 0.005
@@ -47,8 +44,7 @@ class LevelFitter:
         # If the loss is a sum, an idle level costs nothing, and may still catch a rare object.
         if not self.assigner.averages_per_level:
             return [strides]
-        needed = np.flatnonzero(_needed_levels(self._wh_px, weights, strides))
-        # A level between two others has many positives from both sides.
+        needed = np.flatnonzero(needed_levels(self._wh_px, weights, strides))
         first, end = needed[0], needed[-1] + 1
         n_sets = 1 + max(first, len(strides) - end)
         return [strides[max(first - more, 0) : end + more] for more in range(n_sets)]
@@ -58,7 +54,7 @@ class LevelFitter:
         rng = np.random.default_rng(self._options.seed)
         weights = weights / weights.sum()
         level = level_for(self._wh_px, active)
-        shapes_wh = _drawn(self._wh_px, weights, _PRIOR_ROWS, rng)
+        shapes_wh = self._wh_px[drawn_rows(weights, _PRIOR_ROWS, rng)]
 
         levels = []
         for i, stride in enumerate(active):
@@ -66,7 +62,7 @@ class LevelFitter:
             shares = [count for count, s in zip(counts, self._strides, strict=True) if s == stride]
             parts = [(self._at_size_of(shapes_wh, stride), _PRIOR_WEIGHT)]
             if (own := weights * (level == i)).any():
-                parts.append((_drawn(self._wh_px, own, _FIT_ROWS, rng), own.sum()))
+                parts.append((self._wh_px[drawn_rows(own, _FIT_ROWS, rng)], own.sum()))
             anchor_wh = self.finished(self._fit(parts, sum(shares), rng), stride).anchors
             levels += [Level(stride, part) for part in split_by_level(anchor_wh, shares)]
         return levels
@@ -75,7 +71,9 @@ class LevelFitter:
         """The number of anchors that each level needs: at least one, and the same total."""
         rng = np.random.default_rng(self._options.seed)
         strides = sorted(set(self._strides))
-        anchor_wh = self._fit([(_drawn(self._wh_px, weights, _FIT_ROWS, rng), 1)], self._total, rng)
+        anchor_wh = self._fit(
+            [(self._wh_px[drawn_rows(weights, _FIT_ROWS, rng)], 1)], self._total, rng
+        )
         wanted = np.bincount(level_for(anchor_wh, strides), minlength=len(strides))
         wanted = np.array(
             [wanted[strides.index(s)] / self._strides.count(s) for s in self._strides]
@@ -112,18 +110,3 @@ class LevelFitter:
             wh_px, np.hstack([np.full(len(wh), weight / len(wh)) for wh, weight in parts])
         )
         return Fitter(sizes, k, "search", "iou", ROUGH).anchors(k, int(rng.integers(1 << 32)))
-
-
-def _drawn(wh_px: Floats, weights: Floats, n: int, rng: np.random.Generator) -> Floats:
-    """n rows in proportion to their weights. Even steps give less noise than independent draws."""
-    cumulative = weights.cumsum()
-    steps = (np.arange(n) + rng.random()) * (cumulative[-1] / (n + 1e-6))
-    return wh_px[np.searchsorted(cumulative, steps, "right")]
-
-
-def _needed_levels(wh_px: Floats, weights: Floats, strides: list[int]) -> Bools:
-    level = level_for(wh_px, strides)
-    share = np.bincount(level, weights, len(strides))
-    active = share >= min(IDLE_BELOW, share.max())
-    within_reach = active[level_for(wh_px * 2, strides)] | active[level_for(wh_px / 2, strides)]
-    return active | (np.bincount(level, weights * ~within_reach, len(strides)) >= STRANDED)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +15,19 @@ MIN_SIDE_PX = 1.0
 
 @dataclass(frozen=True)
 class ProposalOptions:
-    """`max_side_px` is the longest side that an anchor may have."""
+    """Limits and choices for a proposer.
+
+    Attributes:
+        max_side_px: The longest side that an anchor may have.
+        baseline: The anchors that new ones must do no harm against, if not the detector's own.
+    """
 
     trainer: Trainer
     max_side_px: float
     free_counts: bool = False
     decimals: bool = False
     seed: int = 0
+    baseline: Any = None
 
     def rounded(self, sides_px: Floats) -> Floats:
         """Within the limits, in whole pixels. With `decimals`, sides under 10 get tenths."""

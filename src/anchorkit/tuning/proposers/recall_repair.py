@@ -49,7 +49,8 @@ class RecallRepair:
         labelled_wh_px: Floats,
         options: ProposalOptions,
     ) -> None:
-        old_wh = detector.anchors.wh_px[detector.anchors.used]
+        old = options.baseline or detector.anchors
+        old_wh = old.wh_px[old.used]
         self._finest = detector.strides[0]
         self._usual_side_px = max(old_wh.max(), options.max_side_px / 2)
         largest_wh = np.maximum([side.max() for side in labelled_wh_px.T], detector.input_size)

@@ -9,7 +9,7 @@ from pathlib import Path
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
 from anchorkit.configs.syntax.tree import Node
-from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers.yolov5.hyp import read_hyp
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import Ratio
@@ -42,6 +42,7 @@ YOLOV5 = Trainer(
     takes_classes_from_data=True,
     label_loader="yolov5",
     aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
+    size_flags=SizeFlags("--img {size}", "--imgsz {height} {width}"),
     command=_V5_COMMAND,
 )
 YOLOV7 = replace(
@@ -50,6 +51,7 @@ YOLOV7 = replace(
     order_check="end_anchors",
     label_loader="yolov7",
     aspect_setting="ar_thr of box_candidates() in utils/datasets.py",
+    size_flags=SizeFlags("--img {size}", "--img-size {height} {width}"),
     command=replace(_V5_COMMAND, stock_weights=_V7_WEIGHTS),
 )
 

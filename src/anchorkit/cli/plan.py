@@ -1,0 +1,37 @@
+"""`anchorkit plan`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import anchorkit as ak
+from anchorkit.cli import options
+from anchorkit.cli.shared import emit, save_files
+from anchorkit.report.json import plan_payload
+from anchorkit.report.progress import progress
+
+
+@click.command("plan")
+@click.argument("paths", nargs=-1, required=True, type=options.PATH, metavar="DATA... [CONFIG]")
+@click.option("--max-cost", type=float, help="A budget, where the config as it stands costs 1.")
+@options.model
+@options.reading
+@options.outputs
+def command(
+    paths: tuple[Path, ...], report: Path | None, plot: Path | None, as_json: bool, **settings: Any
+) -> None:
+    """Find the input size, shape, levels and tiles that a dataset needs.
+
+    CONFIG is a trainer's config or a trained model, with or without anchors. Without it, the plan
+    is for a YOLO with three levels at 640x640.
+    """
+    from anchorkit.report.plans import plan_blocks
+    from anchorkit.tuning.inputs import split_paths
+
+    with progress("Reading the dataset") as update:
+        plan = ak.plan(*split_paths(paths), progress=update, **settings)
+    save_files(plan, paths, report, plot)
+    emit(as_json, plan_payload(plan), plan_blocks(plan))

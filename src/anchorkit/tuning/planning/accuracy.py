@@ -1,0 +1,58 @@
+"""An estimate of how well a box is detected, from its size in the input.
+
+The constants are fitted to fine-tuning runs. docs/benchmarks.md has the runs and the error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.tuning.grids import size_px
+
+HALF_SCORE_PX = 19.0
+STEEPNESS = 2.75
+MEAN_ERROR = 0.08
+"""Of the share of mAP that is kept, on datasets that were left out of the fit."""
+
+# Enlarging an image k times is worth as much as k ** this more pixels of its own.
+_ENLARGING = 0.6
+# A P2 level is worth as much as boxes that are this many times larger.
+_P2_WORTH = 1.0
+_MEASURED_STRIDE = 8
+# The stock YOLOs meet boxes of up to 20 cells. Larger ones are not measured, and count half.
+_MAX_CELLS = 24
+
+MAX_ENLARGING = 2.0
+"""No training run enlarged its images more than this."""
+
+
+def box_scores(
+    wh_px: Floats,
+    scale_xy: Floats,
+    strides: Sequence[int],
+    curve: tuple[float, float] = (HALF_SCORE_PX, STEEPNESS),
+) -> Floats:
+    """From 0 to 1, for (n, 2) sizes in image pixels, which are then resized by `scale_xy`."""
+    w, h = (wh_px * np.minimum(scale_xy, scale_xy**_ENLARGING)).T
+    # The harmonic mean of the sides, because a thin box is as hard as its short side makes it.
+    effective_px = 2 * w * h / (w + h)
+    effective_px *= min(_MEASURED_STRIDE / strides[0], _P2_WORTH)
+    half_score_px, steepness = curve
+    scores = 1 / (1 + (half_score_px / effective_px) ** steepness)
+    return np.where(too_large(wh_px * scale_xy, strides), scores / 2, scores)
+
+
+def best_scores(wh_px: Floats, strides: Sequence[int]) -> Floats:
+    """`box_scores` if cost did not matter: every image enlarged, and no box too large."""
+    return box_scores(wh_px, np.full(2, MAX_ENLARGING), (strides[0], 1 << 30))
+
+
+def too_small(input_wh_px: Floats, strides: Sequence[int]) -> Bools:
+    return size_px(input_wh_px) < strides[0]
+
+
+def too_large(input_wh_px: Floats, strides: Sequence[int]) -> Bools:
+    return size_px(input_wh_px) > _MAX_CELLS * strides[-1]

@@ -1,0 +1,73 @@
+"""What `check` and `tune` say about size and levels: the smallest change that helps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from anchorkit.configs import Config
+from anchorkit.datasets import Boxes
+from anchorkit.detector.assigners import GroundTruth
+from anchorkit.errors import argument
+from anchorkit.geometry.resize import resize_scale
+from anchorkit.tuning.planning import selection
+from anchorkit.tuning.planning.scene import Scene, some_rows
+from anchorkit.tuning.planning.variants import Variants
+from anchorkit.tuning.planning.wording import THREE_LEVELS, comparison_words, variant_words
+from anchorkit.tuning.recommendations import Recommendation
+
+# A larger input must gain more than the estimate's error. A smaller one must save this much cost,
+# for at most this loss.
+_MIN_GAIN, _MAX_COST, _MAX_LOSS = 0.1, 0.6, 0.02
+_LARGE = 4.0
+
+
+def size_advice(config: Config, boxes: Boxes, labelled: GroundTruth) -> Iterator[Recommendation]:
+    if config.resize == "none":
+        return
+    variants = Variants(config, _scene(config, boxes, labelled))
+    present, found = variants.present, variants.of_sizes()
+    efficient = [each for each in selection.front(found) if selection.is_trusted(each)]
+    gain = selection.recommended(found, present).kept - present.kept
+    if gain >= _MIN_GAIN:
+        code, needed = "larger_input", present.kept + max(gain / 2, _MIN_GAIN)
+    else:
+        code, needed = "smaller_input", present.kept - _MAX_LOSS
+    variant = next((each for each in efficient if each.kept >= needed), present)
+    if variant != present and (code == "larger_input" or variant.cost <= _MAX_COST):
+        yield Recommendation(
+            code,
+            f"Consider {variant_words(variant, variants)}. "
+            f"{comparison_words(variant, variants)} `plan` shows more options.",
+            config.detector.with_input_size(variant.input_wh),
+        )
+
+
+def level_advice(read: Config, planned: Config, idle: Sequence[int]) -> Iterator[Recommendation]:
+    """How to remove idle levels, where the layers allow it; or what follows from other levels."""
+    if len(read.strides) == 3 != len(planned.strides):
+        yield Recommendation("three_levels", THREE_LEVELS)
+    if not idle or (network := planned.network) is None:
+        return
+    needed, own = set(planned.strides) - set(idle), set(planned.strides)
+    if fewer := [each for each in network.variants() if needed <= set(each) < own]:
+        strides = min(fewer, key=len)
+        now, then = (network.flops(planned.input_size, each) for each in (planned.strides, strides))
+        saves = f", which saves {1 - then / now:.0%} of the operations" if now and then else ""
+        given = ",".join(map(str, strides))
+        yield Recommendation(
+            "drop_levels",
+            f"To remove what is idle, run `tune` with {argument('strides', given)}{saves}.",
+            planned.detector.with_strides(strides),
+        )
+
+
+def _scene(config: Config, boxes: Boxes, labelled: GroundTruth) -> Scene:
+    """Opens no more images than `check` did. Without their sizes, they are taken to be large."""
+    rows, *weights = some_rows(boxes.class_id)
+    image_wh = np.tile(np.multiply(config.input_size, _LARGE), (len(rows), 1))
+    if boxes.needs_image_sizes(config.resize):
+        image_wh = boxes.image_wh[boxes.image_index[rows]].astype(float)
+    wh_px = labelled.wh_px[rows] / resize_scale(image_wh, config.input_size, config.resize)
+    return Scene(image_wh / 2, wh_px, image_wh, *weights)  # only tiles need the true centres
