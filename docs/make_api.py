@@ -13,9 +13,10 @@ import anchorkit
 PAGE = Path(__file__).with_name("api.md")
 PUBLIC = {
     "anchorkit": anchorkit.__all__,
-    "anchorkit.datasets": ["Summary", "summarise"],
-    "anchorkit.head": ["BestShape", "Ratio"],
-    "anchorkit.inference": ["compare", "detect_files"],
+    "anchorkit.datasets": ["LabelQuirk", "Summary", "summarise"],
+    "anchorkit.export": ["export_anchors"],
+    "anchorkit.head": ["BestShape", "Placement", "Ratio"],
+    "anchorkit.inference": ["DetectionRun", "ImageDetections", "compare", "detect_files"],
     "anchorkit.nn": ["Loss", "YoloLoss"],
 }
 

@@ -1,11 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import doctest
 import re
+import runpy
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cli_support import run
+
+import anchorkit as ak
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -45,6 +50,23 @@ def test_commands_print_what_is_shown(page, tmp_path, monkeypatch):
             assert result.exit_code in (0, 1)
             for passage in shown.split("...\n"):
                 assert outline(passage) in outline(result.stdout)
+
+
+def test_the_api_reference_is_up_to_date():
+    pytest.importorskip("torch")
+    maker = runpy.run_path(ROOT / "docs" / "make_api.py")
+    assert maker["page"]() == maker["PAGE"].read_text("utf-8"), "run python docs/make_api.py"
+
+
+def test_docstring_examples_run(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    assert run("demo", "demo").exit_code == 0
+    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
+    for name, found in runpy.run_path(ROOT / "docs" / "make_api.py")["public_objects"]():
+        runner.run(parser.get_doctest(found.__doc__, {"ak": ak, "np": np}, name, None, None))
+    assert runner.tries > 50
+    assert runner.failures == 0
 
 
 def outline(text):

@@ -1,4 +1,4 @@
-"""Anchor boxes for YOLO detectors: fit them, check them, write them, and decode with them."""
+"""Fits a YOLO detector to a dataset: its input size, levels and anchors."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ def test_check_tune_write_check(demo):
     assert result.exit_code == 0
     for words in "model.yaml.bak", "--cfg", "need the old config", "When fine-tuning", "+  - [":
         assert words in result.stdout
-    assert len(result.stdout.splitlines()) <= 29
+    assert len(result.stdout.splitlines()) <= 27
     assert model.with_name("model.yaml.bak").read_bytes() == original
     assert run_json("inspect", model)["levels"] == proposed
     assert run_json("check", *demo)["verdict"] == "keep"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,10 +12,12 @@ import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit
 from anchorkit.export.board_formats import BOARD_FORMATS, export_anchors
-from anchorkit.geometry.resize import Resize
 from anchorkit.report import json
 from anchorkit.report.blocks import Text
 from anchorkit.report.progress import progress
+
+if TYPE_CHECKING:
+    from anchorkit.geometry.resize import Resize
 
 
 @click.command("inspect")

@@ -10,7 +10,6 @@ import click
 import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit, run_on, save_files
-from anchorkit.report.blocks import Text
 from anchorkit.report.json import tuning_payload
 
 
@@ -58,7 +57,7 @@ def command(
     Nothing is written without --write or -o.
     """
     from anchorkit.export.train_command import train_command
-    from anchorkit.report.steps import tune_steps, written_words
+    from anchorkit.report.steps import closing_blocks, tune_steps
     from anchorkit.report.tuning import tuning_blocks
 
     if write and output:
@@ -77,18 +76,9 @@ def command(
         data=data[0] if len(data) == 1 else None,
         from_scratch=result.from_scratch,
     )
-    blocks = list(
-        tuning_blocks(
-            result,
-            steps,
-            diff,
-            command or "",
-            pending=bool(edit and edit.changed and not writing),
-            verbose=verbose,
-        )
-    )
-    if written:
-        blocks.append(Text(written_words(written), "lead"))
+    is_pending = edit is not None and edit.changed and not writing
+    ending = closing_blocks(written, command, is_pending=is_pending)
+    blocks = [*tuning_blocks(result, steps, diff, verbose=verbose), *ending]
     payload = {**tuning_payload(result), "diff": diff, "steps": steps, "written": written}
     payload["command"] = command
     emit(as_json, payload, blocks)

@@ -10,7 +10,7 @@ from anchorkit.report.blocks import Block, Points, Table, Text, name, percent
 from anchorkit.report.datasets import dataset_words
 
 if TYPE_CHECKING:
-    from anchorkit.tuning.planning.planner import Plan, PlanOption
+    from anchorkit.tuning.planning.planner import Plan
 
 
 def plan_blocks(plan: Plan) -> Iterator[Block]:
@@ -38,8 +38,9 @@ def option_table(plan: Plan) -> Table:
         for option in plan.options
     ]
     note = (
-        "> recommended, = now. Accuracy: the estimated share of the mAP at unlimited cost, to within "
-        f"about {100 * plan.accuracy_error:.0f} points. Small, large: boxes too small or too large for the levels."
+        "> recommended, = now. Accuracy: the estimated share of the mAP at unlimited cost, to "
+        f"within about {100 * plan.accuracy_error:.0f} points. Small, large: boxes too small or "
+        "too large for the levels."
     )
     return Table("", [*header, "worst class"], rows, names=0, note=note)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from anchorkit.report.blocks import Block, Code, Text
+
 if TYPE_CHECKING:
     from anchorkit.configs import Edit, Written
     from anchorkit.tuning.result import TuningResult
@@ -45,7 +47,18 @@ def _first_steps(result: TuningResult) -> Iterator[str]:
     return (f"{problem}." for problem in problems if problem.code == "hyp_overrides_anchors")
 
 
-def written_words(written: Written) -> str:
+def closing_blocks(
+    written: Written | None, command: str | None, *, is_pending: bool
+) -> list[Block]:
+    """What was written, and the command that trains it. `is_pending`: a change is not written."""
+    done = _written_words(written) if written else ""
+    if not command:
+        return [Text(done, "lead")] if done else []
+    title = "After you write it, train with:" if is_pending else f"{done} Train with:".lstrip()
+    return [Code(title, command)]
+
+
+def _written_words(written: Written) -> str:
     if not written.paths:
         return "The config needs no change, so nothing was written."
     backups = "".join(f" The old file is {backup}." for backup in written.backups)

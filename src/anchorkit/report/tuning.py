@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -21,37 +22,23 @@ if TYPE_CHECKING:
 
 
 def tuning_blocks(
-    result: TuningResult,
-    steps: Sequence[str],
-    diff: str = "",
-    command: str = "",
-    *,
-    pending: bool = False,
-    verbose: bool,
+    result: TuningResult, steps: Sequence[str], diff: str = "", *, verbose: bool
 ) -> Iterator[Block]:
-    """For a terminal. The details come first, so that the last screen holds the answer.
-
-    `pending` says that the change is not written yet.
-    """
+    """For a terminal. The details come first, so that the last screen holds the answer."""
     if verbose:
         yield setting(result)
         yield from level_tables(result)
         yield from group_tables(result, max_classes=6)
         yield comparison(result)
     yield Text(f"{verdict(result).text}\n{result.expectation.text}", result.verdict)
-    if not result.config.is_anchor_free:
-        yield anchor_table(result)
+    config = result.config
+    note = (
+        f"For {counted(len(result.boxes), 'box', 'boxes')} and {config.trainer.name}, with "
+        f"{input_words(config.input_size, config.resize)}.{' -v shows more.' * (not verbose)}"
+    )
+    yield Text(note, "aside") if config.is_anchor_free else replace(anchor_table(result), note=note)
     yield from diff_blocks(diff if verbose else _changed_lines(diff))
     yield Points("What to do", [*result.advice, *steps])
-    if command:
-        yield Code("After you write it, train with" if pending else "Train with", command)
-    if not verbose:
-        config = result.config
-        yield Text(
-            f"For {counted(len(result.boxes), 'box', 'boxes')} and {config.trainer.name}, with "
-            f"{input_words(config.input_size, config.resize)}. -v shows the assumptions.",
-            "aside",
-        )
 
 
 def _changed_lines(diff: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, TypedDict
@@ -54,7 +55,8 @@ def read_inputs(data: DataLike, config: ConfigLike, options: InputOptions) -> tu
 def split_paths(paths: Sequence[_Path]) -> tuple[Sequence[_Path], _Path | None]:
     """The paths of a dataset, and the config if there is one at the end."""
     *data, last = paths
-    is_config = bool(data) and (_is_config(last) or _is_config(data[0]))
+    # A name that is no file can be that of a stock model.
+    is_config = bool(data) and (_is_config(last) or _is_config(data[0]) or not os.path.exists(last))
     return (data, last) if is_config else (paths, None)
 
 

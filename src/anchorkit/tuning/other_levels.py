@@ -61,5 +61,5 @@ def _expectation(present: Trial, dropped: list[int]) -> Expectation:
     if dropped:
         return Expectation("Almost no box needs what is dropped, so expect the same accuracy.")
     return Expectation(
-        "A finer level costs operations, and is not known to beat a larger input of the same cost."
+        "Expect no gain: in short training runs, P2 lost to a larger input of the same cost."
     )

@@ -154,7 +154,9 @@ def _judge(
     after = evaluate(choice.trial, boxes, labelled) if planned.levels != config.levels else None
     if classes_from_data or too_few:
         planned = planned.with_classes(len(boxes.class_names))
-    idle = [] if config.is_anchor_free else [x.stride for x in (after or before).levels if x.is_idle]
+    idle = (
+        [] if config.is_anchor_free else [x.stride for x in (after or before).levels if x.is_idle]
+    )
     return TuningResult(
         verdict=choice.decision.verdict,
         reason=choice.decision.reason + _idle_words(idle, planned, is_new=after is not None),

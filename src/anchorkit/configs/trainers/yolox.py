@@ -21,7 +21,9 @@ from anchorkit.geometry.resize import MAX_SIDE_PX
 
 YOLOX = Trainer(
     "YOLOX",
-    size_flags=SizeFlags("self.input_size = ({height}, {width})", "self.test_size = ({height}, {width})", None),
+    size_flags=SizeFlags(
+        "self.input_size = ({height}, {width})", "self.test_size = ({height}, {width})", None
+    ),
     command=Command(
         "python tools/train.py -f {config}",
         fine_tuning="-c {weights}",

@@ -14,13 +14,11 @@ from anchorkit.tuning.grids import size_px
 
 HALF_SCORE_PX = 19.0
 STEEPNESS = 2.75
-MEAN_ERROR = 0.08
+MEAN_ERROR = 0.09
 """Of the share of mAP that is kept, on datasets that were left out of the fit."""
 
 # Enlarging an image k times is worth as much as k ** this more pixels of its own.
 _ENLARGING = 0.6
-# A P2 level is worth as much as boxes that are this many times larger.
-_P2_WORTH = 1.0
 _MEASURED_STRIDE = 8
 # The stock YOLOs meet boxes of up to 20 cells. Larger ones are not measured, and count half.
 _MAX_CELLS = 24
@@ -39,7 +37,8 @@ def box_scores(
     w, h = (wh_px * np.minimum(scale_xy, scale_xy**_ENLARGING)).T
     # The harmonic mean of the sides, because a thin box is as hard as its short side makes it.
     effective_px = 2 * w * h / (w + h)
-    effective_px *= min(_MEASURED_STRIDE / strides[0], _P2_WORTH)
+    # A coarser grid is taken to act like smaller boxes. A finer one did not help.
+    effective_px *= min(_MEASURED_STRIDE / strides[0], 1)
     half_score_px, steepness = curve
     scores = 1 / (1 + (half_score_px / effective_px) ** steepness)
     return np.where(too_large(wh_px * scale_xy, strides), scores / 2, scores)

@@ -47,7 +47,10 @@ class Variants:
         return [self.weighed(input_wh, self.config.strides) for input_wh in sizes]
 
     def of_levels(self, variant: Variant) -> Iterator[Variant]:
-        """`variant` with a finer level added, and with the levels that no box needs dropped."""
+        """`variant` with levels dropped that no box needs.
+
+        No finer level is added: in training, P2 lost to a larger input of the same cost.
+        """
         if self._network is None or self.config.is_anchor_free:
             return
         own = variant.strides
@@ -59,9 +62,7 @@ class Variants:
             for i in np.flatnonzero(needed_levels(wh_px, weights, own))
         }
         for strides in self._network.variants():
-            # Without a count of operations, a finer level would seem to cost nothing.
-            is_priced = self.flops is not None or strides[0] >= own[0]
-            if strides != own and needed <= set(strides) and is_priced:
+            if needed <= set(strides) < set(own):
                 yield self.weighed(variant.input_wh, strides)
 
     def of_tiles(self) -> list[Variant]:

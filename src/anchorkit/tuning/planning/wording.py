@@ -33,8 +33,6 @@ def recommendation_words(chosen: Variant, variants: Variants) -> str:
 
 def variant_words(variant: Variant, variants: Variants) -> str:
     words, own = f"an input of {_size(variant)}", variants.present.strides
-    if added := [stride for stride in variant.strides if stride not in own]:
-        words += f", with {_levels(added)} added"
     if dropped := [stride for stride in own if stride not in variant.strides]:
         words += f", without {_levels(dropped)}"
     return f"{_tile_words(variant.tiling, variants)} and {words}" if variant.tiling else words
