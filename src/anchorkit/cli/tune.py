@@ -76,8 +76,8 @@ def command(
         data=data[0] if len(data) == 1 else None,
         from_scratch=result.from_scratch,
     )
-    is_pending = edit is not None and edit.changed and not writing
-    ending = closing_blocks(written, command, is_pending=is_pending)
+    pending = edit is not None and edit.changed and not writing
+    ending = closing_blocks(written, command, pending=pending)
     blocks = [*tuning_blocks(result, steps, diff, verbose=verbose), *ending]
     payload = {**tuning_payload(result), "diff": diff, "steps": steps, "written": written}
     payload["command"] = command

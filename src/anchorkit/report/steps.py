@@ -47,14 +47,12 @@ def _first_steps(result: TuningResult) -> Iterator[str]:
     return (f"{problem}." for problem in problems if problem.code == "hyp_overrides_anchors")
 
 
-def closing_blocks(
-    written: Written | None, command: str | None, *, is_pending: bool
-) -> list[Block]:
-    """What was written, and the command that trains it. `is_pending`: a change is not written."""
+def closing_blocks(written: Written | None, command: str | None, *, pending: bool) -> list[Block]:
+    """What was written, and the command that trains it. `pending`: a change is not written."""
     done = _written_words(written) if written else ""
     if not command:
         return [Text(done, "lead")] if done else []
-    title = "After you write it, train with:" if is_pending else f"{done} Train with:".lstrip()
+    title = "After you write it, train with:" if pending else f"{done} Train with:".lstrip()
     return [Code(title, command)]
 
 

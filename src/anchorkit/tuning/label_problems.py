@@ -63,7 +63,7 @@ def dropped_boxes(config: Config, boxes: Boxes, wh_px: Floats) -> Iterator[Probl
         image = boxes.image_names[boxes.image_index[is_too_long.argmax()]]
         yield Problem(
             "trainer_drops_boxes",
-            f"{trainer.name} discards {count:,} of the {len(boxes):,} boxes, whatever the anchors, "
+            f"{trainer.name} discards {count:,} of the {len(boxes):,} boxes, "
             f"because one side is at least {limit:g} times the other (the first is in {image}). "
             f"To train them, raise {trainer.aspect_setting}",
         )
