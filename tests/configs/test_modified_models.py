@@ -77,6 +77,20 @@ def test_p2_or_p6_is_in_doubt_until_the_user_says(tmp_path, strides):
     assert read_config(config.path, model_strides=as_text).levels == made_up(config)
 
 
+def test_a_head_that_goes_below_an_unknown_backbone_is_in_doubt(tmp_path):
+    extra = ("  - [[17, 20, 23]", f"  - [-1, 1, {DOWN.format(64)}]\n  - [[20, 23, 24]")
+    stem = (f"{STEM}]\n  - [-1, 1, {DOWN.format(16)}", "MyStem, [8]]\n  - [-1, 1, Conv, [16]")
+    with pytest.raises(ConfigError, match="depend on MyStem"):
+        read(tmp_path, extra, stem)
+
+
+def test_a_module_with_a_stride_is_not_assumed_to_keep_the_grid(tmp_path):
+    with pytest.raises(ConfigError, match="Involution may halve the grid"):
+        read(
+            tmp_path, ("  - [[17, 20, 23]", "  - [-1, 1, Involution, [8, 3, 2]]\n  - [[17, 20, 24]")
+        )
+
+
 def test_a_shallow_model_with_an_attention_block_is_not_taken_for_a_usual_one(tmp_path):
     with pytest.raises(ConfigError, match="depend on Attend"):
         read(tmp_path, ("C3, [16]", "Attend, []"), text=model_text((4, 8, 16)))

@@ -11,7 +11,7 @@ from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers.yolov5.anchor_free import read_anchor_free
 from anchorkit.errors import ConfigError
 
-# From the trainers' own output: GFLOPs at 640 (YOLOv5, YOLOv7) and BFLOPs at 416 (Darknet).
+# The input's side, and the GFLOPs or BFLOPs that the trainer prints or publishes.
 PUBLISHED = {
     "yolov5/yolov5n.yaml": (640, 4.5),
     "yolov5/yolov5s.yaml": (640, 16.5),
@@ -162,6 +162,7 @@ def test_layers_after_dropped_ones_keep_their_numbers(tmp_path):
         ([], (8, 32), "only at either end"),
         ([], (8, 16, 32, 64), "next finer one"),
         ([("Detect", "ASFF_Detect")], (8, 16), "ASFF_Detect is not known"),
+        ([("23], 1, Detect", "23, 4, 6, 8], 1, IAuxDetect")], (16, 32), "auxiliary"),
         ([("Detect", "Segment")], (16, 32), "depends on the finest level"),
         ([("Conv, [16, 3, 2]", "Block, [16, 2]")], (4, 8, 16, 32), "Block is not known"),
         ([("C3, [32, False]", "Mix, [32]")], (4, 8, 16, 32), "arguments of Mix"),

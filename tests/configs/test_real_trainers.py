@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from configs_support import made_up, saved
+from graph_support import model_text
 
 from anchorkit.configs import apply_edit, plan_edit, read_config
 
@@ -19,6 +20,16 @@ detect = Model(sys.argv[1]).model[-1]
 anchors_px = detect.anchors * detect.stride[:, None, None]
 print(json.dumps([detect.stride.tolist(), anchors_px.tolist()]))
 """
+COUNT_YOLOV5 = """
+import json, sys, thop, torch
+from yolov5.models.yolo import Model
+old, *models = map(Model, sys.argv[1:])
+shapes = {name: tensor.shape for name, tensor in old.state_dict().items()}
+for model, state in [(model, model.state_dict()) for model in models]:
+    new = {k.split(".")[1] for k, v in state.items() if shapes.get(k) != v.shape}
+    macs = thop.profile(model.fuse(), inputs=(torch.zeros(1, 3, 64, 64),), verbose=False)[0]
+    print(json.dumps([model.stride.tolist(), sorted(map(int, new)), 2 * macs]))
+"""
 
 
 def trainer(program, name):
@@ -26,6 +37,22 @@ def trainer(program, name):
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}")
     return program
+
+
+def run_yolov5(program, home, *paths):
+    """The lines that `program` prints."""
+    python = trainer(os.environ.get("YOLOV5_PYTHON"), "YOLOV5_PYTHON, a Python that has yolov5")
+    # As it is imported, YOLOv5 would otherwise test the network and write to the home folder.
+    environment = {**os.environ, "YOLO_OFFLINE": "true", "HOME": str(home), "PYTHONPATH": ""}
+    command = [python, "-c", program, *paths]
+    run = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.splitlines()
+
+
+def with_strides(config, strides, output):
+    apply_edit(plan_edit(config, config.detector.with_strides(strides).levels, output=output))
+    return output
 
 
 def written(path, output, count):
@@ -49,14 +76,34 @@ def test_darknet_loads_the_result(shared, tmp_path, name):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_yolov5_builds_the_result(tmp_path, count):
-    python = trainer(os.environ.get("YOLOV5_PYTHON"), "YOLOV5_PYTHON, a Python that has yolov5")
     path = saved(tmp_path, "model.yaml", None, ("nearest", "'nearest'"))
     _, levels = written(path, tmp_path / "tuned.yaml", count)
-    # As it is imported, YOLOv5 would otherwise test the network and write to the home folder.
-    environment = {**os.environ, "YOLO_OFFLINE": "true", "HOME": str(tmp_path), "PYTHONPATH": ""}
-    command = [python, "-c", BUILD_YOLOV5, tmp_path / "tuned.yaml"]
-    run = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert run.returncode == 0, run.stderr
-    strides, anchors_px = json.loads(run.stdout.splitlines()[-1])
+    strides, anchors_px = json.loads(
+        run_yolov5(BUILD_YOLOV5, tmp_path, tmp_path / "tuned.yaml")[-1]
+    )
     assert strides == [level.stride for level in levels]
     assert anchors_px == [level.anchors.tolist() for level in levels]
+
+
+def test_yolov5_builds_other_levels_and_only_new_layers_lack_weights(tmp_path):
+    config = read_config(saved(tmp_path, "model.yaml", model_text()))
+    new_layers = {(8, 16): [21], (4, 8, 16, 32): [26, 27], (4, 8, 16): [23, 24]}
+    paths = [with_strides(config, s, tmp_path / f"{len(s)}.yaml") for s in new_layers]
+    lines = run_yolov5(COUNT_YOLOV5, tmp_path, config.path, *paths)
+    found = [json.loads(line) for line in lines if line.startswith("[[")]
+    assert found == [
+        [list(strides), new, pytest.approx(config.network.flops((64, 64), strides), rel=0.02)]
+        for strides, new in new_layers.items()
+    ]
+
+
+@pytest.mark.parametrize("stride", [16, 32])
+def test_darknet_loads_a_cfg_without_a_head(shared, tmp_path, stride):
+    darknet = trainer(shutil.which("darknet"), "darknet")
+    config = read_config(shared / "configs/darknet/yolov3-tiny.cfg", size=256)
+    path = with_strides(config, [stride], tmp_path / "net.cfg")
+    run = subprocess.run([darknet, "ops", path], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert re.findall(r"-> +(\d+) x .*\n +\d+ yolo", run.stderr) == [str(256 // stride)]
+    counted = float(re.search(r"Operations: (\d+)", run.stdout)[1])
+    assert config.network.flops((256, 256), [stride]) == pytest.approx(counted, rel=0.01)

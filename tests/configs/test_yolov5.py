@@ -101,6 +101,13 @@ def test_the_input_size_is_recorded_once(tmp_path, edits, size, comment):
     assert read_config(path, size=128).input_size == (128, 128)
 
 
+def test_a_runs_size_beats_the_comment(tmp_path):
+    path = edited(tmp_path, ("anchors:", "# anchors for --img 320\nanchors:"))
+    run = saved(tmp_path, "opt.yaml", "hyp: {anchor_t: 4, scale: 0.5}\nimgsz: 512\n")
+    sizes = [read_config(path, **given).input_size[0] for given in ({}, {"hyp": run})]
+    assert [*sizes, read_config(path, hyp=run, size=96).input_size[0]] == [320, 512, 96]
+
+
 def test_the_same_anchors_record_only_a_size_that_is_not_the_usual_one(tmp_path):
     path = edited(tmp_path)
     assert not plan_edit(read_config(path, size=640), TWO_LEVELS).changed

@@ -23,11 +23,10 @@ _LEVELS_IN_COMMENT = re.compile(r"#.*?\((P\d(?:, ?P\d)*)\)")
 
 @dataclass(frozen=True)
 class LevelChange:
-    """`dropped` are positions among the `n_levels` old levels. `added` make a new finest level."""
+    """`dropped` are positions among the old levels. `added` make a new finest level."""
 
     old: LayerGraph
     strides: tuple[int, ...]
-    n_levels: int
     dropped: set[int]
     added: list[Layer]
 
@@ -72,10 +71,7 @@ def _detect_inputs(change: LevelChange, new: LayerGraph) -> Iterator[Splice]:
     if change.added or listed.plain() != list(change.old.detect.sources):
         yield Splice(listed.start, listed.end, literal(list(sources)))
     else:
-        positions = range(len(listed.value))
-        yield from remove_items(
-            listed, {i for i in positions if i % change.n_levels in change.dropped}
-        )
+        yield from remove_items(listed, change.dropped)
     if comment := _LEVELS_IN_COMMENT.search(row.source.text, row.end, row.source.line_end(row.end)):
         names = (level_name(stride).split("/")[0] for stride in change.strides)
         yield Splice(*comment.span(1), ", ".join(names))

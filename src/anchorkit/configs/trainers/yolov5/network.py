@@ -75,6 +75,8 @@ class YamlLayers(Layers):
         graph, module = self._graph, self._graph.detect.module
         if module not in (("Detect",) if graph.is_anchor_free else STOCK_HEADS):
             return f"the code of {module} is not known, and it may need these levels"
+        if len(graph.detect.sources) > len(self.strides):
+            return "trainers with auxiliary outputs have the number of levels in their code"
         if graph.detect is not graph.layers[-1]:
             return f"other layers follow {module}"
         if graph.layers[0].row is graph.layers[1].row:
@@ -85,16 +87,14 @@ class YamlLayers(Layers):
             return None
         if strides[0] < _FINEST_STRIDE:
             return f"no level is added below stride {_FINEST_STRIDE}"
-        if len(graph.detect.sources) > len(self.strides):
-            return "a new level would need an auxiliary input too"
         if self._in_file_order != list(self.strides):
             return f"{module} does not read the finest level first"
         return None
 
     def _changed(self, strides: Strides) -> tuple[LevelChange, LayerGraph]:
-        old, n_levels = self._graph, len(self.strides)
+        old = self._graph
         dropped = {i for i, stride in enumerate(self._in_file_order) if stride not in strides}
-        kept = [s for i, s in enumerate(old.detect.sources) if i % n_levels not in dropped]
+        kept = [s for i, s in enumerate(old.detect.sources) if i not in dropped]
         body = old.layers[:-1]
         spare = [layer.index for layer in body if layer.module == PLACEHOLDER]
         unused = feeding_only([x.sources for x in body], [*old.detect.sources, *spare], kept)
@@ -107,7 +107,7 @@ class YamlLayers(Layers):
             added = finer_level(old, self._layer_strides, len(layers))
             kept.insert(0, added[-1].index)
         detect = replace(old.detect, index=len(layers) + len(added), sources=tuple(kept))
-        change = LevelChange(old, strides, n_levels, dropped, added)
+        change = LevelChange(old, strides, dropped, added)
         return change, replace(old, layers=[*layers, *added, detect], detect=detect)
 
 

@@ -28,7 +28,7 @@ from anchorkit.errors import ConfigError, argument
 
 _P5, _P6 = 5, 6
 _P6_LEVELS = 4
-_STRIDE_COMMENT = re.compile(r"#.*?\bP\d/(\d{1,3})\b")
+_STRIDE_COMMENT = re.compile(r"#.*?\bP\d/(\d{1,3})\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -202,10 +202,14 @@ class _Solver:
         by_arguments = sum(not is_plain(layer) for layer in path)
         fewest = sum(is_like_strided_conv(x) or not (x.index or is_plain(x)) for x in path)
         possible = range(deepest + fewest, deepest + sum(map(self._most_octaves, path)) + 1)
-        usual_ends = (_P5, _P6) if len(self.levels) >= _P6_LEVELS else (_P5,)
+        in_backbone = {layer: n for layer, n in at_least.items() if layer.in_backbone}
+        # A head can go below the backbone to add a level, or to make up for a shallow backbone.
+        below = deepest - round(max(in_backbone.values(), default=deepest))
+        usual_ends = (_P5, _P5 + below, _P6 if len(self.levels) >= _P6_LEVELS else _P5)
         usual = [end for end in possible if end in usual_ends or end == possible[0] > _P5]
-        stated = _end_in_comments(at_least)
-        if stated is not None and stated in (*usual, deepest + by_arguments):
+        stated = _end_in_comments(in_backbone)
+        stated = stated and stated + below
+        if stated and (stated == deepest + by_arguments or (stated in usual and not below)):
             end, why = stated, "as the file's comments say"
         elif len(usual) == 1 and stated not in possible:
             end, why = usual[0], "as is usual"
@@ -254,16 +258,19 @@ class _Solver:
         return (layer or self.graph.detect).row.error(f"{reason}; {how_to_settle()}")
 
 
-def _end_in_comments(at_least: dict[Layer, float]) -> int | None:
-    """log2 of the stride in the backbone's last comment like `# P5/32`, if that is on its end.
+def _end_in_comments(backbone: dict[Layer, float]) -> int | None:
+    """log2 of the backbone's last stride, going by its last comment like `# P5/32`.
 
-    Comments on earlier layers are often left over from the model that the file was copied from.
+    None if a module that is not known shrinks the grid after that comment: comments on early layers
+    are often left over from the model that the file was copied from.
     """
-    for layer, octaves in reversed(at_least.items()):
+    after = 0.0
+    for layer, octaves in reversed(backbone.items()):
         source, end = layer.row.source, layer.row.end
         comment = _STRIDE_COMMENT.search(source.text, end, source.line_end(end))
-        if layer.in_backbone and comment and octaves == max(at_least.values()):
-            return int(comment[1]).bit_length() - 1
+        if comment and octaves + after == max(backbone.values()):
+            return int(comment[1]).bit_length() - 1 + round(after)
+        after += log2(stock_step(layer) or 1)
     return None
 
 
