@@ -94,10 +94,10 @@ def flops_per_pixel(graph: LayerGraph, strides: Sequence[float], outputs: Output
     for layer, stride in zip(graph.layers, strides, strict=False):
         try:
             cost = _layer_cost(graph, layer, [channels[source] for source in layer.sources])
-        except (TypeError, ArithmeticError):
+        except (TypeError, ValueError, ArithmeticError):
             # Arguments that are not numbers: a fork's own module under a stock name.
             return None
-        if cost is None:
+        if cost is None or not (cost[0] > 0 and cost[1] >= 0):
             return None
         channels[layer.index] = cost[0]
         total += cost[1] / stride**2

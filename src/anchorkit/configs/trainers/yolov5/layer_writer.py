@@ -106,4 +106,4 @@ def _value_text(value: Any) -> str:
 def _meaning(layer: Layer) -> tuple[object, ...]:
     # The detection layer's arguments may hold the rows of anchors.
     arguments = [value for value in layer.arguments if not isinstance(value, list)]
-    return layer.sources, layer.repeats, layer.module, arguments
+    return layer.sources, layer.repeats, layer.module, repr(arguments)

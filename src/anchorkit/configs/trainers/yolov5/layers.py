@@ -133,7 +133,7 @@ def _layer(index: int, row: Node, in_backbone: bool) -> Layer:
             raise item.unexpected(f"one of the {index} layers before this one")
         sources.append(source % index if index else IMAGE)
     _, number, module, arguments = row.value
-    repeats, name = number.whole(0), str(module.value)
+    repeats, name = number.whole(0), str(module.plain())
     return Layer(index, row, tuple(sources), repeats, name, arguments.plain(), in_backbone)
 
 
