@@ -224,3 +224,9 @@ def test_an_anchor_free_model_by_hand(tmp_path, name, c1, c2, repeats, is_guess)
     head = 9 * c2 * 64 + 9 * 64 * 64 + 64 * 64 + 2 * 9 * c2 * c2 + c2 * 3
     assert found.network.flops((4, 4)) == 2 * (4 * 27 * c1 + 9 * c1 * c2 + c2f + head)
     assert read_anchor_free(ConfigText(tmp_path / name, model_text())) is None
+
+
+def test_an_anchor_free_head_with_an_extra_input_is_in_doubt(tmp_path):
+    text = model_text().replace("23], 1, Detect, [nc, anchors]", "23, 2], 1, DSegment, [nc, 32]")
+    with pytest.raises(ConfigError, match="may not all be levels"):
+        read_anchor_free(ConfigText(tmp_path / "model.yaml", text))

@@ -10,7 +10,7 @@ from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainers.yolov5.graph import DetectLevels
 from anchorkit.configs.trainers.yolov5.layers import parse_layers
 from anchorkit.configs.trainers.yolov5.network import YamlLayers
-from anchorkit.configs.trainers.yolov5.strides import solve_strides
+from anchorkit.configs.trainers.yolov5.strides import how_to_settle, solve_strides
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,13 @@ def read_anchor_free(
     solved = solve_strides(graph, detect.sources)
     # Some heads read two branches for each level.
     levels = DetectLevels(list(dict.fromkeys(solved.of_levels)), solved.of_layers, [])
+    in_order = sorted(levels.strides)
+    if detect.module != "Detect" and levels.strides not in (in_order, in_order[::-1]):
+        # YOLOv9's DSegment reads the features for its masks last.
+        raise detect.row.error(
+            f"{detect.module} reads strides {levels.strides}, which may not all be levels; "
+            f"{how_to_settle()}"
+        )
     layers = YamlLayers(graph, levels)
     assumptions = solved.assumptions
     if graph.scale.is_guessed:
