@@ -29,7 +29,7 @@ class ModelError(AnchorkitError):
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """Something that was repaired, dropped or found faulty without stopping the work.
+    """Something that was repaired, dropped or found wrong without stopping the work.
 
     `code` is a stable snake_case name for the kind. `line` counts from 1.
     """
