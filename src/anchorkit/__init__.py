@@ -9,6 +9,7 @@ from anchorkit.display import Displayable
 
 if TYPE_CHECKING:
     from anchorkit.configs import Config, Edit, Trainer, Written, apply_edit, plan_edit, read_config
+    from anchorkit.configs.network import Network
     from anchorkit.datasets import Boxes, read_boxes
     from anchorkit.detector import Detector, Level
     from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, ModelError, Problem
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that a program pays only for the part it calls.
 _EXPORTS = {
     "configs": ["Config", "Edit", "Trainer", "Written", "apply_edit", "plan_edit", "read_config"],
+    "configs.network": ["Network"],
     "datasets": ["Boxes", "read_boxes"],
     "detector": ["Detector", "Level"],
     "errors": ["AnchorkitError", "ConfigError", "DatasetError", "ModelError", "Problem"],
@@ -65,6 +67,7 @@ __all__ = [
     "Matches",
     "Model",
     "ModelError",
+    "Network",
     "Plan",
     "PlanOption",
     "Problem",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MappingProxyType, UnionType
@@ -55,8 +55,18 @@ def argument(name: str, value: object = None) -> str:
     if value is None:
         return flag or name
     if flag:
-        return flag if value is True else f"{flag} {value}"
+        return flag if value is True else f"{flag} {_as_typed(value)}"
     return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
+
+
+def _as_typed(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def listed(items: Iterable[str]) -> str:
+    """The items in a sentence: a, b and c."""
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def require_type(name: str, value: object, kind: type | UnionType, expected: str) -> None:

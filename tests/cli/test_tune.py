@@ -105,6 +105,17 @@ def test_the_tables_come_with_verbose(demo):
     assert "From scratch" in run("check", *demo, "--from-scratch").stdout
 
 
+def test_resizing_is_remembered(demo):
+    run("tune", *demo, "--size", "640x192", "--resize", "stretch", "--write")
+    again = run_json("check", *demo)
+    assert (again["input_size"], again["resize"]) == ([640, 192], "stretch")
+
+
+def test_advice_names_the_flags_of_tune_in_check(demo, tmp_path):
+    labels = write_voc(tmp_path / "small", sizes(60, 14))
+    assert "`tune` with --strides 8," in run("check", labels, demo[1], "--size", 320).stdout
+
+
 def test_the_size_is_remembered_and_is_in_the_training_command(demo):
     assert " --img 320 " in run_json("tune", *demo, "--size", 320, "--write")["command"]
     assert run_json("check", *demo)["input_size"] == [320, 320]

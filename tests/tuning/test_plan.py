@@ -50,7 +50,7 @@ def test_wide_images_get_a_wide_input_and_the_flags_for_it():
     assert plan.recommended.cost == pytest.approx(w * h / 640**2)
     assert f"`--img {w}`" in plan.reason
     assert f"`--imgsz {h} {w}`" in plan.reason
-    assert "Padding now fills 70%" in plan.reason
+    assert "padding fills 70%" in plan.reason
 
 
 def test_large_objects_get_a_smaller_input_and_enlarged_images_are_named():
@@ -66,6 +66,14 @@ def test_small_objects_in_large_images_get_tiles():
     assert best.too_small == 0
 
 
+def test_tiny_objects_never_get_a_smaller_input():
+    boxes = photos(sizes(400, 20), (5472, 3648))
+    within = ak.plan(boxes, max_cost=4)
+    assert within.recommended.cost > 3
+    assert "tiles" in within.advice[0]
+    assert "tiles" in " ".join(ak.check(boxes, config("v5")).advice)
+
+
 def test_a_rare_small_class_counts_as_much_as_the_others():
     common = sizes(4000, 200)
     alone, both = (ak.plan(dataset(*groups)) for groups in ([common], [common, sizes(40, 24)]))
@@ -76,6 +84,8 @@ def test_a_rare_small_class_counts_as_much_as_the_others():
 def test_levels_are_dropped_only_if_no_box_needs_them(model):
     small = ak.plan(dataset(sizes(400, 18)), model)
     assert any("drop P4/16 and P5/32" in line for line in small.advice)
+    mixed = ak.plan(dataset(np.vstack([sizes(3000, 18), sizes(5, 500, 0.05)])), model)
+    assert all(option.too_large == 0 or option.strides == STRIDES for option in mixed.options)
     mixed = ak.plan(dataset(sizes(400, 18), sizes(20, 400)), model)
     assert all(option.strides == STRIDES for option in mixed.options)
 

@@ -46,6 +46,31 @@ def test_levels_without_boxes_get_sane_idle_anchors_in_order(side_px, idle):
     assert 1 <= sides.min() <= sides.max() <= (373 if side_px == 18 else 640)
 
 
+@pytest.mark.parametrize(("side_px", "disabled", "wh"), [(18, (16, 32), 2560), (400, (8,), 0.1)])
+def test_levels_that_an_earlier_release_disabled_get_sane_anchors(side_px, disabled, wh):
+    boxes = dataset(sizes(800, side_px, 0.1))
+    good = ak.tune(boxes, config("v5"), force=True).levels
+    stored = [ak.Level(x.stride, [[wh, wh]] * 3) if x.stride in disabled else x for x in good]
+    result = ak.tune(boxes, config("v5").with_levels(stored))
+    assert result.verdict == "change"
+    assert [x.stride for x, y in zip(stored, result.levels, strict=True) if x != y] == [*disabled]
+    assert all(1 <= x.anchors.min() <= x.anchors.max() <= 640 for x in result.levels)
+
+
+def test_a_short_reach_does_not_tie_new_anchors_to_the_old_ones(tmp_path):
+    (tmp_path / "hyp.yaml").write_text("anchor_t: 1.5\n")
+    result = ak.tune(dataset(sizes(2000, 19)), config("v5"), hyp=tmp_path / "hyp.yaml")
+    assert result.before.bpr < 0.6
+    assert result.after.bpr > 0.9
+
+
+@pytest.mark.parametrize("flavour", ["v3", "v5"])
+def test_forcing_twice_changes_nothing_more(flavour):
+    boxes = dataset(sizes(400, 120, 0.5))
+    first = ak.tune(boxes, config(flavour), force=True, seed=3).levels
+    assert ak.tune(boxes, config(flavour).with_levels(first), force=True, seed=3).levels == first
+
+
 def test_a_rare_class_is_served_as_well_as_before():
     result = ak.tune(dataset(sizes(5000, 14), sizes(8, 300, 0.1)), config("v5"), force=True)
     before, after = (side.breakdown.by_class[1].means for side in (result.before, result.after))
@@ -58,7 +83,7 @@ def test_a_gain_for_one_rare_class_names_it():
 
 
 def test_keep_names_a_class_that_is_badly_served():
-    result = ak.check(dataset(sizes(12, 60), sizes(4, (400, 6), 0.05)), config("v5"))
+    result = ak.check(dataset(sizes(25, 60), sizes(3, (400, 6), 0.05)), config("v5"))
     assert result.verdict == "keep"
     assert "1 (100% never trained)" in result.advice[0]
 

@@ -28,9 +28,11 @@ class _Group(click.Group):
         return list(self.commands)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        """Also makes the library's messages name this command's flags."""
+        """Also makes the library's messages name flags."""
         if command := super().get_command(ctx, cmd_name):
-            flags = (param for param in command.params if isinstance(param, click.Option))
+            # Advice names the flags of other commands too. This command's own win.
+            params = (param for each in (*self.commands.values(), command) for param in each.params)
+            flags = (param for param in params if isinstance(param, click.Option))
             token = FLAGS.set({str(flag.name): max(flag.opts, key=len) for flag in flags})
             ctx.call_on_close(lambda: FLAGS.reset(token))
         return command

@@ -75,6 +75,8 @@ def command(
         path=output or config,
         data=data[0] if len(data) == 1 else None,
         from_scratch=result.from_scratch,
+        keep_anchors=bool(result.after)
+        and "autoanchor" in {r.code for r in result.recommendations},
     )
     pending = edit is not None and edit.changed and not writing
     ending = closing_blocks(written, command, pending=pending)

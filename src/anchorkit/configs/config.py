@@ -176,7 +176,7 @@ class Config:
         if is_sound and tuple(levels) == self.levels:
             anchors = replace(old, are_placeholders=False)
         is_shared = sum(anchors.counts) > len(anchors.used)
-        lasting = LASTING_CODES | {"repeated_stride"} | ({"shared_anchor"} if is_shared else set())
+        lasting = LASTING_CODES | ({"shared_anchor"} if is_shared else set())
         problems = (
             *(problem for problem in self.problems if problem.code in lasting),
             *order_problems(anchors.levels, self.input_size, partial(Problem, path=str(self.path))),

@@ -27,6 +27,7 @@ class ReadOptions:
     """Options for one read of a config. It also collects the reader's `assumptions`.
 
     `comment_size` is set by a reader that finds a size in a comment. It replaces only `USUAL_SIZE`.
+    `comment_resize` comes from the same comment.
     """
 
     hyp: Path | None = None
@@ -35,6 +36,7 @@ class ReadOptions:
     model_strides: tuple[int, ...] | None = None
     assumptions: list[str] = field(default_factory=list)
     comment_size: tuple[int, int] | None = None
+    comment_resize: Resize = "letterbox"
 
     @classmethod
     def checked(
@@ -93,8 +95,8 @@ class ReadOptions:
             self.assume(because)
         elif self.resize not in (None, own):
             self.assume(
-                f"Resizing is {self.resize} as asked, though the config's is {own}. That is not "
-                "written: set the trainer to it, or prepare the images so."
+                f"Resizing is {self.resize} as asked, though the config's is {own}. Set the "
+                "trainer to it, or prepare the images so."
             )
         return self.resize or own
 

@@ -38,7 +38,7 @@ HARMFUL_CODES = frozenset(
 )
 """Problems that lose boxes or stop the trainer. Writing anchors fixes all of them."""
 
-LASTING_CODES = frozenset({"classes_differ", "hyp_overrides_anchors"})
+LASTING_CODES = frozenset({"classes_differ", "repeated_stride", "hyp_overrides_anchors"})
 """Problems that only the user can fix."""
 
 

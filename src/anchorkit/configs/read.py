@@ -11,8 +11,7 @@ from typing import TypeAlias
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ModelStrides, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.trainers import darknet, is_config, module_for
-from anchorkit.configs.trainers.darknet.network import CfgLayers
+from anchorkit.configs.trainers import is_config, module_for
 from anchorkit.errors import ConfigError, argument, require_type
 from anchorkit.geometry.resize import Resize, Size
 from anchorkit.head import Head
@@ -67,10 +66,7 @@ def looks_like_config(path: str | PathLike[str]) -> bool:
 
 
 def read_text(source: ConfigText, options: ReadOptions) -> Config:
-    module = module_for(source)
-    config = module.read(source, options)
-    if module is darknet:
-        config = replace(config, layers=CfgLayers(source, config.strides))
+    config = module_for(source).read(source, options)
     if options.size and config.network:
         # The backbone can be coarser than every level, and its grid must be whole too.
         multiple = config.network.size_multiple

@@ -252,11 +252,11 @@ class Boxes:
         """Whether `wh_at` needs the size of every image with boxes, for this way of resizing."""
         return bool(self._needs_size(resize)[self._has_boxes].all())
 
-    def sized_for(self, resize: Resize, progress: Progress | None = None) -> Boxes:
+    def sized_for(self, resize: Resize | None, progress: Progress | None = None) -> Boxes:
         """Leaves out the few images whose size `resize` needs and that is unknown.
 
         Args:
-            resize: `"letterbox"`, `"stretch"` or `"none"`.
+            resize: `"letterbox"`, `"stretch"` or `"none"`. With None, every size is needed.
             progress: Called as `progress(done, total)` while many headers are read.
 
         Returns:
@@ -269,14 +269,15 @@ class Boxes:
             >>> ak.read_boxes("demo/labels").sized_for("letterbox").problems
             ()
         """
-        images, needed = self._rows.images, self._needs_size(resize)
+        images = self._rows.images
+        needed = self._needs_size(resize) if resize is not None else self._has_boxes
         images.measure(needed, self._default_wh, progress)
         lacking = needed & ~images.has_size()
         if not lacking.any():
             return self
         rows = self._rows.only_images(~lacking)
         if 2 * len(rows) < len(self):
-            self._require_sizes(needed)
+            self._require_sizes(needed, may_resize=resize is not None)
         problems = [
             images.problem(i, "no_image_size", f"{images.unsized[i]}; its boxes were dropped")
             for i in np.flatnonzero(lacking).tolist()
@@ -308,7 +309,7 @@ class Boxes:
         padding = (input_wh - resized_wh) / 2 * (resize == "letterbox")
         return np.where(images.in_fractions[:, None], resized_wh, scale), padding
 
-    def _require_sizes(self, needed: Bools) -> None:
+    def _require_sizes(self, needed: Bools, *, may_resize: bool = True) -> None:
         images = self._rows.images
         images.measure(needed, self._default_wh)
         lacking = np.flatnonzero(needed & ~images.has_size())
@@ -317,16 +318,17 @@ class Boxes:
         first = int(lacking[0])
         stretch, none = argument("resize", "stretch"), argument("resize", "none")
         advice = (
-            f"or use {stretch}, which needs no sizes for labels in fractions"
+            f", or use {stretch}, which needs no sizes for labels in fractions"
             if images.in_fractions[first]
-            else f"or use {none}: for labels in pixels even {stretch} needs sizes"
+            else f", or use {none}: for labels in pixels even {stretch} needs sizes"
         )
         if 2 * len(lacking) <= np.count_nonzero(needed):
             advice += ". In Python, boxes.sized_for(resize) leaves these images out"
         raise DatasetError(
             f"the size of {len(lacking):,} of {len(images):,} images is unknown. The first: "
             f"{images.problem(first, 'no_image_size', images.unsized[first])}. Put the images "
-            f"with the labels, give their size with {argument('image_size', 'WxH')}, {advice}"
+            f"with the labels, or give their size with {argument('image_size', 'WxH')}"
+            f"{advice * may_resize}"
         )
 
 

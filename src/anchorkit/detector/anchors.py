@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from anchorkit.errors import ConfigError
+from anchorkit.errors import ConfigError, listed
 from anchorkit.geometry.arrays import Floats, Ints
 
 Masks: TypeAlias = tuple[tuple[int, ...], ...]
@@ -155,6 +155,10 @@ class AnchorList:
 def level_name(stride: int) -> str:
     """The field's name for a level, such as P3/8."""
     return f"P{stride.bit_length() - 1}/{stride}" if stride.bit_count() == 1 else f"stride {stride}"
+
+
+def level_names(strides: Sequence[int]) -> str:
+    return listed(map(level_name, strides))
 
 
 def consecutive_masks(counts: Sequence[int]) -> Masks:

@@ -13,7 +13,7 @@ from anchorkit.configs.trainer import Command
 
 
 def train_command(
-    config: Config, *, path: Path, data: Path | None, from_scratch: bool
+    config: Config, *, path: Path, data: Path | None, from_scratch: bool, keep_anchors: bool = False
 ) -> str | None:
     """The command that trains a config. It is run in the trainer's folder.
 
@@ -24,6 +24,7 @@ def train_command(
         path: Where the config is, or will be.
         data: The dataset as the user named it. It is used if the trainer takes such a file.
         from_scratch: Start from random weights, not from pretrained ones.
+        keep_anchors: Turn off AutoAnchor, if the trainer has it.
 
     Returns:
         One line, quoted for the shell. None if there is no trainer to run, as for a trained model.
@@ -40,6 +41,7 @@ def train_command(
     ending = command.from_scratch if from_scratch else command.fine_tuning
     words = [word.format(**values) for word in shlex.split(f"{command.words} {ending}")]
     words += ["--hyp", _operand(command.hyp)] if command.hyp else []
+    words += ["--noautoanchor"] * (keep_anchors and config.trainer.refit_recall is not None)
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 

@@ -38,8 +38,8 @@ def option_table(plan: Plan) -> Table:
         for option in plan.options
     ]
     note = (
-        "> recommended, = now. Accuracy: the estimated share of the mAP at unlimited cost, to "
-        f"within about {100 * plan.accuracy_error:.0f} points. Small, large: boxes too small or "
+        "> recommended, = now. Accuracy: the estimated share of the mAP at unlimited cost; its "
+        f"mean error is {100 * plan.accuracy_error:.0f} points. Small, large: boxes too small or "
         "too large for the levels."
     )
     return Table("", [*header, "worst class"], rows, names=0, note=note)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from matplotlib.figure import Figure
@@ -95,10 +96,10 @@ def _anchor_sections(result: TuningResult, thumbnails: bool) -> Iterator[Block]:
     sides = {"old": result.before, "new": result.after} if result.after else {"": result.before}
     panels = {title: _groups(side) for title, side in sides.items()}
     yield from _plots(main_plot(result), panels, {title: s.iou for title, s in sides.items()})
-    yield tuning.anchor_table(result)
     yield from tuning.level_tables(result)
     yield from tuning.group_tables(result, _MAX_CLASSES)
     yield tuning.comparison(result)
+    yield replace(tuning.anchor_table(result), title="Recall")
     yield from _worst_boxes(result, thumbnails)
     yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
     if result.config.origin:

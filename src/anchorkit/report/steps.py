@@ -28,15 +28,15 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
     yield from _first_steps(result)
     if edit and edit.changed and not writing:
         yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
+    if edit and (result.after or result.config.options.size):
+        yield from edit.config.trainer.advice
     if not result.after:
         if result.verdict == "keep":
-            yield "Train with the anchors that you have. `--force` proposes new ones anyway."
+            yield "Train with the anchors that you have."
         return
     if result.verdict == "keep":
         yield "The new anchors are there only because of `--force`."
-    if edit:
-        yield from edit.config.trainer.advice
-    else:
+    if not edit:
         yield "To write these anchors, name the trainer's config in place of the model."
     yield "To run weights that were trained with the old anchors, you need the old config."
 

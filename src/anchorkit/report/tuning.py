@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from anchorkit.tuning.box_stats import Breakdown, Group
     from anchorkit.tuning.evaluation import Evaluation, LevelUse
     from anchorkit.tuning.result import TuningResult
+
+_MAX_DIFF_LINES = 20
 
 
 def tuning_blocks(
@@ -42,13 +45,18 @@ def tuning_blocks(
 
 
 def _changed_lines(diff: str) -> str:
-    """A cfg repeats its anchors in each head, so lines that are alike are shown once."""
-    lines = Counter(line for line in diff.splitlines()[2:] if line.startswith(("-", "+")))
-    return "\n".join(line + f"   ({n} times)" * (n > 1) for line, n in lines.items())
+    """A cfg repeats its anchors in each head, so changes that are alike are shown once."""
+    hunks = (re.findall(r"^[-+].*", hunk, re.M) for hunk in re.split("^@@", diff, flags=re.M)[1:])
+    counts = Counter("\n".join(hunk) for hunk in hunks)
+    text = "\n".join(hunk + f"   ({n} times)" * (n > 1) for hunk, n in counts.items())
+    return text if text.count("\n") < _MAX_DIFF_LINES else "Many lines change. -v shows them."
 
 
 def anchor_table(result: TuningResult) -> Table:
-    sides = [side for side in (result.before, result.after) if side]
+    # Placeholders are never trained with, so their figures would mislead.
+    before = None if result.config.placeholders and result.after else result.before
+    named = {"anchors now": before, "new anchors": result.after}
+    sides = [side for side in named.values() if side]
     strides = sorted({level.stride for side in sides for level in side.levels})
     rows = [
         [level_name(stride), *(_level_words(side, stride) for side in sides)] for stride in strides
@@ -60,7 +68,7 @@ def anchor_table(result: TuningResult) -> Table:
     limits = [side.detectable_px for side in sides]
     if all(limit is not None for limit in limits):
         rows.append(["can detect sizes (px)", *map(_range_words, limits)])
-    return Table("", ["", *["anchors now", "new anchors"][: len(sides)]], rows, names=3)
+    return Table("", ["", *(title for title, side in named.items() if side)], rows, names=3)
 
 
 def _level_words(side: Evaluation, stride: int) -> str:

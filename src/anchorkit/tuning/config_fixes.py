@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from anchorkit.configs import Config
 from anchorkit.detector import Level
 from anchorkit.detector.anchors import split_by_level
@@ -22,6 +24,16 @@ def problems_to_fix(config: Config, trial: Trial) -> list[Problem]:
         problem
         for problem in config.harmful_problems
         if problem.code != "unused_anchor" or trial.means["unmatched"] > 0
+    ]
+
+
+def out_of_bounds(config: Config) -> list[int]:
+    """The strides of levels that are disabled by equal anchors, either huge or under a pixel."""
+    return [
+        level.stride
+        for level in config.levels
+        if level.is_disabled(config.input_size) and np.ptp(level.anchors) == 0
+        if not 1 <= level.anchors[0, 0] <= max(config.input_size)
     ]
 
 

@@ -13,7 +13,7 @@ from anchorkit.tuning.metrics import METRICS, Trial
 Verdict: TypeAlias = Literal["keep", "change"]
 
 # A gain of this many boxes is clear without held-out images.
-_MOST = 0.5
+_CLEAR_GAIN = 0.15
 _NOTICEABLE_GAIN = 0.25
 # With this much more mean IoU, small objects trained better from scratch under Darknet's rule.
 _CLOSER_IOU = 0.05
@@ -45,7 +45,7 @@ def decide(
         return Decision("keep", "No other anchors were found that serve every class as well.")
     metric, comparison = _main_comparison(old, new, class_names)
     if evidence is None:
-        if old.means["unmatched"] - new.means["unmatched"] >= _MOST:
+        if old.means["unmatched"] - new.means["unmatched"] >= _CLEAR_GAIN:
             return Decision("change", f"{comparison}.", metric)
         return Decision(
             "keep", f"Under {MIN_IMAGES} images are too few to show that a change helps."

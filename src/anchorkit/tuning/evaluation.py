@@ -92,7 +92,7 @@ def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
     limits = detector.assigner.detectable_px(active or detector.levels, detector.max_growth)
     return Evaluation(
         untrained=int(is_untrained.sum()),
-        bpr=np.count_nonzero(n_matches) / len(n_matches),
+        bpr=float(np.mean(n_matches > 0)),
         anchors_per_target=float(n_matches.mean()),
         detectable_px=None if limits is None else np.minimum(limits, detector.input_size),
         mean_iou=float(iou.mean()) if len(iou) else None,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from anchorkit.errors import argument
 from anchorkit.tuning.decision import Decision
 from anchorkit.tuning.metrics import Trial
 
@@ -35,8 +36,8 @@ def expect(decision: Decision, old: Trial, new: Trial, *, from_scratch: bool) ->
         return Expectation(f"{way}, new anchors would gain little or nothing.", (-1.5, 1.5))
     if old.means["unmatched"] - new.means["unmatched"] > _MAX_MEASURED_UNMATCHED:
         return Expectation(
-            f"{way}, expect a clear gain, because many more boxes are trained. No training run "
-            "lost this many boxes, so the size of the gain is not known."
+            f"{way}, expect a clear gain, because many more boxes are trained. How much is not "
+            "known: no such case was measured."
         )
     if is_like_v5 and from_scratch:
         return Expectation(f"{way}, expect up to 8 mAP points, as on one similar dataset.", (0, 8))
@@ -53,4 +54,6 @@ def expect(decision: Decision, old: Trial, new: Trial, *, from_scratch: bool) ->
     return Expectation(
         f"On similar data, new anchors gained {low:g} to {high:g} mAP points from scratch. "
         "Fine-tuning was not measured with this trainer's rule: expect less."
+        + f" To try them, run `tune` with {argument('force', True)}."
+        * (decision.verdict == "keep")
     )

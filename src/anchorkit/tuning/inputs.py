@@ -33,8 +33,13 @@ class InputOptions(TypedDict, total=False):
     progress: Callable[[int, int], None] | None
 
 
-def read_inputs(data: DataLike, config: ConfigLike, options: InputOptions) -> tuple[Boxes, Config]:
-    """`classes` is the model's number of classes if it is a number, and else a selection."""
+def read_inputs(
+    data: DataLike, config: ConfigLike, options: InputOptions, *, all_sizes: bool = False
+) -> tuple[Boxes, Config]:
+    """`classes` is the model's number of classes if it is a number, and else a selection.
+
+    With `all_sizes` every image's size is needed, however the config resizes.
+    """
     if unknown := options.keys() - InputOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     first = data[0] if isinstance(data, list | tuple) and data else data
@@ -49,7 +54,8 @@ def read_inputs(data: DataLike, config: ConfigLike, options: InputOptions) -> tu
         *["classes"] * isinstance(options.get("classes"), int),
     )
     config = read_config(config, **{name: reading.pop(name, None) for name in names})
-    return read_dataset(data, **reading).sized_for(config.resize, reading.get("progress")), config
+    resize = None if all_sizes else config.resize
+    return read_dataset(data, **reading).sized_for(resize, reading.get("progress")), config
 
 
 def split_paths(paths: Sequence[_Path]) -> tuple[Sequence[_Path], _Path | None]:

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from anchorkit.configs import Config
-from anchorkit.detector.anchors import level_name
+from anchorkit.detector.anchors import level_names
 from anchorkit.errors import AnchorkitError, argument
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.checks import numbers, whole_number
 from anchorkit.tuning.choice import Choice, refit, settled
 from anchorkit.tuning.decision import Decision
 from anchorkit.tuning.expectation import Expectation
-from anchorkit.tuning.grids import needed_levels
 from anchorkit.tuning.metrics import Trial
+from anchorkit.tuning.planning.accuracy import can_spare
 from anchorkit.tuning.proposers import ProposalOptions
 
 
 def checked_strides(strides: Iterable[int]) -> tuple[int, ...]:
     values = numbers("strides", strides).ravel().tolist()
-    if not values:
-        raise AnchorkitError(f"{argument('strides')} is empty; expected strides such as 8, 16")
+    if not values or len(set(values)) < len(values):
+        raise AnchorkitError(f"{argument('strides')} is {strides!r}; expected different strides")
     return tuple(sorted(whole_number("strides", stride) for stride in values))
 
 
@@ -43,23 +43,22 @@ def with_other_levels(
 
     dropped = [stride for stride in config.strides if stride not in strides]
     added = [stride for stride in strides if stride not in config.strides]
-    changes = [f"{level_name(stride)} is dropped" for stride in dropped]
-    changes += [f"{level_name(stride)} is added" for stride in added]
-    decision = Decision("change", f"As you asked, {' and '.join(changes)}.")
-    expectation = _expectation(present, dropped)
+    changes = [
+        f"{level_names(changed)} {'is' if len(changed) == 1 else 'are'} {verb}"
+        for verb, changed in (("dropped", dropped), ("added", added))
+        if changed
+    ]
+    decision = Decision("change", f"As you asked, {', and '.join(changes)}.")
+    expectation = Expectation(" ".join(_expected(present, dropped, added)))
     return Choice(decision, expectation, None, config.with_levels(new.levels), new, new)
 
 
-def _expectation(present: Trial, dropped: list[int]) -> Expectation:
-    sample, strides = present.boxes, present.detector.strides
-    needed = np.array(strides)[needed_levels(sample.wh_px, sample.balanced, strides)]
-    if missed := [level_name(stride) for stride in dropped if stride in needed]:
-        return Expectation(
-            f"Some boxes belong on {' and '.join(missed)}, so expect a loss for them. Its size was "
-            "not measured."
-        )
-    if dropped:
-        return Expectation("Almost no box needs what is dropped, so expect the same accuracy.")
-    return Expectation(
-        "Expect no gain: in short training runs, P2 lost to a larger input of the same cost."
-    )
+def _expected(present: Trial, dropped: list[int], added: list[int]) -> Iterator[str]:
+    sample, own = present.boxes, present.detector.strides
+    kept = [stride for stride in own if stride not in dropped]
+    if dropped and can_spare(own, kept, sample.wh_px, np.maximum(sample.shares, sample.balanced)):
+        yield "Almost no box needs what is dropped, so expect no loss from that."
+    elif dropped:
+        yield "Some boxes belong on what is dropped. Expect a loss for them; how much is not known."
+    if added:
+        yield "In short training runs, a P2 level lost to a larger input of the same cost."

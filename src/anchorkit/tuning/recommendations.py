@@ -72,18 +72,6 @@ def autoanchor(result: Evaluation, trainer: Trainer) -> Iterator[Recommendation]
         )
 
 
-def huge_anchors(detector: Detector[Any]) -> Iterator[Recommendation]:
-    levels = [level for level in detector.levels if level.is_disabled(detector.input_size)]
-    if (side := max((level.anchors.max() for level in levels), default=0)) > 4 * max(
-        detector.input_size
-    ):
-        yield Recommendation(
-            "huge_anchors",
-            f"Anchors of {side:g} px make the steps of an int8 export too coarse for the boxes. "
-            f"`tune` with {argument('force', True)} replaces them.",
-        )
-
-
 def free_counts(trial: Trial, options: ProposalOptions) -> Iterator[Recommendation]:
     """For small objects, which all belong on one level. `trial` has the best anchors so far."""
     may_differ = not (options.trainer.equal_counts or options.trainer.fixed_counts)

@@ -10,7 +10,7 @@ import numpy as np
 
 from anchorkit.configs import Config, ConfigLike
 from anchorkit.datasets import Boxes
-from anchorkit.detector.anchors import level_name
+from anchorkit.detector.anchors import level_names
 from anchorkit.errors import ConfigError, DatasetError, argument
 from anchorkit.fitting.sizes import checked_seed
 from anchorkit.tuning import label_problems, recommendations
@@ -22,10 +22,12 @@ from anchorkit.tuning.other_levels import checked_strides, with_other_levels
 from anchorkit.tuning.planning.advice import level_advice, size_advice
 from anchorkit.tuning.proposers import ProposalOptions
 from anchorkit.tuning.result import TuningResult
-from anchorkit.tuning.sampling import as_labelled, draw_sample
+from anchorkit.tuning.sampling import Sample, as_labelled, draw_sample
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_MOST = 0.5
 
 
 def check(
@@ -159,7 +161,9 @@ def _judge(
     )
     return TuningResult(
         verdict=choice.decision.verdict,
-        reason=choice.decision.reason + _idle_words(idle, planned, is_new=after is not None),
+        reason=choice.decision.reason
+        + _dropped_words(sample, config)
+        + _idle_words(idle, planned, is_new=after is not None),
         expectation=choice.expectation,
         levels=planned.levels,
         from_scratch=from_scratch,
@@ -172,7 +176,6 @@ def _judge(
             *level_advice(config, planned, idle),
             *recommendations.dropped_boxes(sample, planned.detector),
             *recommendations.autoanchor(after or before, config.trainer),
-            *recommendations.huge_anchors(planned.detector),
             *(() if config.is_anchor_free else recommendations.free_counts(choice.best, limits)),
         ),
         problems=(
@@ -182,8 +185,10 @@ def _judge(
             *boxes.problems,
         ),
         config=config,
-        # A config that stays is written again only to record a size that the user gave.
-        planned=None if planned is config and not config.options.size else planned,
+        # A config that stays is written again only to record what the user gave.
+        planned=None
+        if planned is config and not (config.options.size or config.options.resize)
+        else planned,
         boxes=boxes,
         wh_px=labelled.wh_px,
     )
@@ -212,12 +217,18 @@ def _all_too_thin(config: Config) -> str:
     )
 
 
+def _dropped_words(sample: Sample, config: Config) -> str:
+    if sample.dropped_share < _MOST:
+        return ""
+    return f" But {config.trainer.name} drops {sample.dropped_share:.0%} of the boxes before that."
+
+
 def _idle_words(idle: list[int], config: Config, *, is_new: bool) -> str:
     """A sentence to follow the reason, or nothing."""
     if not 0 < len(idle) < len(config.strides):
         return ""
     verb, subject = ("is", "it") if len(idle) == 1 else ("are", "they")
     return (
-        f" {'With the new anchors, ' * is_new}{' and '.join(map(level_name, idle))} {verb} idle: "
+        f" {'With the new anchors, ' * is_new}{level_names(idle)} {verb} idle: "
         f"almost no box is trained there, so {subject} can be removed."
     )

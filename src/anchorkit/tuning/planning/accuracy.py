@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.geometry.arrays import Bools, Floats
-from anchorkit.tuning.grids import size_px
+from anchorkit.tuning.grids import level_for, size_px
 
 HALF_SCORE_PX = 19.0
 STEEPNESS = 2.75
@@ -22,6 +22,7 @@ _ENLARGING = 0.6
 _MEASURED_STRIDE = 8
 # The stock YOLOs meet boxes of up to 20 cells. Larger ones are not measured, and count half.
 _MAX_CELLS = 24
+_FEW_BOXES = 0.02
 
 MAX_ENLARGING = 2.0
 """No training run enlarged its images more than this."""
@@ -37,8 +38,8 @@ def box_scores(
     w, h = (wh_px * np.minimum(scale_xy, scale_xy**_ENLARGING)).T
     # The harmonic mean of the sides, because a thin box is as hard as its short side makes it.
     effective_px = 2 * w * h / (w + h)
-    # A coarser grid is taken to act like smaller boxes. A finer one did not help.
-    effective_px *= min(_MEASURED_STRIDE / strides[0], 1)
+    # A coarser grid is taken to act like somewhat smaller boxes. A finer one did not help.
+    effective_px *= min(_MEASURED_STRIDE / strides[0], 1) ** 0.5
     half_score_px, steepness = curve
     scores = 1 / (1 + (half_score_px / effective_px) ** steepness)
     return np.where(too_large(wh_px * scale_xy, strides), scores / 2, scores)
@@ -47,6 +48,13 @@ def box_scores(
 def best_scores(wh_px: Floats, strides: Sequence[int]) -> Floats:
     """`box_scores` if cost did not matter: every image enlarged, and no box too large."""
     return box_scores(wh_px, np.full(2, MAX_ENLARGING), (strides[0], 1 << 30))
+
+
+def can_spare(own: Sequence[int], kept: Sequence[int], wh_px: Floats, weights: Floats) -> bool:
+    """Whether the `kept` levels serve the boxes as well as all of the model's `own` do."""
+    is_moved = ~np.isin(np.array(own)[level_for(wh_px, own)], kept)
+    becomes_too_large = too_large(wh_px, kept) & ~too_large(wh_px, own)
+    return bool(is_moved @ weights < _FEW_BOXES and not becomes_too_large.any())
 
 
 def too_small(input_wh_px: Floats, strides: Sequence[int]) -> Bools:

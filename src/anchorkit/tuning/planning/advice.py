@@ -17,9 +17,11 @@ from anchorkit.tuning.planning.variants import Variants
 from anchorkit.tuning.planning.wording import THREE_LEVELS, comparison_words, variant_words
 from anchorkit.tuning.recommendations import Recommendation
 
-# A larger input must gain more than the estimate's error. A smaller one must save this much cost,
-# for at most this loss.
+# A larger input must gain this share of the accuracy that can be had. A smaller one may cost at
+# most this much, and lose at most this share.
 _MIN_GAIN, _MAX_COST, _MAX_LOSS = 0.1, 0.6, 0.02
+# To keep the training size is worth this much more cost.
+_SAME_SIDE = 1.1
 _LARGE = 4.0
 
 
@@ -28,13 +30,20 @@ def size_advice(config: Config, boxes: Boxes, labelled: GroundTruth) -> Iterator
         return
     variants = Variants(config, _scene(config, boxes, labelled))
     present, found = variants.present, variants.of_sizes()
-    efficient = [each for each in selection.front(found) if selection.is_trusted(each)]
-    gain = selection.recommended(found, present).kept - present.kept
-    if gain >= _MIN_GAIN:
-        code, needed = "larger_input", present.kept + max(gain / 2, _MIN_GAIN)
+    found += variants.of_tiles() if boxes.needs_image_sizes(config.resize) else []
+    best = selection.recommended(found, present).kept
+    if best - present.kept >= _MIN_GAIN * best:
+        code, needed = (
+            "larger_input",
+            present.kept + max((best - present.kept) / 2, _MIN_GAIN * best),
+        )
     else:
-        code, needed = "smaller_input", present.kept - _MAX_LOSS
-    variant = next((each for each in efficient if each.kept >= needed), present)
+        code, needed = "smaller_input", present.kept * (1 - _MAX_LOSS)
+    variant = min(
+        (each for each in found if selection.is_trusted(each) and each.kept >= needed),
+        key=lambda each: each.cost / _SAME_SIDE ** (max(each.input_wh) == max(present.input_wh)),
+        default=present,
+    )
     if variant != present and (code == "larger_input" or variant.cost <= _MAX_COST):
         yield Recommendation(
             code,
@@ -55,10 +64,9 @@ def level_advice(read: Config, planned: Config, idle: Sequence[int]) -> Iterator
         strides = min(fewer, key=len)
         now, then = (network.flops(planned.input_size, each) for each in (planned.strides, strides))
         saves = f", which saves {1 - then / now:.0%} of the operations" if now and then else ""
-        given = ",".join(map(str, strides))
         yield Recommendation(
             "drop_levels",
-            f"To remove what is idle, run `tune` with {argument('strides', given)}{saves}.",
+            f"To remove what is idle, run `tune` with {argument('strides', list(strides))}{saves}.",
             planned.detector.with_strides(strides),
         )
 
@@ -69,5 +77,6 @@ def _scene(config: Config, boxes: Boxes, labelled: GroundTruth) -> Scene:
     image_wh = np.tile(np.multiply(config.input_size, _LARGE), (len(rows), 1))
     if boxes.needs_image_sizes(config.resize):
         image_wh = boxes.image_wh[boxes.image_index[rows]].astype(float)
-    wh_px = labelled.wh_px[rows] / resize_scale(image_wh, config.input_size, config.resize)
-    return Scene(image_wh / 2, wh_px, image_wh, *weights)  # only tiles need the true centres
+    scale_xy = resize_scale(image_wh, config.input_size, config.resize)
+    centre_xy = image_wh / 2 + (labelled.centre_xy[rows] - 0.5) * config.input_size / scale_xy
+    return Scene(centre_xy, labelled.wh_px[rows] / scale_xy, image_wh, *weights)

@@ -120,8 +120,7 @@ def plan(
     if config is None:
         strides = np.array([8, 16, 32])
         config = Head("v5", anchors=np.outer(strides, [4, 4]), strides=strides.tolist(), classes=1)
-    boxes, config = read_inputs(boxes, config, options)
-    boxes = boxes.sized_for("letterbox", options.get("progress"))
+    boxes, config = read_inputs(boxes, config, options, all_sizes=True)
     centre_xy, wh_px = np.hsplit(boxes.cxcywh, 2)
     image_wh = boxes.image_wh.astype(float)[boxes.image_index]
     equal = np.broadcast_to(1 / len(boxes), len(boxes))
@@ -147,7 +146,7 @@ def plan(
         options=described,
         recommended=described[shown.index(chosen)],
         reason=recommendation_words(chosen, variants),
-        advice=tuple(notes(shown, chosen, variants)),
+        advice=tuple(notes(shown, chosen, selection.recommended(found, present), variants)),
         accuracy_error=MEAN_ERROR,
         front=np.array([(each.cost, each.kept) for each in selection.front(found)]),
         config=config,

@@ -7,20 +7,20 @@ from collections.abc import Iterable, Sequence
 
 from anchorkit.tuning.planning.variants import Variant
 
-# Twice the cost must buy this share of the best accuracy.
+# Twice the cost must raise the accuracy by this share of itself.
 _WORTH_OF_DOUBLING = 0.05
 # The present variant stays unless another is better by this much.
 _WORTH_OF_CHANGING = 0.01
 # The estimate was too hopeful for every dataset below this, so only a budget goes there.
 _MIN_LONG_SIDE_PX = 224
 _COST_STEPS = (0.25, 0.5, 2.0)
-_CLEARLY_MORE = 0.02
+_CLEARLY_MORE = 1.02
 
 
 def recommended(variants: Sequence[Variant], present: Variant) -> Variant:
     def worth(variant: Variant) -> float:
         bonus = _WORTH_OF_CHANGING * (variant == present)
-        return variant.kept - _WORTH_OF_DOUBLING * math.log2(variant.cost) + bonus
+        return math.log(variant.kept) - _WORTH_OF_DOUBLING * math.log2(variant.cost) + bonus
 
     trusted = [each for each in variants if is_trusted(each) or each == present]
     # Of equals, the one with fewer levels, though the layers may not tell how much that saves.
@@ -46,7 +46,7 @@ def worth_showing(variants: Sequence[Variant], chosen: Variant, present: Variant
     for step in _COST_STEPS:
         nearest = min(efficient, key=lambda each: abs(math.log(each.cost / chosen.cost / step)))
         is_apart = all(abs(math.log2(nearest.cost / each.cost)) > 0.4 for each in shown)
-        if is_apart and (step < 1 or nearest.kept - chosen.kept > _CLEARLY_MORE):
+        if is_apart and (step < 1 or nearest.kept > chosen.kept * _CLEARLY_MORE):
             shown.append(nearest)
     # The present input as it is, and as cheap as it can be without a loss.
     as_good = [each for each in variants if each.kept >= present.kept * (1 - 1e-3)]

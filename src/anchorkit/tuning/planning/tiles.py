@@ -12,7 +12,7 @@ import numpy as np
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.tuning.planning.scene import Scene
 
-_MAX_ALONG = 12
+_COUNTS_ALONG = (*range(2, 12), 12, 14, 17, 20, 24)
 _OVERLAPS = (0.1, 0.2, 0.3)
 # Smaller images fit into an input that trainers and boards can take.
 _LARGE_IMAGE_PX = 1280
@@ -68,7 +68,7 @@ def tilings(scene: Scene, input_wh: tuple[int, int]) -> Iterator[Tiling]:
     if max(scene.usual_image_wh) < _LARGE_IMAGE_PX:
         return
     inputs = max(np.divide(scene.usual_image_wh, input_wh))
-    for n, overlap in product(range(2, _MAX_ALONG + 1), _OVERLAPS):
+    for n, overlap in product(_COUNTS_ALONG, _OVERLAPS):
         size = inputs / (n - (n - 1) * overlap)
         if size * _MAX_ENLARGING >= 1:
             w, h = (_STEP_PX * math.ceil(size * side / _STEP_PX) for side in input_wh)

@@ -10,8 +10,7 @@ import numpy as np
 from anchorkit.configs import Config
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.resize import resize_scale
-from anchorkit.tuning.grids import needed_levels
-from anchorkit.tuning.planning.accuracy import MAX_ENLARGING, best_scores, box_scores
+from anchorkit.tuning.planning.accuracy import MAX_ENLARGING, best_scores, box_scores, can_spare
 from anchorkit.tuning.planning.scene import Scene
 from anchorkit.tuning.planning.tiles import Tiling, tilings
 
@@ -47,7 +46,7 @@ class Variants:
         return [self.weighed(input_wh, self.config.strides) for input_wh in sizes]
 
     def of_levels(self, variant: Variant) -> Iterator[Variant]:
-        """`variant` with levels dropped that no box needs.
+        """`variant` with levels dropped that almost no box needs.
 
         No finer level is added: in training, P2 lost to a larger input of the same cost.
         """
@@ -55,14 +54,10 @@ class Variants:
             return
         own = variant.strides
         scale_xy = resize_scale(self.scene.image_wh, variant.input_wh, self.config.resize)
-        wh_px = self.scene.wh_px * scale_xy * self._jitter
-        needed = {
-            own[i]
-            for weights in (self.scene.shares, self.scene.balanced)
-            for i in np.flatnonzero(needed_levels(wh_px, weights, own))
-        }
+        wh_px = self.scene.wh_px * scale_xy
+        weights = np.maximum(self.scene.shares, self.scene.balanced)
         for strides in self._network.variants():
-            if needed <= set(strides) < set(own):
+            if set(strides) < set(own) and can_spare(own, strides, wh_px * self._jitter, weights):
                 yield self.weighed(variant.input_wh, strides)
 
     def of_tiles(self) -> list[Variant]:
@@ -86,7 +81,7 @@ class Variants:
             strides,
             tiling,
             cost,
-            min(float(scores @ self.scene.balanced) / self._best, 1),
+            float(np.clip(scores @ self.scene.balanced / self._best, 1e-30, 1)),
         )
 
     def scales(self, scene: Scene, input_wh: tuple[int, int], tiling: Tiling | None) -> Floats:

@@ -7,40 +7,47 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from anchorkit.configs import Config
-from anchorkit.detector.anchors import level_name
+from anchorkit.detector.anchors import level_names
+from anchorkit.errors import listed
 from anchorkit.tuning.planning.accuracy import too_small
 from anchorkit.tuning.planning.tiles import Tiling
 from anchorkit.tuning.planning.variants import Variant, Variants
+
+THREE_LEVELS = (
+    "Stock post-processors on boards, such as Rockchip's RKNN example, expect three levels. With "
+    "another number you must change that code."
+)
 
 _ENLARGED = 1.5
 _MUCH_PADDING = 0.3
 _MANY = 0.05
 _WIDE = 1.5
+_POOR = 0.5
 
 
 def recommendation_words(chosen: Variant, variants: Variants) -> str:
     present = variants.present
     if chosen == present:
         return (
-            f"Keep the input of {_size(chosen)}. It keeps about {chosen.kept:.0%} of "
-            "the accuracy, and no other choice gives more for its cost."
+            f"Keep the input of {_size(chosen)}. It keeps about {chosen.kept:.0%} of the accuracy, "
+            "and no other choice gives more for its cost."
         )
     return (
-        f"Use {variant_words(chosen, variants)}: {flag_words(chosen, variants.config)}. "
+        f"Use {variant_words(chosen, variants)}: {_flag_words(chosen, variants.config)}. "
         f"{comparison_words(chosen, variants)}"
     )
 
 
 def variant_words(variant: Variant, variants: Variants) -> str:
-    words, own = f"an input of {_size(variant)}", variants.present.strides
-    if dropped := [stride for stride in own if stride not in variant.strides]:
-        words += f", without {_levels(dropped)}"
-    return f"{_tile_words(variant.tiling, variants)} and {words}" if variant.tiling else words
-
-
-def _tile_words(tiling: Tiling, variants: Variants) -> str:
-    columns, rows = tiling.counts(np.array(variants.scene.usual_image_wh))
-    return "{:g}x{:g} tiles of {}x{} px".format(columns, rows, *tiling.tile_wh)
+    present, flags = variants.present, variants.config.trainer.size_flags
+    words = f"an input of {_size(variant)}"
+    if variant.input_wh == present.input_wh:
+        words = f"the same input of {_size(variant)}"
+    elif flags and flags.rect and max(variant.input_wh) == max(present.input_wh):
+        words = f"the same training size, and {words} in the export"
+    if dropped := [stride for stride in present.strides if stride not in variant.strides]:
+        words += f", without {level_names(dropped)}"
+    return f"{_tile_words(variant.tiling, variants)}, with {words}" if variant.tiling else words
 
 
 def comparison_words(variant: Variant, variants: Variants) -> str:
@@ -49,7 +56,7 @@ def comparison_words(variant: Variant, variants: Variants) -> str:
     cost = f"{variant.cost:.0%} of" if variant.cost < 1 else f"{variant.cost:.1f} times"
     words = (
         f"At {cost} the cost it keeps about {variant.kept:.0%} of the accuracy, "
-        f"against {present.kept:.0%} at {_size(present)}."
+        f"against {present.kept:.0%} now."
     )
     scale_xy = variants.scales(scene, present.input_wh, None)
     now = too_small(scene.wh_px * scale_xy, present.strides) @ scene.shares
@@ -57,69 +64,73 @@ def comparison_words(variant: Variant, variants: Variants) -> str:
     if now - (then := too_small(wh_px, variant.strides) @ scene.shares) >= _MANY:
         words += f" The boxes that are smaller than a cell fall from {now:.0%} to {then:.0%}."
     enlarging = scene.quantile(np.sqrt(scale_xy.prod(axis=1)), 0.5)
-    if enlarging >= _ENLARGED and variant.cost < 1:
-        words += f" The images are now enlarged {enlarging:.1f} times, which adds no detail."
+    if enlarging >= _ENLARGED and max(variant.input_wh) < max(present.input_wh):
+        words += f" At {_size(present)} the images are enlarged {enlarging:.1f} times."
     filled = (scene.image_wh * scale_xy / present.input_wh).prod(axis=1) @ scene.shares
     is_reshaped = abs(np.log(np.divide(*variant.input_wh) / np.divide(*present.input_wh))) > 0.1
     if 1 - filled >= _MUCH_PADDING and is_reshaped:
-        words += f" Padding now fills {1 - filled:.0%} of the input."
+        words += f" At {_size(present)}, padding fills {1 - filled:.0%} of the input."
     return words
 
 
-def flag_words(variant: Variant, config: Config) -> str:
-    (width, height), trainer = variant.input_wh, config.trainer
-    values = {"width": width, "height": height, "size": max(width, height)}
-    steps = []
-    if config.is_anchor_free and not trainer.size_flags:
-        steps.append("set it in the config")
-    elif variant.strides != config.strides or not trainer.size_flags:
-        # Such a trainer keeps the shape out of its config, and pads to a square.
-        size = max(width, height) if trainer.size_flags else _size(variant)
-        strides = f" --strides {','.join(map(str, variant.strides))}"
-        flags = f"--size {size}{strides * (variant.strides != config.strides)}"
-        steps.append(f"write the config with `anchorkit tune {flags}`")
-    if trainer.size_flags:
-        steps.append(f"train with `{trainer.size_flags.train.format(**values)}`")
-        steps.append(f"export with `{trainer.size_flags.export.format(**values)}`")
-    return " and ".join(filter(None, [", ".join(steps[:-1]), steps[-1]]))
-
-
-def notes(shown: Sequence[Variant], chosen: Variant, variants: Variants) -> Iterator[str]:
-    present = variants.present
+def notes(
+    shown: Sequence[Variant], chosen: Variant, unlimited: Variant, variants: Variants
+) -> Iterator[str]:
+    """`unlimited` is the variant that would be chosen without a budget."""
+    present, config = variants.present, variants.config
+    if chosen.kept < _POOR * unlimited.kept:
+        yield (
+            "Within this budget the boxes are too small to detect well. They need "
+            f"{variant_words(unlimited, variants)}, at a cost of {unlimited.cost:.1f}."
+        )
     for variant in shown:
         dropped = [stride for stride in present.strides if stride not in variant.strides]
         if dropped and variant.input_wh == present.input_wh and variant != chosen:
             saves = f" That saves {1 - variant.cost:.0%} of the cost." * (variant.cost < 0.995)
-            yield f"At {_size(present)} you can drop {_levels(dropped)}, which no box needs.{saves}"
+            yield (
+                f"At {_size(present)} you can drop {level_names(dropped)}, which almost no box "
+                f"needs.{saves}"
+            )
         if tiling := variant.tiling:
             cut = ~tiling.holds(variants.scene) @ variants.scene.shares
             settings = ", ".join(f"{key}={value}" for key, value in tiling.sahi.items())
             yield (
                 f"For {_tile_words(tiling, variants)}, give SAHI's get_sliced_prediction "
-                f"`{settings}`, and train on such tiles. They cut {cut:.1%} of the boxes."
+                f"`{settings}`, and train on such tiles. "
+                f"No tile holds {cut:.1%} of the boxes whole."
             )
-    config, is_resized = variants.config, max(chosen.input_wh) != max(present.input_wh)
-    flags = config.trainer.size_flags
+    flags, is_resized = config.trainer.size_flags, max(chosen.input_wh) != max(present.input_wh)
     if flags and flags.rect and max(chosen.input_wh) >= _WIDE * min(chosen.input_wh):
         yield (
             f"{config.trainer.name} trains on squares, at the same scale. With "
             f"`{flags.rect}` it trains faster on this shape, without mosaic."
         )
     if is_resized and flags and not config.is_anchor_free and chosen.strides == present.strides:
-        yield f"Run `anchorkit check --size {max(chosen.input_wh)}` to check the anchors there."
+        yield f"Run `anchorkit check` with `--size {max(chosen.input_wh)}` to check the anchors."
     if len(present.strides) == 3 and len(chosen.strides) != 3:
         yield THREE_LEVELS
 
 
-THREE_LEVELS = (
-    "Stock post-processors on boards, such as Rockchip's RKNN example, expect three levels. With "
-    "another number you must change that code."
-)
+def _flag_words(variant: Variant, config: Config) -> str:
+    (width, height), flags = variant.input_wh, config.trainer.size_flags
+    steps = ["cut the images as the note below says"] * bool(variant.tiling)
+    # A trainer with flags for the size keeps the shape out of its config.
+    options = f"--size {max(width, height) if flags else _size(variant)}"
+    if variant.strides != config.strides:
+        options += f" --strides {','.join(map(str, variant.strides))}"
+    if variant.strides != config.strides or not (flags or variant.input_wh == config.input_size):
+        tune = f"run `anchorkit tune DATA CONFIG {options} --write`"
+        steps.append("set that size in the config" if config.is_anchor_free else tune)
+    for verb, words in (("train", flags.train), ("export", flags.export)) if flags else ():
+        given = words.format(width=width, height=height, size=max(width, height))
+        steps.append(f"{verb} with `{given}`")
+    return listed(steps)
+
+
+def _tile_words(tiling: Tiling, variants: Variants) -> str:
+    columns, rows = tiling.counts(np.array(variants.scene.usual_image_wh))
+    return "{:g}x{:g} tiles of {}x{} px".format(columns, rows, *tiling.tile_wh)
 
 
 def _size(variant: Variant) -> str:
     return "{}x{}".format(*variant.input_wh)
-
-
-def _levels(strides: Sequence[int]) -> str:
-    return " and ".join(map(level_name, strides))

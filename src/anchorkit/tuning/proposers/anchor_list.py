@@ -23,6 +23,9 @@ _OUTLIERS = 1e-4
 _IOU_DROP, _IOU_DROP_BY_CHANCE = 0.07, 0.13
 # If keeping rare sizes in reach costs more mean IoU than this, one more level must help.
 _MAX_REPAIR_COST = 0.04
+# So it must if an idle level cannot get out of the way.
+_MAX_STRAY_BATCHES = 0.25
+_MANY_MISSED = 0.1
 _REFITS = 3
 _BOOST = 4.0
 
@@ -30,10 +33,24 @@ _BOOST = 4.0
 def propose(
     detector: Detector[AnchorList], sample: Sample, labelled_wh_px: Floats, options: ProposalOptions
 ) -> AnchorList | None:
-    """Prefers anchors that lose no box. Else it accepts anchors that win as many as they lose."""
-    proposer = _Proposer(detector, sample, labelled_wh_px, options)
-    assigner, box_sets = proposer.fitter.assigner, (sample.wh_px, labelled_wh_px)
-    old, was_unmatched = options.baseline or detector.anchors, None
+    """Prefers anchors that lose no box, unless others match many more of the boxes."""
+    proposer = _Proposer(detector, sample, labelled_wh_px, options, keeps_old=True)
+    old = options.baseline or detector.anchors
+    new = _without_loss(proposer, old, (sample.wh_px, labelled_wh_px))
+    # With a short reach, it takes every anchor to keep what the old ones matched.
+    if (missed := proposer.missed_share(new or old)) > _MANY_MISSED:
+        free = _Proposer(detector, sample, labelled_wh_px, options, keeps_old=False)
+        other = next(free.candidates(), None)
+        if other and free.missed_share(other) < missed - _MANY_MISSED / 2:
+            return other
+    return new
+
+
+def _without_loss(
+    proposer: _Proposer, old: AnchorList, box_sets: Sequence[Floats]
+) -> AnchorList | None:
+    """Anchors that lose no box, or else that win as many as they lose."""
+    assigner, was_unmatched = proposer.fitter.assigner, None
     second_best = None
     for new in proposer.candidates():
         if proposer.keeps_every_box(new):
@@ -57,6 +74,8 @@ class _Proposer:
         sample: Sample,
         labelled_wh_px: Floats,
         options: ProposalOptions,
+        *,
+        keeps_old: bool,
     ) -> None:
         self._old, self._sample, self._trainer = detector.anchors, sample, options.trainer
         self.fitter = LevelFitter(detector, sample.wh_px, options)
@@ -66,7 +85,9 @@ class _Proposer:
         reach = min(self.fitter.assigner.reach, detector.max_growth)
         self._repair = None
         if math.isfinite(reach):
-            self._repair = RecallRepair(detector, reach, sample, labelled_wh_px, options)
+            self._repair = RecallRepair(
+                detector, reach, sample, labelled_wh_px, options, keeps_old=keeps_old
+            )
         drop = _IOU_DROP + _IOU_DROP_BY_CHANCE / np.sqrt(sample.class_sizes.clip(1))
         self._min_class_iou = self._class_iou(options.baseline or self._old) - drop
 
@@ -81,7 +102,7 @@ class _Proposer:
             for _ in range(_REFITS):
                 fitted = self.fitter.levels(weights, self._counts, active)
                 new = self._completed(fitted)
-                if active is not stride_sets[-1] and self._is_distorted(fitted, new):
+                if active is not stride_sets[-1] and self._needs_more_levels(fitted, new):
                     break
                 if not (harmed := self._harmed_classes(new)).any():
                     if not self._trainer.would_reverse(new.levels):
@@ -101,6 +122,10 @@ class _Proposer:
             )
             if not (self._harmed_classes(new).any() or self._trainer.would_reverse(new.levels)):
                 yield new
+
+    def missed_share(self, anchors: AnchorList) -> float:
+        is_limited = math.isfinite(self.fitter.assigner.reach)
+        return self._repair.missed_share(anchors) if self._repair and is_limited else 0
 
     def keeps_every_box(self, new: AnchorList) -> bool:
         """True if that is certain without a pass over the boxes."""
@@ -123,9 +148,12 @@ class _Proposer:
         idle = [stride for stride, _ in finer + coarser]
         return self._trainer.anchor_list(self._repair.repaired(levels, idle))
 
-    def _is_distorted(self, fitted: Sequence[Level], new: AnchorList) -> bool:
+    def _needs_more_levels(self, fitted: Sequence[Level], new: AnchorList) -> bool:
         if self._repair is None:
             return False
+        idle = (level for level in new.levels if level.stride not in [x.stride for x in fitted])
+        if any(self._repair.stray_batches(level) > _MAX_STRAY_BATCHES for level in idle):
+            return True
         return self._repair.mean_iou(fitted) - self._repair.mean_iou(new.levels) > _MAX_REPAIR_COST
 
     def _harmed_classes(self, new: AnchorList) -> Bools:

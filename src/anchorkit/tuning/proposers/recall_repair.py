@@ -13,7 +13,7 @@ import numpy as np
 
 from anchorkit.detector import AnchorList, Detector, Level
 from anchorkit.detector.anchors import split_by_level
-from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.shapes import by_area, shape_iou
 from anchorkit.tuning.proposers.options import MIN_SIDE_PX, ProposalOptions
 from anchorkit.tuning.proposers.size_grid import SizeGrid
@@ -32,6 +32,8 @@ _SIDE_RATIO = 1.06
 # A batch is 16 mosaics, and each shows about as many boxes as four of the sample's crops.
 _CROPS_PER_BATCH = 64
 _IDLE_ASPECT = 8
+# An idle anchor may be e times longer, if that spares this share of the batches a stray positive.
+_LONG_SIDE_COST = 0.2
 _MIN_CELLS = 2
 
 
@@ -48,11 +50,15 @@ class RecallRepair:
         sample: Sample,
         labelled_wh_px: Floats,
         options: ProposalOptions,
+        *,
+        keeps_old: bool = True,
     ) -> None:
+        """Without `keeps_old`, a box that the old anchors matched is worth no more than another."""
         old = options.baseline or detector.anchors
         old_wh = old.wh_px[old.used]
         self._finest = detector.strides[0]
-        self._usual_side_px = max(old_wh.max(), options.max_side_px / 2)
+        # Up to here, no decoded side can exceed the input, which the centres span anyway.
+        self._harmless_px = max(detector.input_size) / reach
         largest_wh = np.maximum([side.max() for side in labelled_wh_px.T], detector.input_size)
         self._grid = grid = SizeGrid(largest_wh, old_wh, reach)
         count = int(np.log(options.max_side_px) / np.log(_SIDE_RATIO)) + 2
@@ -70,6 +76,8 @@ class RecallRepair:
         unseen = grid.blurred(self._labelled, spread(sample.n_images))
         self._worth = np.where(self._was_covered, unseen, _NEW_MATCH * self._seen)
         self._worth += _KNOWN_BOX * self._known
+        if not keeps_old:
+            self._worth = self._seen
         recall = options.trainer.refit_recall
         self._max_missed = 1 if recall is None else 1 - recall - RECALL_MARGIN
         # Anchors are not spent on boxes that the trainer drops.
@@ -80,7 +88,7 @@ class RecallRepair:
 
         Few positives are worse than none, because the loss is a mean per level. Of the anchors
         that are out of the way, it takes those that cover sizes which the others miss. It avoids
-        sides that are longer than the old ones, which make the steps of an int8 export larger.
+        long sides, which make the steps of an int8 export larger.
         """
         grid, sides = self._grid, self._sides
         area, aspect = sides[:, None] * sides, np.abs(np.log(sides[:, None] / sides))
@@ -90,9 +98,13 @@ class RecallRepair:
         else:
             is_ordered = area >= others[-1].areas.max()
         n_positives = self._per_batch * grid.totals(grid.blurred(self._seen, 0.1), sides, sides)
-        excess = np.log(np.maximum(sides[:, None], sides) / self._usual_side_px).clip(0)
-        cost = 1 - np.exp(-n_positives) + 0.2 * excess + 1e-4 * aspect
-        cost += 10 * ~is_ordered + 5 * ~self._suits(stride) + (aspect > np.log(_IDLE_ASPECT))
+        excess = np.log(np.maximum(sides[:, None], sides) / self._harmless_px).clip(0)
+        cost = 1 - np.exp(-n_positives) + _LONG_SIDE_COST * excess + 1e-4 * aspect
+        cost += (
+            10 * ~is_ordered
+            + 5 * (area < self._min_area(stride, 1))
+            + (aspect > np.log(_IDLE_ASPECT))
+        )
 
         # A size that the old anchors matched counts a little, however far it is from the boxes.
         worth = 200 * self._worth.clip(0, 1e-4) + 0.02 * self._was_covered / self._was_covered.size
@@ -139,6 +151,14 @@ class RecallRepair:
         covered = self._grid.covered(anchors.wh_px[anchors.used])
         return bool(covered[:, self._known].any(axis=0).all())
 
+    def missed_share(self, anchors: AnchorList) -> float:
+        return float(self._seen[~self._grid.covered(anchors.wh_px[anchors.used]).any(axis=0)].sum())
+
+    def stray_batches(self, level: Level) -> float:
+        """The share of the batches in which `level` has a positive."""
+        share = self._seen[self._grid.covered(level.anchors).any(axis=0)].sum()
+        return float(1 - np.exp(-self._per_batch * share))
+
     def mean_iou(self, levels: Sequence[Level]) -> float:
         anchor_wh = np.vstack([level.anchors for level in levels])
         return float(self._iou(anchor_wh).max(axis=0) @ self._seen[self._seen > 0])
@@ -153,11 +173,10 @@ class RecallRepair:
         totals = self._grid.totals(worth, widths, heights)
         length_w, length_h = np.abs(np.log([widths, heights] / anchor_wh[:, None]))
         merit = (totals - totals[-1, -1]) / (length_w[:, None] + 0.3 + length_h)
-        merit *= self._suits(stride, widths, heights)
+        merit *= widths[:, None] * heights >= self._min_area(stride, _MIN_CELLS)
         x, y = np.unravel_index(merit.argmax(), merit.shape)
         return float(merit[x, y]), np.array([widths[x], heights[y]])
 
-    def _suits(self, stride: int, *sides: Floats) -> Bools:
-        """Which anchors a level may have: small ones would bring small boxes to a coarse grid."""
-        widths, heights = sides or (self._sides, self._sides)
-        return widths[:, None] * heights >= (_MIN_CELLS * stride) ** 2 * (stride > self._finest)
+    def _min_area(self, stride: int, cells: float) -> float:
+        """Small anchors would bring small boxes to a coarse grid."""
+        return (cells * stride) ** 2 if stride > self._finest else 0

@@ -14,6 +14,7 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers.darknet.heads import HeadSection, find_heads, head_problems
+from anchorkit.configs.trainers.darknet.network import CfgLayers
 from anchorkit.configs.trainers.darknet.sections import Section, parse_sections
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.anchors import consecutive_masks
@@ -96,6 +97,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         problems=tuple(head_problems(in_file)),
         head_options=_head_options(flavour, heads),
         origin=Origin(source),
+        layers=CfgLayers(source, tuple(head.stride for head in heads)),
     )
     if any(head.convolution is None for head in heads):
         options.assume("Each head gets the right channels, though not straight from a convolution.")

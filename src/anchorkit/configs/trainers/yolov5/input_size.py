@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import cast
 
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainers.yolov5.training import default_side
+from anchorkit.geometry.resize import Resize
 
-_COMMENT = re.compile(r"# anchors for --img (\d{1,6})(?: \(input (\d{1,6})x(\d{1,6})\))?")
+_COMMENT = re.compile(
+    r"# anchors for --img (\d{1,6})(?: \(input (\d{1,6})x(\d{1,6})\))?(?:, resize (stretch|none))?"
+)
 _P6_LEVELS = 4
 
 
@@ -19,10 +23,18 @@ def usual_side(strides: Sequence[int], anchors: Node) -> int:
     return default_side(max(strides)) if is_p6_model else 640
 
 
-def size_comment(input_wh: tuple[int, int]) -> str:
+def size_comment(input_wh: tuple[int, int], resize: Resize) -> str:
     """`--img` takes the longer side, so a size that is not square is also written out."""
     w, h = input_wh
-    return f"# anchors for --img {max(w, h)}" + ("" if w == h else f" (input {w}x{h})")
+    shape = "" if w == h else f" (input {w}x{h})"
+    return f"# anchors for --img {max(w, h)}{shape}" + f", resize {resize}" * (
+        resize != "letterbox"
+    )
+
+
+def recorded_resize(source: ConfigText) -> Resize:
+    match = _COMMENT.search(source.text)
+    return cast(Resize, match[4]) if match and match[4] else "letterbox"
 
 
 def recorded_size(source: ConfigText, stride: int) -> tuple[int, int] | None:
@@ -37,9 +49,9 @@ def recorded_size(source: ConfigText, stride: int) -> tuple[int, int] | None:
     return max(w + -w % stride, stride), max(h + -h % stride, stride)
 
 
-def record_size(anchors: Node, input_wh: tuple[int, int]) -> list[Splice]:
+def record_size(anchors: Node, input_wh: tuple[int, int], resize: Resize) -> list[Splice]:
     """Updates the comment, or adds it on a line of its own above the list of anchors."""
-    source, comment = anchors.source, size_comment(input_wh)
+    source, comment = anchors.source, size_comment(input_wh, resize)
     if updates := [Splice(*match.span(), comment) for match in _COMMENT.finditer(source.text)]:
         return updates
     start = anchors.start - source.column(anchors.start)

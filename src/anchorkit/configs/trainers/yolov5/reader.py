@@ -13,7 +13,7 @@ from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainers import ultralytics
 from anchorkit.configs.trainers.yolov5.graph import find_levels
-from anchorkit.configs.trainers.yolov5.input_size import recorded_size, usual_side
+from anchorkit.configs.trainers.yolov5.input_size import recorded_resize, recorded_size, usual_side
 from anchorkit.configs.trainers.yolov5.layers import PLAIN_HEADS, Layer, parse_layers
 from anchorkit.configs.trainers.yolov5.modules import YOLOV7_MODULES
 from anchorkit.configs.trainers.yolov5.network import YamlLayers
@@ -37,6 +37,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     is_count = type(rows.value) is int
     stride = max(detect.strides)
     options.comment_size = recorded_size(source, stride)
+    options.comment_resize = recorded_resize(source)
     side = usual_side(detect.strides, rows)
     listed = (
         _placeholders(rows, detect.strides, options) if is_count else _levels(rows, detect.strides)

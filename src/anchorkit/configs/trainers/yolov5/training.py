@@ -100,7 +100,7 @@ def training_config(
     input_wh = options.input_size((side, side), stride, because=because)
     steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * run.multi_scale]
     augmentation = Augmentation(tuple(step for step in steps if step != Scale(1, 1)))
-    resize = options.resize_mode("letterbox")
+    resize = options.resize_mode(options.comment_resize)
     preprocessing = Preprocessing(
         input_wh, resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
     )

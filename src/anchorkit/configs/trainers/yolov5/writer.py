@@ -8,7 +8,12 @@ from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainers.yolov5.graph import find_levels
-from anchorkit.configs.trainers.yolov5.input_size import record_size, recorded_size, usual_side
+from anchorkit.configs.trainers.yolov5.input_size import (
+    record_size,
+    recorded_resize,
+    recorded_size,
+    usual_side,
+)
 from anchorkit.configs.trainers.yolov5.layers import parse_layers
 from anchorkit.detector.anchors import in_order_of
 
@@ -27,11 +32,15 @@ def write(source: ConfigText, config: Config) -> ConfigText:
         splices += rewrite(graph.detect_argument(0), config.classes)
     assumed_wh = recorded_size(source, stride) or (usual_side(detect.strides, node),) * 2
     is_as_read = config.origin is not None and source.text == config.origin.source.text
-    if is_as_read and not splices and input_wh == assumed_wh:
+    if (
+        is_as_read
+        and not splices
+        and (input_wh, config.resize) == (assumed_wh, recorded_resize(source))
+    ):
         return source
     written = source.spliced(splices)
     node = parse_layers(parse_yaml(written)).anchors()
-    return written.spliced(record_size(node, input_wh))
+    return written.spliced(record_size(node, input_wh, config.resize))
 
 
 def _in_place_of_count(count: Node, lines: list[str]) -> list[Splice]:
