@@ -109,6 +109,8 @@ def test_one_wrong_export_among_valid_ones_is_named(tmp_path):
     [
         (0, [64, 48, 192, 144]),
         ("BoxMode.XYXY_ABS", [64, 48, 192, 144]),
+        ("<BoxMode.XYXY_ABS: 0>", [64, 48, 192, 144]),
+        ("xyxy", [64, 48, 192, 144]),
         (1, [64, 48, 128, 96]),
         (2, [0.1, 0.1, 0.3, 0.3]),
         (3, [0.1, 0.1, 0.2, 0.2]),
@@ -118,6 +120,30 @@ def test_one_wrong_export_among_valid_ones_is_named(tmp_path):
 def test_bbox_mode(tmp_path, mode, bbox):
     boxes = read_boxes(save(tmp_path / "a.json", coco([bbox], bbox_mode=mode)))
     np.testing.assert_allclose(boxes.cxcywh, [[128, 96, 128, 96]])
+
+
+@pytest.mark.parametrize(("mode", "convention"), [(1, "xyxy"), (0, "xywh")])
+def test_a_bbox_mode_that_the_boxes_contradict_is_refused(tmp_path, mode, convention):
+    bboxes = written_as(convention, made_up(0)) * np.tile(IMAGE_WH, 2)
+    with pytest.raises(DatasetError, match=f"They fit as {NAMED[convention]}"):
+        read_boxes(save(tmp_path / "a.json", coco(bboxes.tolist(), bbox_mode=mode)))
+
+
+def test_one_box_outside_shows_a_confidence_before_the_box(tmp_path):
+    rows = ["0 0.4 0.5 0.2 0.1 0.1", "0 0.5 0.3 0.6 0.2 0.1", "0 0.9 0.7 0.8 0.1 0.2"]
+    with pytest.raises(DatasetError, match="a confidence"):
+        read_boxes(save(tmp_path / "a.txt", "\n".join(rows)))
+
+
+def test_boxes_that_cross_an_edge_do_not_make_a_last_confidence_a_first(tmp_path):
+    rows = ["0 0.01 0.5 0.1 0.1 0.5", "0 0.99 0.3 0.1 0.1 0.6", "0 0.5 0.7 0.1 0.2 0.7"]
+    assert codes(read_boxes(save(tmp_path / "a.txt", "\n".join(rows)))) == ["clipped"] * 2
+
+
+def test_a_polygon_does_not_hide_rows_of_corners(tmp_path):
+    rows = [*yolo_rows(made_up(0, 12)), "0 .1 .1 .3 .1 .3 .3 .2 .4 .1 .3"]
+    with pytest.raises(DatasetError, match="They fit as two corners"):
+        read_boxes(save(tmp_path / "a.txt", "\n".join(rows)))
 
 
 def test_an_unknown_bbox_mode_is_refused(tmp_path):
@@ -145,6 +171,10 @@ def test_joined_rows_are_no_polygon(tmp_path, n_joined, between, style, end, see
     [
         "0 0.5000 0.5000 0.8000 0.60001 0.6000 0.7000 0.4000 0.5800",
         "0 0.5 0.501234 0.801234 0.6012341 0.601234 0.701234 0.401234 0.581234",
+        "0 0.5 0.5 0.8 0.6041671 0.6 0.7 0.4 0.583333",
+        "0 0.5 0.5 0.8 0.60 0.6 0.7 0.4 0.58",
+        "1.0 0.5 0.5 0.8 0.6 2.0 0.6 0.7 0.4 0.58",
+        "0 0.5 0.5 0.8 0.61 0.6 0.7 0.4 0.58 2 0.3 0.3 0.1 0.1",
     ],
 )
 def test_large_joined_boxes_that_form_a_convex_outline(tmp_path, row):
@@ -180,9 +210,12 @@ def test_true_polygons_stay_polygons(tmp_path, n_points, n_boxes):
 
 
 NAMES_WITH_SPACES = ["traffic light", "road work sign", "speed limit 50", "car"]
+NAMES_WITH_SPACES += ["3 wheeler", "7up can", "red 2 door car", "fish & chips (hot)"]
 ROW_OF = {
     "kitti": "{} 0.00 0 -1.5 10 20 50 40 1.5 1.6 3.9 1 1 20 0.1",
     "kitti with scores": "{} -1 -1 -10 10 20 50 40 1.5 1.6 3.9 1 1 20 0.1 0.93",
+    "kitti in whole numbers": "{} 0 0 0 10 20 50 40 0 0 0 0 0 0 0",
+    "kitti with whole numbers and scores": "{} 0 0.0 0 10 20 50 40 0 0 0 0 0 0 0 0.9",
     "dota": "10 20 50 20 50 40 10 40 {} 1",
     "dota with scores": "10 20 50 20 50 40 10 40 {} 0.93",
     "dota without difficulty": "10 20 50 20 50 40 10 40 {}",
@@ -200,6 +233,12 @@ def test_class_names_with_spaces(tmp_path, kind, names):
     np.testing.assert_allclose(boxes.cxcywh, [[30, 30, 40, 20]] * len(names))
 
 
+@pytest.mark.parametrize("kind", [kind for kind in ROW_OF if kind != "dota without difficulty"])
+def test_a_name_that_ends_in_a_possible_truncation_or_difficulty(tmp_path, kind):
+    boxes = read_boxes(save(tmp_path / "a.txt", ROW_OF[kind].format("class 1")), image_size=100)
+    assert (boxes.class_names, boxes.wh.tolist()) == (("class 1",), [[40, 20]])
+
+
 @pytest.mark.parametrize("kind", ["kitti", "dota", "yolo"])
 def test_two_joined_rows_are_no_long_name(tmp_path, kind):
     a, b, c = map(ROW_OF[kind].format, "abc")
@@ -212,6 +251,7 @@ def test_two_joined_rows_are_no_long_name(tmp_path, kind):
     [
         ("a.txt", "10.5,20.0,40.0,20.5,1,4,0,0", "visdrone"),
         ("a.txt", "10.5,20.0,40.0,20.5,1.0,4.0,0.0,0.0", "visdrone"),
+        ("a.txt", "10.5,20.0,40.0,20.5,0.87,4,-1,-1", "visdrone"),
         ("00_not/a.txt", "10.5 20.0 50.5 40.5 3", "deeppcb"),
         ("a.txt", "a.jpg\n1\n10.5 20.0 40.0 20.5 0 0 0 0 0 0", "widerface"),
     ],
@@ -255,6 +295,31 @@ def test_a_stated_size_that_ignores_the_exif_orientation(tmp_path, box, image_wi
     boxes = read_boxes(save(tmp_path / "a.xml", voc(LabelledImage("a", (100, 50), [(0, *box)]))))
     assert (boxes.wh.tolist(), codes(boxes)) == ([[*box[2:]]], ["size_mismatch"])
     assert boxes.image_wh[0, 0] == image_width
+
+
+@pytest.mark.parametrize("n_images", [12, 300])
+@pytest.mark.parametrize("stated_wh", [(480, 640), (320, 240), (600, 450), (1280, 960)])
+def test_one_wrong_size_among_right_ones_moves_no_box(tmp_path, n_images, stated_wh):
+    image = jpeg((640, 480))
+    for i in range(n_images):
+        wh = stated_wh if i == 5 else (640, 480)
+        save(tmp_path / f"{i}.jpg", image)
+        save(tmp_path / f"{i}.xml", voc(LabelledImage(str(i), wh, [(0, 10, 10, 90, 40)])))
+    boxes = read_boxes(tmp_path)
+    assert (codes(boxes), boxes.wh.tolist()) == (["size_mismatch"], [[80, 30]] * n_images)
+    assert (boxes.image_wh == (640, 480)).all()
+
+
+@pytest.mark.parametrize(
+    ("labels", "images"), [("{}", "images"), ("labels/{}", "."), ("{}/Annotations", "JPEGImages")]
+)
+def test_a_folder_for_each_class_shares_the_images(tmp_path, labels, images):
+    save(tmp_path / images / "a.jpg", jpeg((100, 50)))
+    for i, name in enumerate(["pipe", "crack"]):
+        text = voc(LabelledImage("a", (100, 50), [(i, 20 * i, 0, 90, 40)]))
+        save(tmp_path / labels.format(name) / "a.xml", text)
+    boxes = read_boxes(tmp_path)
+    assert (len(boxes), boxes.n_images) == (2, 1)
 
 
 def test_an_unrelated_image_of_the_same_name_changes_no_size(tmp_path):

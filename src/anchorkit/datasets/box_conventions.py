@@ -25,9 +25,10 @@ _MIN_SHARE = 0.05
 """Of all boxes, this share must be far outside before another reading is tried."""
 _MISFITS_FORGIVEN = 0.05
 """The other reading may have this many misfits for each box that it brings inside."""
-# Boxes seldom fit as corners, or one column further on, by chance. The other readings only move
-# each box, and a few boxes that really cross an edge may all move inside.
-_ENOUGH_BOXES, _ENOUGH_MOVED_BOXES = 3, 10
+_MIN_BOXES = 3
+# How many boxes must be far outside. Boxes seldom fit one column further on, or as corners, by
+# chance. The other readings only move each box, and a few that do cross an edge may move inside.
+_ENOUGH_SHIFTED, _ENOUGH_CORNERS, _ENOUGH_MOVED = 1, 2, 10
 
 
 class _Reading(NamedTuple):
@@ -52,11 +53,11 @@ def refuse_other_convention(
         wh = corners[2:] - corners[:2]
         overhang = np.maximum(-corners[:2], corners[2:] - extent)
         far = (overhang > np.maximum(_FAR * wh, _NEAR * extent)) | (wh < 0)
-        if np.count_nonzero(far) < _ENOUGH_BOXES:
+        if not far.any():
             return
         known = np.isfinite(overhang).all(axis=0)
         n_far, n_known = np.count_nonzero(far.any(axis=0) & known), np.count_nonzero(known)
-        if n_far < _MIN_SHARE * n_known:
+        if n_known < _MIN_BOXES or n_far < _MIN_SHARE * n_known:
             return
         fitting = [
             reading.meaning
@@ -88,14 +89,16 @@ def _other_readings(
         shifted = np.vstack([written[1:], next_column])
         for other in dict.fromkeys(("xyxy", convention, *_MEANING)):
             meaning = f"a confidence or another number first, then {_MEANING[other]}"
-            yield _Reading(meaning, from_convention(shifted, other), _ENOUGH_BOXES)
+            # Any cy, w, h and confidence are quite likely to fit as a corner and a size.
+            enough = _ENOUGH_MOVED // 2 if other == "xywh" else _ENOUGH_SHIFTED
+            yield _Reading(meaning, from_convention(shifted, other), enough)
     for other in (other for other in _MEANING if other != convention):
-        enough = _ENOUGH_BOXES if other == "xyxy" else _ENOUGH_MOVED_BOXES
+        enough = _ENOUGH_CORNERS if other == "xyxy" else _ENOUGH_MOVED
         yield _Reading(_MEANING[other], from_convention(written, other), enough)
     meaning = "boxes with y before x, or in images whose width and height are swapped"
-    yield _Reading(meaning, corners[[1, 0, 3, 2]], _ENOUGH_MOVED_BOXES)
+    yield _Reading(meaning, corners[[1, 0, 3, 2]], _ENOUGH_MOVED)
     meaning = "corners in another order (xmin, xmax, ymin, ymax)"
-    yield _Reading(meaning, written[[0, 2, 1, 3]], _ENOUGH_MOVED_BOXES)
+    yield _Reading(meaning, written[[0, 2, 1, 3]], _ENOUGH_MOVED)
 
 
 def _n_misfits(corners: Floats, extent: Floats) -> int:

@@ -16,7 +16,9 @@ from anchorkit.datasets.rows import Rows
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Bools, Floats
 
-_IMAGES_SAMPLED = 4
+_IMAGES_SAMPLED = 48
+_MIN_SAMPLED_PER_SOURCE = 4
+_MAX_CHANCE = 0.01
 _SLACK_PX = 1.5
 """Some tools count pixels from 1."""
 
@@ -31,7 +33,8 @@ class _Sample(NamedTuple):
 
 def correct_sizes(parts: Sequence[Rows], progress: Progress | None) -> list[Problem]:
     """Opens a few headers for each source, and all if one differs. Changes `parts` in place."""
-    samples = [sample for k, rows in enumerate(parts) for sample in _samples(k, rows.images)]
+    n = max(_IMAGES_SAMPLED // len(parts), _MIN_SAMPLED_PER_SOURCE)
+    samples = [sample for k, rows in enumerate(parts) for sample in _samples(k, rows.images, n)]
     # In the order of the files, so that a compressed archive is unpacked only once.
     samples.sort(key=lambda sample: sample.tree.position(join(sample.folder, sample.file)))
     differing = set()
@@ -45,11 +48,14 @@ def correct_sizes(parts: Sequence[Rows], progress: Progress | None) -> list[Prob
     return [problem for k in sorted(differing) for problem in _correct(parts[k], progress)]
 
 
-def _samples(part: int, images: Images) -> Iterator[_Sample]:
-    """A few images from all over one source."""
+def _samples(part: int, images: Images, n: int) -> Iterator[_Sample]:
+    """`n` images from all over one source, and the narrowest and widest: wrong sizes stand out."""
     stated = np.flatnonzero(images.has_size())
-    spread = {k * (len(stated) - 1) // (_IMAGES_SAMPLED - 1) for k in range(_IMAGES_SAMPLED)}
-    for i in stated[sorted(spread)].tolist() if len(stated) else ():
+    if not len(stated):
+        return
+    widths = images.wh[stated, 0]
+    spread = {k * (len(stated) - 1) // (n - 1) for k in range(n)}
+    for i in stated[sorted({*spread, widths.argmin(), widths.argmax()})].tolist():
         source, name = images.sources[i], images.names[i]
         if found := source.image_paths.find_quickly(images.files[i], name):
             folder, file = found
@@ -91,10 +97,12 @@ def _were_drawn_at(stated_wh: Floats, real_wh: Floats, rows: Rows, which: Bools)
     """Whether the images were resized after labelling, rather than the stated sizes being wrong.
 
     Boxes spread over the image that they were drawn on. So if they fit both sizes, that is the
-    smaller one.
+    smaller one, unless they are so few that they may lie in that part by chance.
     """
     n_stated, n_real = (_n_outside(rows, which, wh) for wh in (stated_wh, real_wh))
-    return (n_stated, stated_wh[which].sum()) < (n_real, real_wh[which].sum())
+    index = rows.image_index[which[rows.image_index]]
+    chance = np.minimum(stated_wh[index] / real_wh[index], 1).prod()
+    return n_stated < n_real or (n_stated == n_real and bool(chance < _MAX_CHANCE))
 
 
 def _n_outside(rows: Rows, which: Bools, image_wh: Floats) -> int:

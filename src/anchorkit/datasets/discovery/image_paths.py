@@ -23,6 +23,8 @@ class ImagePaths:
     per_image: bool
     split: str | None
     image_folder: str | None
+    top: str | None
+    """Up to this folder, images that several folders of labels share are looked for."""
     _folders_for: dict[str, list[tuple[str, dict[str, str]]]] = field(default_factory=dict)
     _last_found: list[str] = field(default_factory=list)
 
@@ -64,7 +66,7 @@ class ImagePaths:
         return self._unpaired[0]
 
     def without_images(self) -> list[str]:
-        """The label files that have no image, if a folder of images goes with this self."""
+        """The label files that have no image, if a folder of images goes with this source."""
         return [file for file in self._unpaired[1] if not self.find(file, file.rpartition(".")[0])]
 
     @cached_property
@@ -115,6 +117,9 @@ class ImagePaths:
         if self.per_image and self._paired == [self.folder] and not split_in(name):
             # The labels may have a folder for each class, while the images share one.
             yield from conventions.mirror_folders(self.tree, above, of_images=False)
+            for level in conventions.upwards(above, 1):
+                if self.top and f"{level}/".startswith(join(self.top, "")):
+                    yield from (*self._inside(level, split), level)
 
     def _inside(self, folder: str, split: str | None) -> Iterator[str]:
         """Folders of images or of `split`. Another split may reuse the names, so it is avoided."""

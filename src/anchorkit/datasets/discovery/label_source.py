@@ -48,9 +48,16 @@ class LabelSource:
 
     @cached_property
     def image_paths(self) -> ImagePaths:
-        per_image = self.format.per_image
+        # A trainer's predictions are in YOLO's format, and must not find the dataset's images.
+        top = None if self.format.is_yolo else self.root
         return ImagePaths(
-            self.tree, self.folder, self.files, per_image, self.split, self.image_folder
+            self.tree,
+            self.folder,
+            self.files,
+            self.format.per_image,
+            self.split,
+            self.image_folder,
+            top,
         )
 
     @cached_property

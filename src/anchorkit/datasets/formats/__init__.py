@@ -40,8 +40,9 @@ class LabelFormat(NamedTuple):
 
 _N = r"(?:[-+]?[\d.][\d.e+-]*|nan)"
 _GAP = r"[ \t,;\xa0]+"
-_MORE_WORDS = r"(?:[ \t]+[^\W\d][^\s,;]*){0,7}"
-"""The rest of a class name with spaces."""
+_WORD = r"""(?!nan\b|inf\b|\d+e[-+]\d)(?:\d+[ \t]?|["'])?[^\W\d]"""
+"""The start of a class name, which may be "7up" or "3 wheeler"."""
+_NAME = rf"{_WORD}[^\s,;]*(?:[ \t]+(?:\d+|\d*[^\s,;\d.][^\s,;]*)){{0,7}}"
 _PX = r"-?(?:[1-9]\d*(?:\.\d*)?|0+(?:\.0*)?|0\d+)"
 """A number of pixels that is not a fraction of the image."""
 _WHOLE = r"-?\d+(?:\.0*)?"
@@ -65,15 +66,15 @@ _CSV = (
 )
 _KERAS = rf"\.[a-z]{{3,4}}\"?[ \t]+(?:\S{{1,40}}[ \t]+)?(?:{_N}, ?){{4}}"
 _WIDER = r"\.(?:jpe?g|png)[ \t]*\n\s*\d+[ \t]*\n\s*-?[\d.]+[ \t]"
-_KITTI = rf"^[ \t]*[^\W\d][^\s,;]*{_MORE_WORDS}(?:{_GAP}{_N}){{14}}"
-_DOTA = rf"^imagesource:|^[ \t]*(?:{_N}{_GAP}){{8}}(?!nan\b|inf\b)[^\W\d]"
+_KITTI = rf"^[ \t]*{_NAME}(?:{_GAP}{_N}){{14}}"
+_DOTA = rf"^imagesource:|^[ \t]*(?:{_N}{_GAP}){{8}}{_WORD}"
 _VISDRONE = (
-    rf"^[ \t]*(?:{_N}{_GAP}){{2}}(?:{_PX}{_GAP}){{2}}[01](?:\.0*)?(?:{_GAP}{_WHOLE}){{3}}[ \t,;]*$"
+    rf"^[ \t]*(?:{_N}{_GAP}){{2}}(?:{_PX}{_GAP}){{2}}[01](?:\.\d*)?(?:{_GAP}{_WHOLE}){{3}}[ \t,;]*$"
 )
 _DEEPPCB = rf"^[ \t]*(?:{_PX}{_GAP}){{4}}[1-6](?:\.0*)?[ \t]*$"
 _YOLO = (
     rf"^[ \t]*(?:{_N}(?:{_GAP}{_N}){{4}}"
-    rf"|[\w-]+{_MORE_WORDS}(?:[ \t]+\d+)?(?:[ \t]+[01]?\.\d+){{4}}[ \t]*$)"
+    rf"|(?:[\w-]+|{_NAME})(?:[ \t]+[01]?\.\d+){{4}}[ \t]*$)"
 )
 
 # A file has the first format that recognises it. Of two copies of the same labels, the one whose

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
@@ -63,6 +64,11 @@ class _Document(Record):
 
 _BBOX_MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")
 """Detectron2's `BoxMode`, in the order of its numbers."""
+_BBOX_MODE_ALIASES = {
+    alias: mode
+    for i, mode in enumerate(_BBOX_MODES)
+    for alias in (str(i), mode.removesuffix("_ABS"))
+}
 _NO_BOX = _Box()
 _DECODER: msgspec.json.Decoder[_Document | list[_Annotation]] = msgspec.json.Decoder(
     _Document | list[_Annotation]
@@ -79,11 +85,14 @@ def parse(batch: LabelBatch) -> Rows:
     boxes = [a.bbox if type(a.bbox) is _Box and not a.bbox.angle else _NO_BOX for a in found]
     corners = outlines.from_corner_and_size(attributes_of(boxes, "x", "y", "width", "height"))
     image_index = _positions([a.image_id for a in found], image_ids)
-    modes = [a.bbox_mode for a in found]
-    if has_modes := modes.count(None) < len(modes):
-        with_mode = [i for i, mode in enumerate(modes) if mode is not None]
+    convention: outlines.BoxConvention | None = "xywh"
+    if with_mode := [i for i, a in enumerate(found) if a.bbox_mode is not None]:
+        modes = _modes([found[i].bbox_mode for i in with_mode])
         image_wh = np.hstack([wh, [[np.nan], [np.nan]]])[:, image_index[with_mode]]
-        corners[:, with_mode] = _by_bbox_mode([found[i] for i in with_mode], image_wh)
+        corners[:, with_mode] = _by_mode([found[i] for i in with_mode], modes, image_wh)
+        # A script may state one mode and write another.
+        if not (modes == "XYWH_ABS").all():
+            convention = "xyxy" if np.count_nonzero(modes == "XYXY_ABS") == len(found) else None
     for i in np.flatnonzero(np.isnan(corners[0])).tolist():
         if boxes[i] == _NO_BOX:
             corners[:, i] = _polygon_hull(found[i].segmentation)
@@ -94,14 +103,7 @@ def parse(batch: LabelBatch) -> Rows:
         own_ids = [f"#{i}" if own is None else own for i, own in enumerate(own_ids, 1)]
     place = np.fromiter(own_ids, object, len(found))
     classes = _classes([a.category_id for a in found], categories)
-    rows = Rows(
-        corners,
-        classes,
-        image_index,
-        place,
-        Images.of(names, wh.T),
-        convention=None if has_modes else "xywh",
-    )
+    rows = Rows(corners, classes, image_index, place, Images.of(names, wh.T), convention=convention)
 
     crowd = flags([a.iscrowd for a in found]) | flags([a.ignore for a in found])
     for i in np.flatnonzero((image_index < 0) & ~crowd).tolist():
@@ -125,18 +127,27 @@ def _parts(data: bytes) -> tuple[list[_Image], list[_Annotation], list[_Category
     return entries, found, document.categories or []
 
 
-def _by_bbox_mode(found: list[_Annotation], image_wh: Floats) -> Floats:
-    """The corners in pixels of annotations that have Detectron2's `bbox_mode`."""
-    boxes = [a.bbox if type(a.bbox) is _Box else _NO_BOX for a in found]
-    values = attributes_of(boxes, "x", "y", "width", "height", "angle")
-    written = np.array(ids([a.bbox_mode for a in found]))
-    by_number = {str(number): name for number, name in enumerate(_BBOX_MODES)}
-    corners = np.empty((4, len(found)))
-    for text in np.unique(written).tolist():
-        mode, at = by_number.get(text, text.upper().removeprefix("BOXMODE.")), written == text
+def _modes(written: list[Any]) -> np.ndarray:
+    """The name of each `bbox_mode`, from 0, "xyxy", "BoxMode.XYXY_ABS" and the like."""
+    texts, index = np.unique(ids(written), return_inverse=True)
+    names = []
+    for text in texts.tolist():
+        name = re.sub(r"^<?BOXMODE\.|: \d>$", "", text.upper())
+        mode = _BBOX_MODE_ALIASES.get(name, name)
         if mode not in _BBOX_MODES:
             expected = f"0 to 4, or one of {', '.join(_BBOX_MODES)}"
             raise DatasetError(f"a bbox_mode is {quoted(text)}; expected {expected}")
+        names.append(mode)
+    return np.array(names)[index]
+
+
+def _by_mode(found: list[_Annotation], modes: np.ndarray, image_wh: Floats) -> Floats:
+    """The corners in pixels of annotations that have Detectron2's `bbox_mode`."""
+    boxes = [a.bbox if type(a.bbox) is _Box else _NO_BOX for a in found]
+    values = attributes_of(boxes, "x", "y", "width", "height", "angle")
+    corners = np.empty((4, len(found)))
+    for mode in np.unique(modes).tolist():
+        at = modes == mode
         box = values[:4, at] * (np.tile(image_wh[:, at], (2, 1)) if mode.endswith("REL") else 1)
         if mode == "XYWHA_ABS":
             corners[:, at] = outlines.turned(outlines.from_centres(box), np.radians(values[4, at]))

@@ -27,9 +27,9 @@ def _name_lengths(fields: Fields) -> Ints:
     n_words = fields.count - _NUMBERS
     if len(longer := np.flatnonzero(n_words > 1)):
         last = fields.first[longer] + n_words[longer] - 1
-        has_score = ~np.isnan(fields.numbers(last))
-        # Or the name ends in a number. Truncation follows, with decimals, and then occlusion.
-        triples = zip(*(fields.words(last + k) for k in range(3)), strict=True)
-        has_score &= [not (a.isdigit() and "." in b and "." not in c) for a, b, c in triples]
-        n_words[longer] -= has_score
+        # A name may end in a number too. With a score, the object's height in metres is in the
+        # place of ymax, and these are no corners.
+        corners = fields.numbers(last + np.arange(4, 8)[:, None])
+        are_corners = (corners[2:] > corners[:2]).all(axis=0)
+        n_words[longer] -= ~np.isnan(fields.numbers(last)) & ~are_corners
     return n_words

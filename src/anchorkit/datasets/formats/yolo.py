@@ -33,7 +33,7 @@ def parse(batch: LabelBatch) -> Rows:
     if values is not None:
         is_pose = np.isin(fields.count - _BOX_FIELDS, (values, values + 1))
         return _rows(batch, fields, np.zeros_like(long), ~long | is_pose)
-    if long.any() and _are_named(fields):
+    if (fields.count > _BOX_FIELDS).any() and _are_named(fields):
         return _named_rows(batch, fields)
     if long.any() and _are_tracked(fields, long):
         return _rows(batch, fields, np.zeros_like(long))
@@ -73,7 +73,7 @@ def _rows(
     good &= (class_id == np.floor(class_id)) & (class_id >= 0) & (class_id <= limits.CLASS_ID)
     if (has_sixth := good & (fields.count == _BOX_FIELDS + 1)).any():
         numbers = fields.columns(has_sixth, 1, _BOX_FIELDS + 1)
-        _refuse_confidence_first(batch, numbers[:, sample_of(0, numbers.shape[1])])
+        _refuse_other_convention(batch, numbers)
         # A confidence or a track's number leaves the box as it is. An angle would not.
         sixth = numbers[-1]
         good[has_sixth] = (sixth >= 0) & ((sixth <= 1) | (sixth == np.floor(sixth)))
@@ -84,6 +84,7 @@ def _rows(
     plain = good.copy()
     plain[good & ~polygons] = _are_fractions(cxcywh)
     if polygons.any():
+        _refuse_other_convention(batch, cxcywh)
         hulls = _hulls(fields, polygons)
         plain[polygons] = _are_fractions(hulls)
         boxes, corners = corners, np.empty((4, np.count_nonzero(good)))
@@ -116,7 +117,9 @@ def _are_fractions(values: Floats) -> Bools:
 
 
 def _are_named(fields: Fields) -> bool:
-    return all(np.isnan(fields.numbers(at)).all() for at in (fields.first[:1], fields.first))
+    """Whether each line starts with a word, or with a number and a word, as "3 wheeler" does."""
+    starts = np.array([fields.first, fields.first + (fields.count > _BOX_FIELDS)])
+    return all(np.isnan(fields.numbers(at)).any(axis=0).all() for at in (starts[:, :1], starts))
 
 
 def _named_rows(batch: LabelBatch, fields: Fields) -> Rows:
@@ -136,10 +139,11 @@ def _named_rows(batch: LabelBatch, fields: Fields) -> Rows:
     return rows
 
 
-def _refuse_confidence_first(batch: LabelBatch, numbers: Floats) -> None:
-    """`numbers` (5, n) follow the class. Only here is the fifth still at hand."""
+def _refuse_other_convention(batch: LabelBatch, numbers: Floats) -> None:
+    """For the (4 or 5, n) numbers of boxes. `Rows` keeps no fifth, and mixes boxes with hulls."""
+    numbers = numbers[:, sample_of(0, numbers.shape[1])]
     corners, extent = outlines.from_centres(numbers[:4]), np.ones_like(numbers[:2])
-    refuse_other_convention(corners, extent, "cxcywh", batch.source.shown, numbers[4])
+    refuse_other_convention(corners, extent, "cxcywh", batch.source.shown, *numbers[4:])
 
 
 def _mark_irregular(images: Images, fields: Fields, plain: Bools, is_polygon: Bools) -> None:

@@ -42,19 +42,26 @@ def joined_rows(fields: Fields) -> Bools:
     return joined
 
 
-def _are_joined(words: list[str], row_length: int, among_boxes: bool) -> bool:
-    """The line end became a space, or nothing: then the next class is glued to the last number."""
+def _are_joined(line: list[str], row_length: int, among_boxes: bool) -> bool:
+    """A line end became a space, or nothing: then the next class is glued to the last number."""
+    step, words = row_length - 1, line[:1]
+    for word in line[1:]:
+        follows_box = len(words) > 1 and len(words) % step == 1
+        if not (follows_box and _is_class(word, line[0])):
+            words.append(word)
     values = [*map(number, words)]
-    has_classes = len(words) % row_length == 0 and all(map(str.isdigit, words[::row_length]))
-    if has_classes and _are_boxes(values, row_length):
-        return True
-    step = row_length - 1
-    if len(words) % step != 1 or not _are_boxes(values, step):
+    if len(words) <= row_length or len(words) % step != 1 or not _are_boxes(values, step):
         return False
-    points = [complex(x, y) for x, y in zip(values[1::2], values[2::2], strict=False)]
-    if _has_glued_digits(words, step):
+    if len(words) < len(line) or _has_glued_digits(words, step):
         return True
+    points = [complex(x, y) for x, y in zip(values[1::2], values[2::2], strict=False)]
     return _zigzags(points) and (among_boxes or not _are_keypoints(points))
+
+
+def _is_class(word: str, first_class: str) -> bool:
+    """Whether `word` is a whole number that is written like the first class: 7, or 7.0."""
+    whole, _, decimals = word.partition(".")
+    return whole.isdigit() and decimals == first_class.partition(".")[2]
 
 
 def _are_boxes(values: list[float], step: int) -> bool:
@@ -79,9 +86,15 @@ def _has_glued_digits(words: list[str], step: int) -> bool:
     others.append(words[-1])
     if len({*map(len, others)}) == 1:  # a fixed number of decimals
         return all(len(word) > len(words[-1]) for word in at_joins)
-    digits = sorted(len(word.lstrip("0.")) for word in others)
-    is_fixed = digits[len(digits) // 2] == digits[-1] >= _PRINTF_DIGITS
-    return is_fixed and all(len(word.lstrip("0.")) > digits[-1] for word in at_joins)
+    if all(map(_is_shortest, others)) and not all(map(_is_shortest, at_joins)):
+        return True
+    most = max(len(word.lstrip("0.")) for word in others)
+    return most == _PRINTF_DIGITS and all(0 < len(w.lstrip("0.")) - most <= 2 for w in at_joins)
+
+
+def _is_shortest(word: str) -> bool:
+    """Python and %g write no digit that the value does not need, such as a glued 0."""
+    return word.isdigit() or repr(number(word)) == word
 
 
 def _zigzags(points: list[complex]) -> bool:
