@@ -70,7 +70,8 @@ def rows_from_arrays(
             "pixels. Multiply them by the image's width and height"
         )
     at = sample_of(0, len(rows))
-    refuse_other_convention(rows.corners[:, at], rows.extent(at), "cxcywh", "cxcywh_px")
+    extent = rows.images.extent(rows.image_index[at])
+    refuse_other_convention(rows.corners[:, at], extent, "cxcywh", "cxcywh_px")
     return rows
 
 

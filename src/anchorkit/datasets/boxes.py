@@ -290,7 +290,7 @@ class Boxes:
 
     @cached_property
     def _has_boxes(self) -> Bools:
-        return np.bincount(self._rows.image_index, minlength=self.n_images) > 0
+        return self._rows.boxes_per_image() > 0
 
     def _needs_size(self, resize: Resize) -> Bools:
         require_choice("resize", resize, get_args(Resize))

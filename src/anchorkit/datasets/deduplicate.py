@@ -36,8 +36,7 @@ class _Part:
     @cached_property
     def by_name(self) -> dict[str, int]:
         """Image indices by file name, without folder or suffix."""
-        images = self.rows.images
-        return {name: i for i, name in enumerate(_stems(images, self.source))}
+        return {name: i for i, name in enumerate(_stems(self.rows.images, self.source))}
 
     @cached_property
     def checksums(self) -> Floats:
@@ -127,7 +126,7 @@ def _copied(this: _Part, other: _Part) -> list[int]:
             and a.tree.identity(here) != b.tree.identity(there)
         ):
             return _copied_with_image(this, mine, other, theirs)
-    has_boxes = np.bincount(this.rows.image_index, minlength=len(this.rows.images))[mine] > 0
+    has_boxes = this.rows.boxes_per_image()[mine] > 0
     if not has_boxes.any():
         return [] if a.format.per_image else mine  # such as COCO's captions
     sample = np.flatnonzero(has_boxes)[:: max(1, np.count_nonzero(has_boxes) // _IMAGES_COMPARED)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.datasets.files import headers
-from anchorkit.datasets.files.tree import Tree, join
+from anchorkit.datasets.files.tree import Tree, closing_all, join
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.resize import MAX_SIDE_PX
@@ -79,6 +78,10 @@ class Images:
     def has_size(self) -> Bools:
         return ~np.isnan(self.wh[:, 0])
 
+    def extent(self, index: Ints) -> Floats:
+        """(2, n) width and height of the images `index` in the unit of their boxes, or NaN."""
+        return np.where(self.in_fractions[index], 1.0, self.wh.T.take(index, axis=1))
+
     def path(self, i: int) -> str | None:
         """Where image `i` lies in its source's tree, if it is there."""
         source = self.sources[i]
@@ -103,9 +106,7 @@ class Images:
             return
         jobs = self._files_of(todo)
         done, total = 0, sum(len(files) for _, _, files in jobs)
-        with ExitStack() as open_trees:
-            for tree in {tree for tree, _, _ in jobs}:
-                open_trees.callback(tree.close)
+        with closing_all(tree for tree, _, _ in jobs):
             for tree, folder, files in jobs:
                 self._read_headers(tree, folder, files)
                 done += len(files)

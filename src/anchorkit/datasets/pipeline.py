@@ -196,7 +196,7 @@ def _gather(
     images = rows.images
     unsized = ~images.in_fractions & ~images.has_size()
     if unsized.any():
-        unsized &= np.bincount(rows.image_index, minlength=len(images)) > 0
+        unsized &= rows.boxes_per_image() > 0
         images.measure(unsized, default_wh, progress)
         if count := np.count_nonzero(unsized & ~images.has_size()):
             notes.append(
@@ -213,10 +213,11 @@ def _refuse_other_conventions(joined: Rows, parts: list[Rows]) -> None:
     for part in parts:
         at, start = sample_of(start, start + len(part)), start + len(part)
         if part.convention and len(part):
-            where = part.images.sources[0].shown
-            refuse_other_convention(
-                joined.corners[:, at], joined.extent(at), part.convention, where
+            where, extent = (
+                part.images.sources[0].shown,
+                joined.images.extent(joined.image_index[at]),
             )
+            refuse_other_convention(joined.corners[:, at], extent, part.convention, where)
 
 
 def _without_orphan_labels(rows: Rows, problems: list[Problem]) -> Rows:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from anchorkit.datasets import limits
-from anchorkit.datasets.files.tree import join
+from anchorkit.datasets.files.tree import closing_all, join
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.text import utf8
 from anchorkit.errors import DatasetError
@@ -91,9 +91,7 @@ def find_quirks(images: Images) -> list[LabelQuirk]:
         if images.sources[i] and images.sources[i].format.is_yolo
     ]
     quirks = []
-    with ExitStack() as open_trees:
-        for tree in {tree for tree, _, _ in files}:
-            open_trees.callback(tree.close)
+    with closing_all(tree for tree, _, _ in files):
         for tree, path, i in sorted(files, key=lambda file: file[0].position(file[1])):
             first: dict[QuirkKind, int] = {}
             with suppress(DatasetError):  # the file was removed after it was parsed

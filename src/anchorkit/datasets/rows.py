@@ -141,10 +141,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self.image_index)
 
-    def extent(self, at: slice) -> Floats:
-        """(2, n) width and height of the image of the rows `at`, in their unit; NaN if unknown."""
-        index = self.image_index[at]
-        return np.where(self.images.in_fractions[index], 1.0, self.images.wh.T.take(index, axis=1))
+    def boxes_per_image(self) -> Ints:
+        return np.bincount(self.image_index, minlength=len(self.images))
 
     def only(self, keep: Bools) -> Rows:
         if keep.all():

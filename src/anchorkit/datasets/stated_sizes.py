@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 
 from anchorkit.datasets.discovery.conventions import may_be_unrelated
 from anchorkit.datasets.files import headers
-from anchorkit.datasets.files.tree import Tree, join
+from anchorkit.datasets.files.tree import Tree, closing_all, join
 from anchorkit.datasets.images import Images, Progress
 from anchorkit.datasets.rows import Rows
 from anchorkit.errors import Problem
@@ -38,9 +37,7 @@ def correct_sizes(parts: Sequence[Rows], progress: Progress | None) -> list[Prob
     # In the order of the files, so that a compressed archive is unpacked only once.
     samples.sort(key=lambda sample: sample.tree.position(join(sample.folder, sample.file)))
     differing = set()
-    with ExitStack() as open_trees:
-        for tree in {sample.tree for sample in samples}:
-            open_trees.callback(tree.close)
+    with closing_all(sample.tree for sample in samples):
         for k, tree, folder, file, stated_wh in samples:
             (wh,) = headers.read_sizes(tree, folder, [file])
             if not isinstance(wh, str) and [*wh] != stated_wh:

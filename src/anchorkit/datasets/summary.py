@@ -105,7 +105,7 @@ def summarise(
     per_class = dict.fromkeys(boxes.class_names, 0)
     for name, count in zip(boxes.class_names, np.bincount(boxes.class_id).tolist(), strict=False):
         per_class[name] += count
-    per_image = np.bincount(rows.image_index, minlength=len(images))
+    per_image = rows.boxes_per_image()
     sizes = Counter(map(tuple, images.wh[images.has_size()].round().astype(int).tolist()))
     return Summary(
         format=boxes.format,

@@ -158,11 +158,11 @@ class FolderSearch:
     def _lists_in(self, folder: str) -> list[LabelSource]:
         """Lists that are named after a split, such as train.txt or 2007_val.txt."""
         files = self._tree.listing(folder).by_suffix.get(".txt", [])
-        asked = [name.strip() for name in (self._wanted or "").split(",")]
-        words = "|".join(["train", "val", "test", *map(re.escape, filter(None, asked))])
-        names = "\n".join(files).lower()
-        if not any(word in names for word in ("train", "val", "test", *filter(None, asked))):
+        asked = [name.strip() for name in (self._wanted or "").split(",") if name.strip()]
+        splits_named, names = ["train", "val", "test", *asked], "\n".join(files).lower()
+        if not any(split in names for split in splits_named):
             return []
+        words = "|".join(map(re.escape, splits_named))
         sources = []
         for file in filter(re.compile(rf"(?i)(?:\d+_)?(?:{words})\w{{0,7}}\.txt").fullmatch, files):
             stem, path = file[:-4].lower(), join(folder, file)

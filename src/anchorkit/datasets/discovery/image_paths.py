@@ -10,6 +10,7 @@ from functools import cached_property
 from anchorkit.datasets.discovery import conventions
 from anchorkit.datasets.discovery.splits import kind, split_in
 from anchorkit.datasets.files.tree import Tree, folded, join
+from anchorkit.datasets.formats import LabelFormat
 from anchorkit.files import IMAGE_SUFFIXES
 
 
@@ -17,14 +18,13 @@ from anchorkit.files import IMAGE_SUFFIXES
 class ImagePaths:
     """Finds the images of the label `files` in `folder`. It lists folders, and opens no image."""
 
+    format: LabelFormat
     tree: Tree
     folder: str
     files: list[str]
-    per_image: bool
+    root: str
     split: str | None
     image_folder: str | None
-    top: str | None
-    """Up to this folder, images that several folders of labels share are looked for."""
     _folders_for: dict[str, list[tuple[str, dict[str, str]]]] = field(default_factory=dict)
     _last_found: list[str] = field(default_factory=list)
 
@@ -33,7 +33,7 @@ class ImagePaths:
         written_folder, _, base = name.replace("\\", "/").rpartition("/")
         key = folded(base)
         keys: tuple[str, ...] = (key, key.rpartition(".")[0])
-        if self.per_image:
+        if self.format.per_image:
             # The file's own name comes first: a name inside it is stale once both are renamed.
             stem = folded(label_file.rpartition(".")[0])
             keys = keys if stem in keys else (stem, *keys)
@@ -47,7 +47,7 @@ class ImagePaths:
     def find_quickly(self, label_file: str, name: str) -> tuple[str, str] | None:
         """`find` for a few images. It tries the exact name before it lists a folder of images."""
         exact = name.replace("\\", "/").rpartition("/")[2]
-        if self.per_image:
+        if self.format.per_image:
             exact = label_file.rpartition(".")[0] + exact[exact.rfind(".") :]
         if self._folders_for or not exact.lower().endswith(IMAGE_SUFFIXES):
             return self.find(label_file, name)
@@ -59,7 +59,7 @@ class ImagePaths:
 
     def may_exist(self) -> bool:
         """False if looking for each image in turn cannot find any."""
-        return not self.per_image or bool(self._folders(""))
+        return not self.format.per_image or bool(self._folders(""))
 
     def without_labels(self) -> list[str]:
         """The images, in the folder that this source labels, that have no label file."""
@@ -107,18 +107,19 @@ class ImagePaths:
         """The likeliest first."""
         yield from self._paired
         above, name = posixpath.split(self.folder)
-        own_name = None if self.per_image else split_in(self.files[0])
+        own_name = None if self.format.per_image else split_in(self.files[0])
         split = self.split or own_name or split_in(name)
         bases = [self.folder, *([above] if conventions.holds_labels(name) else [])]
         for base in bases:
             inner = [*self._inside(base, split)]
             yield from (base, *inner)
             yield from (deeper for folder in inner for deeper in self._inside(folder, split))
-        if self.per_image and self._paired == [self.folder] and not split_in(name):
+        if self.format.per_image and self._paired == [self.folder] and not split_in(name):
             # The labels may have a folder for each class, while the images share one.
             yield from conventions.mirror_folders(self.tree, above, of_images=False)
-            for level in conventions.upwards(above, 1):
-                if self.top and f"{level}/".startswith(join(self.top, "")):
+            # Not in YOLO's format: a trainer's predictions must not find the dataset's images.
+            for level in () if self.format.is_yolo else conventions.upwards(above, 1):
+                if join(level, "").startswith(join(self.root, "")):
                     yield from (*self._inside(level, split), level)
 
     def _inside(self, folder: str, split: str | None) -> Iterator[str]:

@@ -38,26 +38,21 @@ class LabelSource:
     """Whether the split that was asked for can only be named inside the file."""
 
     @property
-    def path(self) -> str:
-        return join(self.folder, self.files[0]) if len(self.files) == 1 else self.folder
-
-    @property
     def shown(self) -> str:
-        """`path` for a message."""
-        return self.tree.shown(self.path)
+        """Its one file, or else its folder, for a message."""
+        is_single = len(self.files) == 1
+        return self.tree.shown(join(self.folder, self.files[0]) if is_single else self.folder)
 
     @cached_property
     def image_paths(self) -> ImagePaths:
-        # A trainer's predictions are in YOLO's format, and must not find the dataset's images.
-        top = None if self.format.is_yolo else self.root
         return ImagePaths(
+            self.format,
             self.tree,
             self.folder,
             self.files,
-            self.format.per_image,
+            self.root,
             self.split,
             self.image_folder,
-            top,
         )
 
     @cached_property

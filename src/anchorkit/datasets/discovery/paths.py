@@ -8,6 +8,7 @@ import re
 
 from anchorkit.datasets import limits
 from anchorkit.datasets.discovery import conventions, splits
+from anchorkit.datasets.discovery.class_names import DESCRIPTION_SUFFIXES
 from anchorkit.datasets.discovery.label_source import LabelSource
 from anchorkit.datasets.discovery.lists import listed_sources
 from anchorkit.datasets.discovery.recognise import recognise, suffix_of
@@ -47,7 +48,7 @@ def find_sources(
     """The label files that `path` stands for (at least one), and notes for the user."""
     if tree.is_folder(path):
         return _in_folder(tree, path, forced, split)
-    if path.lower().endswith((".yaml", ".yml", ".data")):
+    if path.lower().endswith(DESCRIPTION_SUFFIXES):
         from anchorkit.datasets.discovery.descriptions import Description
 
         return Description(tree, path, forced).sources(split)
@@ -67,11 +68,9 @@ def find_sources(
     if may_be_list and (sources := listed_sources(tree, path, folder, forced)):
         return sources, []
     if format := forced or format:
-        return [
-            LabelSource(
-                format, tree, folder, [name], folder, split_in_contents=in_contents, listed=True
-            )
-        ], []
+        source = LabelSource(format, tree, folder, [name], folder, listed=True)
+        source.split_in_contents = in_contents
+        return [source], []
     raise DatasetError(_why_unknown(tree, path))
 
 
@@ -82,21 +81,20 @@ def _in_folder(
 
     search = FolderSearch(tree, path, forced, split)
     sources, notes = search.run()
-    unrecognised = search.unrecognised
     if sources:
-        unrecognised = [
-            file for file in unrecognised if not conventions.is_side_file(posixpath.basename(file))
+        skipped = [
+            tree.shown(file)
+            for file in search.unrecognised
+            if not conventions.is_side_file(posixpath.basename(file))
         ]
-        return sources, notes + [unrecognised_note([*map(tree.shown, unrecognised)])] * bool(
-            unrecognised
-        )
+        return sources, [*notes, unrecognised_note(skipped)] if skipped else notes
     # The user may have passed the images folder, as for a YOLO trainer.
     for mirror in conventions.mirror_folders(tree, path, of_images=True) if tree.on_disk else ():
         sources, notes = FolderSearch(tree, mirror, forced, split).run()
         if sources:
             return sources, [f"Read the labels in {tree.shown(mirror)}.", *notes]
     message = f"{tree.shown(path)}: no {f'{forced.name} ' if forced else ''}annotations were found"
-    if unrecognised:
+    if unrecognised := search.unrecognised:
         raise DatasetError(f"{message}. {_why_unknown(tree, min(unrecognised, key=_label_rank))}")
     if packed := [name for name in tree.listing(path).files if name.lower().endswith(_ARCHIVES)]:
         raise DatasetError(f"{message}; to read the archive {min(packed)} in it, pass that file")

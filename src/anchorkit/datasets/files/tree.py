@@ -6,7 +6,8 @@ import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import IO
 
@@ -207,6 +208,13 @@ class Disk(Tree):
             [name for name in files if name[0] not in ".~" or not is_junk(name)],
             [name for name in folders if not is_junk(name)],
         )
+
+
+def closing_all(trees: Iterable[Tree]) -> ExitStack:
+    stack = ExitStack()
+    for tree in {*trees}:
+        stack.callback(tree.close)
+    return stack
 
 
 class WalkError(DatasetError):

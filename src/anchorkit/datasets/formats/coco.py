@@ -89,7 +89,7 @@ def parse(batch: LabelBatch) -> Rows:
     if with_mode := [i for i, a in enumerate(found) if a.bbox_mode is not None]:
         modes = _modes([found[i].bbox_mode for i in with_mode])
         image_wh = np.hstack([wh, [[np.nan], [np.nan]]])[:, image_index[with_mode]]
-        corners[:, with_mode] = _by_mode([found[i] for i in with_mode], modes, image_wh)
+        corners[:, with_mode] = _by_mode([found[i].bbox for i in with_mode], modes, image_wh)
         # A script may state one mode and write another.
         if not (modes == "XYWH_ABS").all():
             convention = "xyxy" if np.count_nonzero(modes == "XYXY_ABS") == len(found) else None
@@ -141,11 +141,11 @@ def _modes(written: list[Any]) -> np.ndarray:
     return np.array(names)[index]
 
 
-def _by_mode(found: list[_Annotation], modes: np.ndarray, image_wh: Floats) -> Floats:
-    """The corners in pixels of annotations that have Detectron2's `bbox_mode`."""
-    boxes = [a.bbox if type(a.bbox) is _Box else _NO_BOX for a in found]
+def _by_mode(bboxes: list[Any], modes: np.ndarray, image_wh: Floats) -> Floats:
+    """The corners in pixels of boxes that have Detectron2's `bbox_mode`."""
+    boxes = [box if type(box) is _Box else _NO_BOX for box in bboxes]
     values = attributes_of(boxes, "x", "y", "width", "height", "angle")
-    corners = np.empty((4, len(found)))
+    corners = np.empty((4, len(boxes)))
     for mode in np.unique(modes).tolist():
         at = modes == mode
         box = values[:4, at] * (np.tile(image_wh[:, at], (2, 1)) if mode.endswith("REL") else 1)

@@ -189,17 +189,9 @@ class _Table:
         used = np.bincount(labels, minlength=len(self._label_ids)) > 0
         named = Classes.named([label for label, i in self._label_ids.items() if used[i]])
         classes = named._replace(ids=named.ids[np.cumsum(used)[labels] - 1])
-        return Rows(
-            corners,
-            classes,
-            image_index,
-            lines,
-            images,
-            difficult,
-            self._problems,
-            notes,
-            convention,
-        )
+        rows = Rows(corners, classes, image_index, lines, images, difficult, self._problems, notes)
+        rows.convention = convention
+        return rows
 
     def _images(self, in_fractions: bool) -> tuple[Images, Ints]:
         """Spellings that differ only in spaces or in how accents were saved name one image."""
@@ -231,7 +223,7 @@ def _corner_or_centre(
 ) -> outlines.BoxConvention:
     as_corner, as_centre = outlines.from_corner_and_size(box), outlines.from_centres(box)
     # The sizes are the same either way, unless the wrong reading pushes boxes over an edge.
-    extent = np.where(images.in_fractions, 1.0, images.wh.T)[:, index]
+    extent = images.extent(index)
     overhangs = [
         np.count_nonzero(corners[:2] < -1e-3) + np.count_nonzero(corners[2:] > extent + 1e-3)
         for corners in (as_corner, as_centre)
