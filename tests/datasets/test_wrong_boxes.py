@@ -135,8 +135,9 @@ def test_one_box_outside_shows_a_confidence_before_the_box(tmp_path):
         read_boxes(save(tmp_path / "a.txt", "\n".join(rows)))
 
 
-def test_boxes_that_cross_an_edge_do_not_make_a_last_confidence_a_first(tmp_path):
-    rows = ["0 0.01 0.5 0.1 0.1 0.5", "0 0.99 0.3 0.1 0.1 0.6", "0 0.5 0.7 0.1 0.2 0.7"]
+@pytest.mark.parametrize("side", [0.1, 0.45])
+def test_boxes_that_cross_an_edge_do_not_make_a_last_confidence_a_first(tmp_path, side):
+    rows = [f"0 {cx} 0.5 {side} {side} 0.6" for cx in (0.01, 0.99, 0.5)]
     assert codes(read_boxes(save(tmp_path / "a.txt", "\n".join(rows)))) == ["clipped"] * 2
 
 

@@ -89,8 +89,10 @@ def _other_readings(
         shifted = np.vstack([written[1:], next_column])
         for other in dict.fromkeys(("xyxy", convention, *_MEANING)):
             meaning = f"a confidence or another number first, then {_MEANING[other]}"
-            # Any cy, w, h and confidence are quite likely to fit as a corner and a size.
-            enough = _ENOUGH_MOVED // 2 if other == "xywh" else _ENOUGH_SHIFTED
+            # Large boxes with a confidence after them may fit one column on by chance, and any
+            # may as a corner and a size.
+            is_likely = other != "xywh" and written[0].min() > next_column.min()
+            enough = _ENOUGH_SHIFTED if is_likely else _MIN_BOXES
             yield _Reading(meaning, from_convention(shifted, other), enough)
     for other in (other for other in _MEANING if other != convention):
         enough = _ENOUGH_CORNERS if other == "xyxy" else _ENOUGH_MOVED
