@@ -15,8 +15,9 @@ from anchorkit.datasets.rows import Rows
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Bools, Floats
 
-_IMAGES_SAMPLED = 48
-_MIN_SAMPLED_PER_SOURCE = 4
+# A tiny dataset is compared whole. In a larger one, many headers would slow the read.
+_TINY_IMAGES = 64
+_MIN_SAMPLED, _IMAGES_PER_SAMPLE = 4, 500
 _MAX_CHANCE = 0.01
 _SLACK_PX = 1.5
 """Some tools count pixels from 1."""
@@ -32,7 +33,9 @@ class _Sample(NamedTuple):
 
 def correct_sizes(parts: Sequence[Rows], progress: Progress | None) -> list[Problem]:
     """Opens a few headers for each source, and all if one differs. Changes `parts` in place."""
-    n = max(_IMAGES_SAMPLED // len(parts), _MIN_SAMPLED_PER_SOURCE)
+    n_images = sum(len(rows.images) for rows in parts)
+    n = max(n_images // (_IMAGES_PER_SAMPLE * len(parts)), _MIN_SAMPLED)
+    n = _TINY_IMAGES if n_images <= _TINY_IMAGES else min(n, _TINY_IMAGES)
     samples = [sample for k, rows in enumerate(parts) for sample in _samples(k, rows.images, n)]
     # In the order of the files, so that a compressed archive is unpacked only once.
     samples.sort(key=lambda sample: sample.tree.position(join(sample.folder, sample.file)))
