@@ -148,3 +148,89 @@ def test_an_unknown_darknet_section_that_may_shrink_the_grid(tmp_path):
         read_config(path)
     path.write_text(path.read_text().replace("[dwt]", "[dwt]\nstride=2"))
     assert read_config(path).strides == (16, 32)
+
+
+def backbone_text(*rows):
+    """A top-down neck on `rows`. It joins those that start with a star."""
+    taps = [i for i, row in enumerate(rows) if row[0] == "*"]
+    lines, outputs = [f"[-1, 1, {row.lstrip('*')}]" for row in rows], [taps[-1]]
+    for tap in taps[-2::-1]:
+        lines += [f"[-1, 1, {UP}]", f"[[-1, {tap}], 1, Concat, [1]]"]
+        outputs.insert(0, len(lines) - 1)
+    lines.append(f"[{outputs}, 1, Detect, [nc, anchors]]")
+    backbone, head = ", ".join(lines[: len(rows)]), ", ".join(lines[len(rows) :])
+    return f"nc: 1\nanchors: 3\nbackbone: [{backbone}]\nhead: [{head}]\n"
+
+
+@pytest.mark.parametrize(
+    "halving",
+    [
+        "GhostConv, [16, 2, 3, 2]",
+        "RepConv, [16, 2]",
+        "DWConv, [16, 1, 3, 2]",
+        "Bottleneck, [16, 2]",
+    ],
+)
+def test_a_stock_name_with_other_arguments_is_a_forks_module(tmp_path, halving):
+    assert read(tmp_path, (DOWN.format(16), halving)).strides == (8, 16, 32)
+
+
+def test_a_block_that_must_shrink_the_grid_in_one_place_does_so_in_another(tmp_path):
+    text = backbone_text(STEM, "CSPStage, [8]", *["*CSPStage, [8]"] * 3)
+    assert read(tmp_path, text=text).strides == (8, 16, 32)
+
+
+@pytest.mark.parametrize("strides", [(4, 8, 16), (8, 16, 32), (16, 32, 64)])
+def test_the_argument_that_fits_the_neck_is_the_stride(tmp_path, strides):
+    steps = [2] * (strides[0].bit_length() - 2) + [1, 2, 1, 2, 1]
+    rows = [f"Mobile, [8, {20 + i}, {step}, 1]" for i, step in enumerate(steps)]
+    rows[-5::2] = [f"*{row}" for row in rows[-5::2]]
+    config = read(tmp_path, text=backbone_text(STEM, *rows))
+    assert config.strides == strides
+    assert "argument of Mobile" in config.assumptions[0]
+
+
+def test_a_reduction_of_4_is_no_stride(tmp_path):
+    with pytest.raises(ConfigError, match="depend on SE"):
+        read(tmp_path, ("C3, [16]", "SE, [16, 4]"), text=model_text((8, 16)))
+
+
+def test_an_unknown_module_between_two_levels_makes_the_coarser_one(tmp_path):
+    config = read(tmp_path, ("  - [[17, 20, 23]", "  - [-1, 1, Down, [8]]\n  - [[20, 23, 24]"))
+    assert (config.strides, config.problems) == ((16, 32, 64), ())
+
+
+@pytest.mark.parametrize("arguments", ["anchors, nc", "nc, 256, anchors"])
+def test_a_heads_arguments_are_found_by_name(tmp_path, arguments):
+    config = read(tmp_path, ("Detect, [nc, anchors]", f"MyDetect, [{arguments}]"))
+    assert (config.levels, config.classes) == (read(tmp_path).levels, 2)
+
+
+def test_a_neck_between_backbone_and_head(tmp_path):
+    config = read(tmp_path, ("head:", "neck:"), ("  - [[17,", "head:\n  - [[17,"))
+    assert config.strides == (8, 16, 32)
+    assert plan_edit(config, config.levels[:2]).after.text.count("Concat") == 3
+
+
+def test_a_second_image(tmp_path):
+    text = backbone_text(STEM, STEM, STEM, f"*{STEM}", f"*{STEM}")
+    row = f"[-1, 1, {STEM}]"
+    text = text.replace(f"{row}, {row}", f"{row}, [-4, 1, {STEM}]", 1)
+    config = read(tmp_path, text=text)
+    assert (config.strides, config.network.variants()) == ((8, 16), ((8, 16),))
+    with pytest.raises(ConfigError, match="reads a second image"):
+        read(tmp_path, ("-4, 1, Conv, [8", "-4, 1, Conv, [4"), text=text)
+
+
+def test_yolov9s_fusion_has_the_grid_of_its_last_input(tmp_path):
+    extra = ("  - [[17, 20, 23]", "  - [[23, 20, 17], 1, CBFuse, [[0, 0]]]\n  - [[24, 20, 23]")
+    config = read(tmp_path, extra)
+    assert config.strides == (8, 16, 32)
+    assert not any("CBFuse" in sentence for sentence in config.assumptions)
+
+
+def test_a_head_can_be_dropped_behind_unknown_sections(tmp_path):
+    text = (WILD / "cfg-depthwise-sections/mobile.cfg").read_text(encoding="utf-8")
+    config = read_config(saved(tmp_path, "net.cfg", text.replace("[depthwise]", "[depth-wise]")))
+    apply_edit(plan_edit(config, config.levels[1:]))
+    assert read_config(config.path).levels == config.levels[1:]

@@ -7,8 +7,6 @@ from configs_support import DARKNET, assert_reads_back, made_up, saved
 from graph_support import model_text
 
 from anchorkit.configs import apply_edit, plan_edit, read_config
-from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.trainers.yolov5.anchor_free import read_anchor_free
 from anchorkit.errors import ConfigError
 
 # The input's side, and the GFLOPs or BFLOPs that the trainer prints or publishes.
@@ -217,16 +215,17 @@ def test_darknet_keeps_the_augmentation_of_a_dropped_last_head(tmp_path):
     ],
 )
 def test_an_anchor_free_model_by_hand(tmp_path, name, c1, c2, repeats, is_guess):
-    found = read_anchor_free(ConfigText(tmp_path / name, ANCHOR_FREE))
-    assert (found.strides, found.classes, bool(found.assumptions)) == ((4,), 3, is_guess)
+    found = read_config(saved(tmp_path, name, ANCHOR_FREE))
+    has_guess = any("The scale is n" in sentence for sentence in found.assumptions)
+    assert (found.strides, found.classes, has_guess) == ((4,), 3, is_guess)
     half = c2 // 2
     c2f = c2 * c2 + repeats * 2 * 9 * half * half + (2 + repeats) * half * c2
     head = 9 * c2 * 64 + 9 * 64 * 64 + 64 * 64 + 2 * 9 * c2 * c2 + c2 * 3
     assert found.network.flops((4, 4)) == 2 * (4 * 27 * c1 + 9 * c1 * c2 + c2f + head)
-    assert read_anchor_free(ConfigText(tmp_path / name, model_text())) is None
+    assert not read_config(saved(tmp_path, name, model_text())).is_anchor_free
 
 
 def test_an_anchor_free_head_with_an_extra_input_is_in_doubt(tmp_path):
     text = model_text().replace("23], 1, Detect, [nc, anchors]", "23, 2], 1, DSegment, [nc, 32]")
     with pytest.raises(ConfigError, match="may not all be levels"):
-        read_anchor_free(ConfigText(tmp_path / "model.yaml", text))
+        read_config(saved(tmp_path, "model.yaml", text))

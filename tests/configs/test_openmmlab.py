@@ -98,3 +98,18 @@ def test_many_assignments_stay_under_the_limit_on_copying(tmp_path, line):
 def test_endless_copying_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="copies over"):
         read_config(saved(tmp_path, "a.py", MMYOLO + "x = []\n" + "x = x + [1]\n" * 3000))
+
+
+@pytest.mark.parametrize(
+    ("base", "side"),
+    [("voc/yolov5_s-v61_fast_1xb64-50e_voc", 512), ("yolov5_s-v61_fast_1xb12-40e_cat", 640)],
+)
+def test_an_absent_base_for_another_dataset_gives_no_anchors_or_classes(tmp_path, base, side):
+    path = tmp_path / "child.py"
+    path.write_text(f"_base_ = 'mmyolo::yolov5/{base}.py'\n")
+    with pytest.raises(ConfigError, match=r"base_sizes is missing.*was not found"):
+        read_config(path)
+    generator = "dict(base_sizes=[[(4, 6)], [(20, 30)], [(50, 40)]])"
+    path.write_text(f"{path.read_text()}model = dict(bbox_head=dict(prior_generator={generator}))")
+    config = read_config(path)
+    assert (config.strides, config.input_size, config.classes) == ((8, 16, 32), (side, side), None)

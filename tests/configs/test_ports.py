@@ -142,3 +142,32 @@ def test_rknn_keeps_a_number_on_each_line(tmp_path):
     assert tuned(saved(tmp_path, "rknn.txt")).startswith("25.0\n16.0\n30.0\n")
     ids = "".join(f"{i:06}\n" for i in range(18))
     assert not looks_like_config(saved(tmp_path, "train.txt", ids))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ANCHORS_MASK = {masks}\nINPUT_SHAPE = (320, 320)",
+        "anchor_masks = np.array({masks})\ninput_shape = 320",
+        "cfg = {{'anchors_mask': {masks}, 'input_shape': [320, 320]}}",
+        "side = 32 * 10\nanchors_mask, input_shape = {masks}, [side] * 2",
+        "def __init__(self):\r\n\tself.anchors_mask = {masks}\r\n\tself.input_shape = 320, 320",
+    ],
+)
+def test_other_ways_to_write_the_settings(tmp_path, script):
+    config = read_config(project(tmp_path, SIX, script.format(masks=[[3, 4, 5], [0, 1, 2]])))
+    assert (config.input_size, config.problems) == ((320, 320), ())
+    assert config.detector.anchors.masks == ((0, 1, 2), (3, 4, 5))
+
+
+def test_a_short_or_untidy_list_is_known_by_its_name(tmp_path):
+    path = project(tmp_path, "4,6, 9,8, 20,30, 50,40", "anchors_mask = [[2, 3], [0, 1]]")
+    assert read_config(path).detector.anchors.counts == [2, 2]
+    assert not looks_like_config(path.rename(path.with_name("0001.txt")))
+    with pytest.raises(ConfigError, match=r"txt:2: the trainers read only the first line"):
+        read_config(project(tmp_path, SIX.replace(", ", ",\n")))
+
+
+def test_one_number_a_line_as_numpy_saves_it(tmp_path):
+    np.savetxt(tmp_path / "a.txt", np.arange(10, 28))
+    assert read_config(tmp_path / "a.txt").levels[2] == Level(32, [[22, 23], [24, 25], [26, 27]])

@@ -149,3 +149,9 @@ def test_a_runs_options_give_the_size_and_lead_to_its_hyp_file(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/h.yaml").write_text("anchor_t: 2")
     assert found() == (2, tmp_path / "data/h.yaml")
+
+
+def test_a_run_without_a_hyp_file_still_gives_its_size(tmp_path):
+    (tmp_path / "opt.yaml").write_text("hyp: null\nimgsz: 512\n")
+    config = read_config(saved(tmp_path, "model.yaml"), hyp=tmp_path / "opt.yaml")
+    assert config.input_size == (512, 512)

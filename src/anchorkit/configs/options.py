@@ -24,19 +24,13 @@ USUAL_SIZE = "the usual size"
 
 @dataclass
 class ReadOptions:
-    """Options for one read of a config. It also collects the reader's `assumptions`.
-
-    `comment_size` is set by a reader that finds a size in a comment. It replaces only `USUAL_SIZE`.
-    `comment_resize` comes from the same comment.
-    """
+    """Options for one read of a config. It also collects the reader's `assumptions`."""
 
     hyp: Path | None = None
     size: tuple[int, int] | None = None
     resize: Resize | None = None
     model_strides: tuple[int, ...] | None = None
     assumptions: list[str] = field(default_factory=list)
-    comment_size: tuple[int, int] | None = None
-    comment_resize: Resize = "letterbox"
 
     @classmethod
     def checked(
@@ -76,8 +70,6 @@ class ReadOptions:
         `because` says where `own_wh` comes from, if not from the file.
         """
         if self.size is None:
-            if because == USUAL_SIZE and self.comment_size:
-                own_wh, because = self.comment_size, "as the comment above the anchors says"
             if because:
                 self.assume(
                     f"The input is {own_wh[0]}x{own_wh[1]}, {because}. If you train at another "
@@ -88,6 +80,12 @@ class ReadOptions:
         if (w, h) != self.size:
             self.assume(f"The input is rounded up to {w}x{h}, a multiple of the stride {stride}.")
         return w, h
+
+    def stated_size(
+        self, own_wh: tuple[int, int] | None, usual_wh: tuple[int, int], stride: int
+    ) -> tuple[int, int]:
+        """As `input_size`, for a file that may state no size."""
+        return self.input_size(own_wh or usual_wh, stride, because=None if own_wh else USUAL_SIZE)
 
     def resize_mode(self, own: Resize, *, because: str | None = None) -> Resize:
         """The mode asked for, or else `own`, which rests on the sentence `because` if given."""

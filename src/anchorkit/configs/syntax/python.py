@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import ConfigError
@@ -11,13 +13,19 @@ from anchorkit.errors import ConfigError
 
 def parse_python(source: ConfigText) -> ast.Module:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), depth_checked(source):
             # Windows paths in strings are full of unknown escapes.
             warnings.simplefilter("ignore")
             return ast.parse(source.printable)
     except SyntaxError as error:
         line = error.lineno or 1
         raise ConfigError(f"{source.path}:{line}: not valid Python: {error.msg}") from None
+
+
+@contextmanager
+def depth_checked(source: ConfigText) -> Iterator[None]:
+    try:
+        yield
     except (RecursionError, MemoryError):
         raise ConfigError(f"{source.path}: nested too deep for a config") from None
 

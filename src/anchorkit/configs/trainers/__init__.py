@@ -43,10 +43,10 @@ _READERS = {
     "openmmlab": r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
     "keras_yolo2": _JSON + r'(?=[\s\S]*"input_size(_w)?"\s*:)(?![\s\S]*"max_input_size")',
     "keras_experiencor": _JSON,
-    "fastest_v2": _LINE + r"anchor_num *=[ \t]*\d+[ \t]*$",
+    "fastest_v2": _LINE + r"anchor_num *=[ \t]*\d+[ \t]*(#.*)?$",
     "anchors_file": r"\A\s*[\d.][\d. \t]*([,\uff0c][\d. \t]*){9,}(#.*)?$\s*\Z",
     # A list of image ids is also a number on each line, but is long, or has leading zeros.
-    "rknn": r"\A\s*(?:(?:0|[1-9]\d{0,3})(?:\.\d*)?[ \t]*(?:\n\s*|\Z)){12,48}\Z",
+    "rknn": r"\A\s*(?:(?:0|[1-9]\d{0,3})(?:\.\d*(?:e[-+]\d\d)?)?[ \t]*(?:\n\s*|\Z)){12,48}\Z",
 }
 _REFUSALS = {
     r"^MODEL *:|^model *\{|^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
@@ -63,6 +63,13 @@ def _first_match(source: ConfigText, patterns: dict[str, str]) -> str | None:
     return next((key for key, pattern in patterns.items() if re.search(pattern, text, re.M)), None)
 
 
+def _reader(source: ConfigText) -> str | None:
+    # A short or untidy list of numbers could be labels, unless its name says otherwise.
+    is_named = "anchor" in source.path.name.lower()
+    is_numbers = is_named and re.fullmatch(r"\s*\d[\d.,\s]*", re.sub("#.*", "", source.text))
+    return _first_match(source, _READERS) or ("anchors_file" if is_numbers else None)
+
+
 def refusal(source: ConfigText) -> str | None:
     """Why this kind of config has no anchors to work on, if it is such a kind."""
     pattern = _first_match(source, {pattern: pattern for pattern in _REFUSALS})
@@ -70,11 +77,11 @@ def refusal(source: ConfigText) -> str | None:
 
 
 def is_config(source: ConfigText) -> bool:
-    return bool(_first_match(source, _READERS) or refusal(source))
+    return bool(_reader(source) or refusal(source))
 
 
 def module_for(source: ConfigText) -> TrainerModule:
-    if name := _first_match(source, _READERS):
+    if name := _reader(source):
         return cast(TrainerModule, import_module(f"{__name__}.{name}"))
     if not source.text.strip():
         raise ConfigError(f"{source.path}: the file is empty")

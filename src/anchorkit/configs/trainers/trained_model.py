@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.options import USUAL_SIZE, ReadOptions
 from anchorkit.configs.trainers.darknet.reader import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
-from anchorkit.configs.trainers.yolov5.training import YOLOV5, default_side, training_config
+from anchorkit.configs.trainers.yolov5.input_size import default_side
+from anchorkit.configs.trainers.yolov5.training import YOLOV5, training_config
 from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
 from anchorkit.detector.anchors import finest_first
 from anchorkit.detector.augmentation import JitterCrop, RandomMultiScale
@@ -36,7 +37,7 @@ def _darknet_preprocessing(head: Head, options: ReadOptions) -> Preprocessing:
     options.assume(f"Assignment and augmentation are those of the stock YOLO{head.flavour} cfg.")
     side = 608 if head.flavour == "v4" else 416
     return Preprocessing(
-        options.input_size((side, side), max(head.strides), because="the usual size"),
+        options.input_size((side, side), max(head.strides), because=USUAL_SIZE),
         options.resize_mode("stretch", because="Images are stretched, which is usual."),
         Augmentation((JitterCrop(0.3), RandomMultiScale(RANDOM_LIMIT))),
         MIN_SIDE_PX,

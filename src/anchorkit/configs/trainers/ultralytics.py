@@ -17,8 +17,9 @@ from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
-from anchorkit.configs.trainers.yolov5.anchor_free import read_anchor_free
-from anchorkit.configs.trainers.yolov5.layers import LayerGraph
+from anchorkit.configs.trainers.yolov5.graph import find_anchor_free_levels
+from anchorkit.configs.trainers.yolov5.layers import LayerGraph, parse_layers
+from anchorkit.configs.trainers.yolov5.network import YamlLayers
 from anchorkit.configs.trainers.yolov5.training import YOLOV5
 from anchorkit.detector import Assigner, Detector, Points, Preprocessing, TaskAligned
 from anchorkit.detector.assigners.sim_ota import FIRST_SIM_OTA
@@ -71,10 +72,14 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
         raise graph.detect.row.error(
             f"this model is anchor-free, and {head} does not predict a box from each cell"
         )
-    model = read_anchor_free(source, options.model_strides)
-    assert model
-    for sentence in model.assumptions:
+    levels = find_anchor_free_levels(graph, options.model_strides)
+    for sentence in levels.assumptions:
         options.assume(sentence)
+    layers = YamlLayers(graph, levels) if levels.layer_strides else None
+    if layers and graph.scale.is_guessed:
+        options.assume(
+            f"The scale is {graph.scale.letter}, the first in scales:, as the file name has none."
+        )
     reg_max = stated.whole() if (stated := graph.model.get("reg_max")) else REG_MAX
     is_yolox = re.search("yolox|detect_?x$", head, re.IGNORECASE)
     # Ultralytics' own files have no such key, but YOLOv5's parser needs one.
@@ -83,9 +88,8 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
         options.assume(f"{head} is trained like {'YOLOX 0.3.0' if is_yolox else 'YOLOv9'}.")
     else:
         trainer, rule = ULTRALYTICS, _rule(head, reg_max, options)
-    config = _config(source.path, trainer, model.strides, rule, options)
-    layers = model.network.layers if model.network else None
-    return replace(config, classes=model.classes, origin=Origin(source), layers=layers)
+    config = _config(source.path, trainer, tuple(sorted(levels.strides)), rule, options)
+    return replace(config, classes=graph.classes().whole(), origin=Origin(source), layers=layers)
 
 
 def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Config:
@@ -95,9 +99,10 @@ def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Config
     config = replace(config, classes=saved.classes)
     # The layers give only the cost, so a model whose layers cannot be read is still of use.
     with suppress(ConfigError):
-        model = read_anchor_free(ConfigText(saved.path, saved.yaml))
-        if model and model.network and model.strides == saved.strides:
-            return replace(config, layers=model.network.layers)
+        graph = parse_layers(parse_yaml(ConfigText(saved.path, saved.yaml)))
+        layers = YamlLayers(graph, find_anchor_free_levels(graph, None))
+        if graph.is_anchor_free and layers.strides == saved.strides:
+            return replace(config, layers=layers)
     return config
 
 

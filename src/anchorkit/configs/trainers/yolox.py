@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.syntax.evaluation import evaluate_attributes
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.python import parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
-from anchorkit.configs.trainers.openmmlab.evaluation import evaluate_attributes
 from anchorkit.detector import Detector, Points, Preprocessing, SimOTA
 from anchorkit.detector.augmentation import Augmentation, Scale, Step, one_of
 from anchorkit.errors import ConfigError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from anchorkit.configs.options import OTA_ASSUMPTION, WIDE_ASSUMPTION, ReadOptions
+from anchorkit.configs.options import OTA_ASSUMPTION, USUAL_SIZE, WIDE_ASSUMPTION, ReadOptions
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import THREE_BY_THREE
 from anchorkit.configs.trainers.anchors_file.script import Script
@@ -83,7 +83,7 @@ def v2_unit_px(listed: Node) -> int:
 def _yolov2(listed: Node, options: ReadOptions) -> Project:
     unit = "pixels" if v2_unit_px(listed) == 1 else "cells of 32 px"
     options.assume(f"Five anchors are YOLOv2's, in {unit}, and are trained as in YAD2K.")
-    input_wh = options.input_size(_USUAL_WH, 32, because="the usual size")
+    input_wh = options.input_size(_USUAL_WH, 32, because=USUAL_SIZE)
     return Project(
         "YOLOv2 in Keras",
         (tuple(range(_V2_COUNT)),),
@@ -171,8 +171,9 @@ def _input_size(
     """The input size, and the advice to set it if the script has another."""
     shape = script and script.get("input_shape")
     own_wh, because = _USUAL_WH, "as in the stock train.py"
-    if shape and [type(item.value) for _, item in shape.entries()][:2] == [int, int]:
-        own_wh = shape.value[1].whole(32), shape.value[0].whole(32)
+    sides = ([item for _, item in shape.entries()][:2] or [shape, shape]) if shape else []
+    if shape and [type(side.value) for side in sides] == [int, int]:
+        own_wh = sides[1].whole(32), sides[0].whole(32)
         because = f"as in {shape.source.path}"
     w, h = options.input_size(own_wh, 32, because=because)
     advice = () if (w, h) == own_wh else (f"Set input_shape to ({h}, {w}) in train.py.",)

@@ -17,6 +17,7 @@ from anchorkit.configs.trainer import UNUSED_ANCHOR_PX, Command, Trainer
 from anchorkit.configs.trainers.anchors_file.projects import recognise, v2_unit_px
 from anchorkit.configs.trainers.anchors_file.script import Script, find_script
 from anchorkit.detector import AnchorList, Detector
+from anchorkit.errors import ConfigError
 
 
 def read(source: ConfigText, options: ReadOptions) -> Config:
@@ -69,6 +70,11 @@ def _path_advice(source: ConfigText, script: Script | None) -> list[str]:
 def _listed(source: ConfigText) -> Node:
     start = len(source.text) - len(source.text.lstrip())
     listed = comma_list(source, start, source.line_end(start))
+    if rest := source.text[source.line_end(start) :].lstrip():
+        raise ConfigError(
+            f"{source.path}:{source.line(len(source.text) - len(rest))}: the trainers read only "
+            "the first line; put all anchors on it, with commas between the numbers"
+        )
     if listed.value[-1].value == "":
         listed.value.pop()
     for item in listed.value:

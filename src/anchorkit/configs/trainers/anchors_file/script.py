@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.python import parse_python, span
+from anchorkit.configs.syntax.evaluation import evaluate_settings
+from anchorkit.configs.syntax.python import parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Node
 from anchorkit.errors import ConfigError
 
 _MAX_SCRIPTS = 8
-_SETTINGS = ("anchors_path", "anchors_mask")
+_SETTINGS = re.compile("anchors?_(path|mask)", re.IGNORECASE)
 
 
 class Script:
-    """A project's train.py. A setting is a variable, or the default of a flag, with its name.
+    """A project's train.py. A setting is a variable, attribute, dict key or flag with its name.
 
     Forks often move the settings to a config.py, so that file is read first.
     """
@@ -27,14 +28,15 @@ class Script:
     def __init__(self, source: ConfigText, options: ReadOptions) -> None:
         self.source, self._options = source, options
         imports_config = re.search(r"^from +config +import", source.text, re.M)
-        self._settings: dict[str, list[tuple[ConfigText, ast.expr]]] = {}
+        self._settings: dict[str, list[Node]] = {}
         for file in (*self._files("config.py" if imports_config else ""), source):
-            for name, value in sorted(_settings(parse_python(file)), key=lambda s: s[1].lineno):
-                self._settings.setdefault(name, []).append((file, value))
+            in_order = sorted(_settings(parse_python(file)), key=lambda found: found[1].lineno)
+            for name, node in evaluate_settings(file, in_order):
+                self._settings.setdefault(_usual_name(name), []).append(node)
 
     def values(self, name: str) -> list[Node]:
-        """The values that are written out for `name`, in order. Computed ones are left out."""
-        nodes = (_node(*setting) for setting in self._settings.get(name, []))
+        """The values of `name`, in order. Those known only by running are left out."""
+        nodes = self._settings.get(name, [])
         return [node for node in nodes if all(n.value is not UNKNOWN for _, n in node.walk())]
 
     def get(self, name: str) -> Node | None:
@@ -68,7 +70,7 @@ def find_script(folder: Path, options: ReadOptions) -> Script | None:
     paths.sort(key=lambda path: path.name != "train.py")
     for path in filter(os.path.isfile, paths[:_MAX_SCRIPTS]):
         source = ConfigText.read(path)
-        if not any(name in source.text for name in _SETTINGS):
+        if not _SETTINGS.search(source.text):
             continue
         try:
             return Script(source, options)
@@ -80,22 +82,28 @@ def find_script(folder: Path, options: ReadOptions) -> Script | None:
     return None
 
 
-def _node(source: ConfigText, expression: ast.expr) -> Node:
-    value: object = UNKNOWN
-    if isinstance(expression, ast.Constant):
-        value = expression.value
-    elif isinstance(expression, ast.List | ast.Tuple):
-        value = [_node(source, item) for item in expression.elts]
-    return Node(value, source, *span(source, expression))
+def _usual_name(name: str) -> str:
+    """Forks write ANCHORS_MASK, anchor_masks and so on."""
+    return re.sub(r"^anchors?_(mask|path)s?$", r"anchors_\1", name.lower())
+
+
+def _assigned(target: ast.expr | None, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    match target, value:
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Constant(str(name)), _:
+            yield name, value
+        case ast.Tuple(targets), ast.Tuple(values):
+            for pair in zip(targets, values, strict=False):
+                yield from _assigned(*pair)
 
 
 def _settings(module: ast.Module) -> Iterator[tuple[str, ast.expr]]:
     for part in ast.walk(module):
         match part:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
-                ast.Name(name), _, ast.expr() as value
-            ):
-                yield name, value
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                yield from _assigned(target, value)
+            case ast.Dict(keys, values):
+                for pair in zip(keys, values, strict=True):
+                    yield from _assigned(*pair)
             case ast.Call(
                 ast.Attribute(_, "add_argument"), [*_, ast.Constant(str(flag))], keywords
             ):

@@ -62,15 +62,15 @@ class CfgLayers(Layers):
             return _Variant(self, set())
         if strides[0] < self.strides[0]:
             raise self.refusal(strides, "a head can be dropped from a cfg, but not added")
-        for layer in self.layers:
-            if is_unknown(layer) or any(map(layer.get, _OTHER_REFERENCES)):
-                line = self.source.line(layer.title.start)
-                reason = f"[{layer.kind}] on line {line} may depend on the layer numbers"
-                raise self.refusal(strides, reason)
         dropped = {index for index, head in self.heads.items() if head.stride not in strides}
         removed = feeding_only(self.sources, dropped, self.heads.keys() - dropped)
         if not dropped <= removed:
             raise self.refusal(strides, "other layers read the output of a head that would go")
+        for layer in self.layers[min(removed) :]:
+            if is_unknown(layer) or any(map(layer.get, _OTHER_REFERENCES)):
+                line = self.source.line(layer.title.start)
+                reason = f"[{layer.kind}] on line {line} may depend on the layer numbers"
+                raise self.refusal(strides, reason)
         return _Variant(self, removed)
 
 

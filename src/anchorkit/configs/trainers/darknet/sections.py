@@ -52,7 +52,7 @@ def parse_sections(source: ConfigText) -> list[Section]:
     for line in _LINE.finditer(source.text):
         if line["title"]:
             title = Node("".join(line["title"].split()), source, *line.span("title"))
-            if not re.fullmatch(r"\[\w+\]", title.value):
+            if not re.fullmatch(r"\[[\w-]+\]", title.value):
                 raise title.unexpected("a [section] alone on its line, as Darknet needs it")
             sections.append(Section(title.value[1:-1], title))
         elif sections and line["value"].strip():

@@ -41,10 +41,10 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     try:
         return _read(inherited, options)
     except ConfigError as error:
-        if not inherited.missing:
+        absent = [*inherited.missing, *inherited.outlined]
+        if not absent:
             raise
-        absent = inherited.missing[0].value
-        raise ConfigError(f"{error} (the base file {absent!r} was not found)") from None
+        raise ConfigError(f"{error} (the base file {absent[0].value!r} was not found)") from None
 
 
 def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
@@ -59,13 +59,8 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
     is_mmyolo = bool(head.get("prior_generator"))
     listed = tree.need(*places.generator(tree), "base_sizes")
     levels = _levels(listed, places.level_strides(tree))
-    own_wh = places.own_size(tree)
-    usual_wh, because = (
-        (640, 640) if is_mmyolo else (608, 608),
-        None if own_wh else "the usual size",
-    )
-    input_wh = options.input_size(own_wh or usual_wh, levels[-1].stride, because=because)
-    classes = places.class_count(tree)
+    usual_wh = (640, 640) if is_mmyolo else (608, 608)
+    input_wh = options.stated_size(places.own_size(tree), usual_wh, levels[-1].stride)
     rule = _ratio_rule(head, options) if is_mmyolo else _grid_rule(tree, options)
     is_covered = places.kind(head) in ("YOLOV3Head", "YOLOv5Head", "YOLOv7Head")
     preprocessing = read_preprocessing(tree, input_wh, options)
@@ -73,7 +68,7 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
         path=inherited.origin.source.path,
         trainer=_for_this_run(MMYOLO if is_mmyolo else MMDETECTION, tree),
         detector=Detector(AnchorList.from_levels(levels), rule, preprocessing),
-        classes=classes.whole() if classes and classes.value is not UNKNOWN else None,
+        classes=_classes(tree),
         loss_settings={"anchor_t": rule.reach} if is_mmyolo else {},
         problems=tuple(_problems(inherited, listed, len(levels[0].anchors))),
         head_options={"flavour": "v5" if is_mmyolo else "v3"} if is_covered else None,
@@ -91,16 +86,19 @@ def _read_anchor_free(inherited: InheritedConfig, head: Node, options: ReadOptio
         rule = TaskAligned(reg_max.whole()) if reg_max else TaskAligned()
     elif radius := tree.get("model", "train_cfg", "assigner", "center_radius"):
         rule = replace(FIRST_SIM_OTA, radius_cells=radius.positive())
-    own_wh, classes = places.own_size(tree), places.class_count(tree)
-    because = None if own_wh else "the usual size"
-    input_wh = options.input_size(own_wh or (640, 640), strides[-1], because=because)
+    input_wh = options.stated_size(places.own_size(tree), (640, 640), strides[-1])
     return Config(
         path=inherited.origin.source.path,
         trainer=_for_this_run(MMYOLO if module else MMDETECTION, tree),
         detector=Detector(Points(strides), rule, read_preprocessing(tree, input_wh, options)),
-        classes=classes.whole() if classes and classes.value is not UNKNOWN else None,
+        classes=_classes(tree),
         origin=inherited.origin,
     )
+
+
+def _classes(tree: Node) -> int | None:
+    count = places.class_count(tree)
+    return count.whole() if count and count.value is not UNKNOWN else None
 
 
 def _for_this_run(trainer: Trainer, tree: Node) -> Trainer:

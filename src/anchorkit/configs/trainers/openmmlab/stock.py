@@ -1,4 +1,4 @@
-"""Outlines of the stock COCO configs, for a config whose base is one of them but is not here.
+"""Outlines of the stock configs, for a config whose base is one of them but is not here.
 
 An outline holds only what bears on anchors. An empty `dict()` keeps the place of a transform that
 does not, because child configs change transforms by their position.
@@ -34,13 +34,13 @@ _P6 = [
 ]
 
 _MMYOLO = """
-anchors, strides, img_scale = {anchors}, {strides}, ({side}, {side})
-num_classes, num_det_layers, prior_match_thr = 80, len(strides), 4
+anchors, strides, img_scale = {anchors}, {strides}, {size}
+num_classes, num_det_layers, prior_match_thr = {classes}, len(strides), 4
 scaling_ratio_range = {scales}
 affine_scale = scaling_ratio_range[1] - 1
 model = dict(bbox_head=dict(
     type="YOLOv{version}Head",
-    head_module=dict(num_classes=80, featmap_strides=strides, num_base_priors=3),
+    head_module=dict(num_classes=num_classes, featmap_strides=strides, num_base_priors=3),
     prior_generator=dict(type="YOLOAnchorGenerator", base_sizes=anchors, strides=strides)))
 pre_transform = [dict(), dict()]
 mosaic_affine_pipeline = [
@@ -69,6 +69,10 @@ val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 
 _YOLOV5 = re.compile(r"yolov5_([nsmlx])(-v61|-p6-v62)_syncbn(_fast|-detect)?_8xb16-300e_coco\.py")
 _YOLOV7 = re.compile(r"yolov7_(tiny|l|x|(?:w|d|e|e2e)-p6)_syncbn_fast_8x16b-300e_coco\.py")
+# MMYOLO's configs for other datasets. Their anchors and classes are not held here.
+_DERIVED = re.compile(
+    r"yolov(?:5_[nsmlx]-v61|(7)_tiny)_[\w-]+-\d+e_(?:cat|balloon|crowdhuman|(voc))\.py"
+)
 _YOLOV3 = re.compile(
     r"yolov3_(d53_8xb8|mobilenetv2_8xb24)-(?:amp-)?(?:ms-)?(320|416|608)-(?:273|300)e_coco\.py"
 )
@@ -83,6 +87,9 @@ def outline_of(reference: str) -> Outline | None:
     elif found := _YOLOV7.fullmatch(name):
         scales = (0.5, 1.6) if found[1] == "tiny" else (0.1, 2.0)
         text = _mmyolo(7, _P6 if "p6" in found[1] else _V4, scales)
+    elif found := _DERIVED.fullmatch(name):
+        scales = (0.5, 1.6) if found[1] else (0.24456, 1.75544) if found[2] else (0.5, 1.5)
+        text = _mmyolo(7 if found[1] else 5, None, scales, 512 if found[2] else 640)
     elif found := _YOLOV3.fullmatch(name):
         text = _mmdetection(int(found[2]), is_mobile="mobile" in found[1])
     else:
@@ -90,12 +97,18 @@ def outline_of(reference: str) -> Outline | None:
     return Outline(Path(reference), text)
 
 
-def _mmyolo(version: int, anchors: list[list[tuple[int, int]]], scales: tuple[float, float]) -> str:
+def _mmyolo(
+    version: int,
+    anchors: list[list[tuple[int, int]]] | None,
+    scales: tuple[float, float],
+    side: int = 640,
+) -> str:
     return _MMYOLO.format(
         version=version,
         anchors=anchors,
-        strides=[8, 16, 32, 64][: len(anchors)],
-        side=1280 if anchors is _P6 else 640,
+        classes=anchors and 80,
+        strides=[8, 16, 32, 64] if anchors is _P6 else [8, 16, 32],
+        size=(1280, 1280) if anchors is _P6 else (side, side),
         scales=scales,
         mosaic="*mosaic_affine_pipeline" if version == 5 else "randchoice_mosaic_pipeline",
     )

@@ -64,9 +64,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     _, *targets = places.copies(tree)
     if not targets:
         options.assume("The reader's Gt2YoloTarget, which is not here, holds the same anchors.")
-    own_wh = places.own_size(tree)
-    because = None if own_wh else "the usual size"
-    input_wh = options.input_size(own_wh or places.DEFAULT_WH, max(strides), because=because)
+    input_wh = options.stated_size(places.own_size(tree), places.DEFAULT_WH, max(strides))
     keeps_ratio = any(
         tree.at(*keys[:-1], "keep_ratio") for keys in places.size_places(tree, "TrainReader")
     )

@@ -48,6 +48,25 @@ def find_levels(graph: LayerGraph, given: tuple[int, ...] | None = None) -> Dete
     return DetectLevels(in_order_of(given, solved.strides), None, [note])
 
 
+def find_anchor_free_levels(graph: LayerGraph, given: tuple[int, ...] | None) -> DetectLevels:
+    """As `find_levels`, where no rows of anchors show how many levels there are."""
+    detect = graph.detect
+    if not isinstance(detect.row.at(0), list):
+        raise detect.row.error(f"{detect.module} reads no list of levels, so this is no detector")
+    if given:
+        return DetectLevels(list(given), None, [])
+    solution = solve_strides(graph, detect.sources)
+    # Some heads read two branches for each level.
+    strides = list(dict.fromkeys(solution.of_levels))
+    if detect.module != "Detect" and sorted(strides) not in (strides, strides[::-1]):
+        # YOLOv9's DSegment reads the features for its masks last.
+        raise detect.row.error(
+            f"{detect.module} reads strides {strides}, which may not all be levels; "
+            f"{how_to_settle()}"
+        )
+    return DetectLevels(strides, solution.of_layers, solution.assumptions)
+
+
 def _solved(graph: LayerGraph) -> DetectLevels:
     detect, rows = graph.detect, graph.anchors()
     if detect.module not in STOCK_HEADS and not isinstance(rows.value, list):

@@ -46,6 +46,12 @@ class Grids:
                 return False
         return True
 
+    def allows(self, links: Iterable[Link]) -> bool:
+        """Whether `link` would add them."""
+        trial = Grids()
+        trial._parents = dict(self._parents)
+        return trial.link(links)
+
     def stride(self, layer: int) -> float | None:
         octaves = self.octaves(IMAGE, layer)
         return None if octaves is None else round(2 ** min(octaves, 64), 6)

@@ -42,7 +42,7 @@ def read_hyp(options: ReadOptions) -> Hyp:
     side = (size.get(0) or size).whole() if size else None
     if size and side and side > MAX_SIDE_PX:
         raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
-    inner = tree.get("hyp")
+    inner = tree.child("hyp")
     values, path = _of_run(inner, options) if inner else (tree, options.hyp)
     if values and (
         values.value.keys().isdisjoint({*V5_HYP, "scale", "lr0", "anchors"})
@@ -64,6 +64,6 @@ def _of_run(hyp: Node, options: ReadOptions) -> tuple[Node | None, Path]:
     if isinstance(hyp.value, dict):
         return hyp, path or _UNKNOWN_FILE
     if path is None:
-        options.assume(f"The run's hyp file, {hyp.text}, was not found.")
+        options.assume(f"The run's hyp file, {hyp.text or 'hyp.yaml'}, was not found.")
         return None, _UNKNOWN_FILE
     return parse_yaml(ConfigText.read(path)), path

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node
-from anchorkit.configs.trainers.yolov5.training import default_side
 from anchorkit.geometry.resize import Resize
 
 _COMMENT = re.compile(
     r"# anchors for --img (\d{1,6})(?: \(input (\d{1,6})x(\d{1,6})\))?(?:, resize (stretch|none))?"
 )
 _P6_LEVELS = 4
+
+
+class RecordedInput(NamedTuple):
+    """What the comment says. `size` is (w, h)."""
+
+    size: tuple[int, int] | None
+    resize: Resize
+
+
+NOTHING_RECORDED = RecordedInput(None, "letterbox")
+
+
+def default_side(coarsest_stride: int) -> int:
+    """The P6 models are made for 1280 px."""
+    return 1280 if coarsest_stride == 64 else 640
 
 
 def usual_side(strides: Sequence[int], anchors: Node) -> int:
@@ -27,26 +41,21 @@ def size_comment(input_wh: tuple[int, int], resize: Resize) -> str:
     """`--img` takes the longer side, so a size that is not square is also written out."""
     w, h = input_wh
     shape = "" if w == h else f" (input {w}x{h})"
-    return f"# anchors for --img {max(w, h)}{shape}" + f", resize {resize}" * (
-        resize != "letterbox"
-    )
+    mode = "" if resize == "letterbox" else f", resize {resize}"
+    return f"# anchors for --img {max(w, h)}{shape}{mode}"
 
 
-def recorded_resize(source: ConfigText) -> Resize:
-    match = _COMMENT.search(source.text)
-    return cast(Resize, match[4]) if match and match[4] else "letterbox"
-
-
-def recorded_size(source: ConfigText, stride: int) -> tuple[int, int] | None:
-    """(w, h) from the comment, in whole cells of `stride`."""
+def recorded_input(source: ConfigText, stride: int) -> RecordedInput:
+    """The size is rounded up to whole cells of `stride`."""
     match = _COMMENT.search(source.text)
     if not match:
-        return None
+        return NOTHING_RECORDED
     img = int(match[1])
     w, h = int(match[2] or img), int(match[3] or img)
     # A user who edits only the flag means a square of that size.
     w, h = (w, h) if max(w, h) == img else (img, img)
-    return max(w + -w % stride, stride), max(h + -h % stride, stride)
+    size = max(w + -w % stride, stride), max(h + -h % stride, stride)
+    return RecordedInput(size, cast(Resize, match[4] or "letterbox"))
 
 
 def record_size(anchors: Node, input_wh: tuple[int, int], resize: Resize) -> list[Splice]:

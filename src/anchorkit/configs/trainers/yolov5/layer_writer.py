@@ -11,7 +11,7 @@ from anchorkit.configs.syntax.rewrite import literal
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.yaml_items import insert_before, remove_items, replace_item
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
-from anchorkit.configs.trainers.yolov5.layers import Layer, LayerGraph, parse_layers
+from anchorkit.configs.trainers.yolov5.layers import Layer, LayerGraph, layer_lists, parse_layers
 from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError
 
@@ -55,7 +55,7 @@ def _rows(change: LevelChange, new: LayerGraph) -> Iterator[Splice]:
         if _meaning(before) != _meaning(after):
             yield replace_item(before.row, _row_text(after), "dropped; keeps the layer numbers")
     removed = [layer.row for layer in old.layers[n_kept:-1]]
-    for part in (old.model.need("backbone"), old.model.need("head")):
+    for part in layer_lists(old.model):
         yield from remove_items(part, {i for i, row in enumerate(part.value) if row in removed})
     if change.added:
         notes = {

@@ -12,13 +12,15 @@ from anchorkit.configs.trainers import ANCHOR_FREE
 IMAGE = -1
 """The source of the first layer."""
 
+_SECOND_IMAGE = -4
+
 MAX_LAYERS = 2000
 
 PLAIN_HEADS = ("Detect", "IDetect", "IAuxDetect")
 STOCK_HEADS = (*PLAIN_HEADS, "Segment", "ISegment", "IBin", "IKeypoint")
 
 # Forks pass `anchors` to these heads only because their parser expects it.
-_ANCHOR_FREE_NAME = re.compile(r"yolox|detectx|v[689]|anchor_?free", re.IGNORECASE)
+_ANCHOR_FREE_NAME = re.compile(r"yolox|detectx(?![a-z])|v[689]|anchor_?free", re.IGNORECASE)
 _SCALE_IN_NAME = re.compile(r"yolov?\d+([nsmlx])")
 
 
@@ -44,6 +46,10 @@ class Layer:
         found = self.arguments[position] if position < len(self.arguments) else None
         return default if found in (None, "None") else found
 
+    def position_of(self, key: str, usual: int) -> int:
+        """Of the argument that names `key` of the file, or else the `usual` position."""
+        return self.arguments.index(key) if key in self.arguments else usual
+
 
 class Scale(NamedTuple):
     """`depth` and `width` multiply each layer's repeats and channels. `letter` is as in yolo11n."""
@@ -67,38 +73,49 @@ class LayerGraph:
     def repeats(self, layer: Layer) -> int:
         return max(round(layer.repeats * self.scale.depth), 1) if layer.repeats > 1 else 1
 
-    def detect_argument(self, position: int) -> Node:
-        """An argument of the detection layer, which may name a key of the file."""
-        argument = self.detect.row.need(3, position)
-        return self.model.need(argument.value) if isinstance(argument.value, str) else argument
+    def classes(self) -> Node:
+        return self._detect_argument(self.detect.position_of("nc", 0))
 
     def anchors(self) -> Node:
         """The rows of anchors, or their count. Raises ConfigError for an anchor-free model."""
         if self.is_anchor_free:
             raise self.detect.row.error(ANCHOR_FREE)
-        if self.detect.argument(1) == "anchors" and not self.model.get("anchors"):
+        if "anchors" in self.detect.arguments and not self.model.get("anchors"):
             raise self.detect.row.error("this layer takes anchors, but the file has no anchors:")
-        return self.detect_argument(1)
+        return self._detect_argument(self.detect.position_of("anchors", 1))
 
     @property
     def is_anchor_free(self) -> bool:
-        return _is_anchor_free(self.model, self.detect.row)
+        return _is_anchor_free(self.model, self.detect)
+
+    def _detect_argument(self, position: int) -> Node:
+        """It may name a key of the file."""
+        argument = self.detect.row.need(3, position)
+        return self.model.need(argument.value) if isinstance(argument.value, str) else argument
+
+
+def layer_lists(model: Node) -> list[Node]:
+    """Some forks have a `neck:` between the usual two."""
+    neck = model.get("neck")
+    return [model.need("backbone"), *([neck] if neck and neck.value else []), model.need("head")]
 
 
 def parse_layers(model: Node) -> LayerGraph:
     backbone = model.need("backbone").items()
-    rows = [*backbone, *model.need("head").items()]
+    rows = [row for part in layer_lists(model) for row in part.items()]
     if len(rows) > MAX_LAYERS:
         raise rows[-1].error(f"over {MAX_LAYERS:,} layers")
     for row in rows:
         if not (len(row.items("a layer")) == 4 and isinstance(row.value[3].value, list)):
             raise row.unexpected("a layer: [from, number, module, [arguments]]")
     extra = _extra_outputs(rows, len(backbone))
-    layers = [_layer(0, rows[0], True)]
+    layers = [_layer(0, rows[0], True, rows[0])]
     layers += [replace(layers[0], index=i + 1, sources=(i,)) for i in range(extra)]
-    layers += [_layer(i + extra, row, i < len(backbone)) for i, row in enumerate(rows) if i]
+    layers += [
+        _layer(i + extra, row, i < len(backbone), rows[0]) for i, row in enumerate(rows) if i
+    ]
     # In a multi-task model other heads can follow the one that detects.
-    detect = next((x for x in reversed(layers) if x.argument(1) == "anchors"), layers[-1])
+    detect = next((x for x in reversed(layers) if "anchors" in x.arguments), layers[-1])
     return LayerGraph(model, layers, detect, _scale(model))
 
 
@@ -125,21 +142,28 @@ def _extra_outputs(rows: list[Node], n_backbone: int) -> int:
     return 4 if n_backbone <= 3 and last == len(rows) + 2 else 0
 
 
-def _layer(index: int, row: Node, in_backbone: bool) -> Layer:
+def _layer(index: int, row: Node, in_backbone: bool, first_row: Node) -> Layer:
     sources = []
+    _, number, module, arguments = row.value
+    # In RGB and thermal models, a copy of the first layer reads the second image as `from: -4`.
+    reads_image = not index or (
+        in_backbone and row.plain() == [_SECOND_IMAGE, *first_row.plain()[1:]]
+    )
     for item in _source_nodes(row):
         source = item.whole(-MAX_NUMBER)
-        if index and not -index <= source < index:
-            raise item.unexpected(f"one of the {index} layers before this one")
-        sources.append(source % index if index else IMAGE)
-    _, number, module, arguments = row.value
+        if not (reads_image or -index <= source < index):
+            hint = ", or a copy of the first layer if this one reads a second image"
+            raise item.unexpected(
+                f"one of the {index} layers before this one{hint * (source == _SECOND_IMAGE)}"
+            )
+        sources.append(IMAGE if reads_image else source % index)
     repeats, name = number.whole(0), str(module.plain())
     return Layer(index, row, tuple(sources), repeats, name, arguments.plain(), in_backbone)
 
 
-def _is_anchor_free(model: Node, row: Node) -> bool:
+def _is_anchor_free(model: Node, detect: Layer) -> bool:
     """Decided by what the head is given: files keep an `anchors:` key that nothing uses."""
-    module, given = str(row.value[2].value), row.at(3, 1)
+    module, given = detect.module, detect.argument(detect.position_of("anchors", 1))
     if _ANCHOR_FREE_NAME.search(module):
         return True
     is_named = isinstance(given, str)

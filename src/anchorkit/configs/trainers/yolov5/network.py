@@ -13,7 +13,13 @@ from anchorkit.configs.trainers.yolov5.costs import flops_per_pixel
 from anchorkit.configs.trainers.yolov5.finer_level import CannotAddError, finer_level
 from anchorkit.configs.trainers.yolov5.graph import DetectLevels
 from anchorkit.configs.trainers.yolov5.layer_writer import PLACEHOLDER, LevelChange, write_layers
-from anchorkit.configs.trainers.yolov5.layers import PLAIN_HEADS, STOCK_HEADS, Layer, LayerGraph
+from anchorkit.configs.trainers.yolov5.layers import (
+    IMAGE,
+    PLAIN_HEADS,
+    STOCK_HEADS,
+    Layer,
+    LayerGraph,
+)
 from anchorkit.configs.trainers.yolov5.strides import solve_strides
 from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError
@@ -81,6 +87,8 @@ class YamlLayers(Layers):
             return f"other layers follow {module}"
         if graph.layers[0].row is graph.layers[1].row:
             return "the backbone is a single module"
+        if any(IMAGE in layer.sources for layer in graph.layers[1:]):
+            return "the model reads two images"
         if module not in PLAIN_HEADS and strides[0] != self.strides[0]:
             return f"{module} depends on the finest level"
         if strides[0] >= self.strides[0]:

@@ -13,7 +13,7 @@ from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainers import ultralytics
 from anchorkit.configs.trainers.yolov5.graph import find_levels
-from anchorkit.configs.trainers.yolov5.input_size import recorded_resize, recorded_size, usual_side
+from anchorkit.configs.trainers.yolov5.input_size import recorded_input, usual_side
 from anchorkit.configs.trainers.yolov5.layers import PLAIN_HEADS, Layer, parse_layers
 from anchorkit.configs.trainers.yolov5.modules import YOLOV7_MODULES
 from anchorkit.configs.trainers.yolov5.network import YamlLayers
@@ -35,10 +35,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         options.assume(sentence)
     is_yolov7 = any(layer.module in YOLOV7_MODULES for layer in graph.layers)
     is_count = type(rows.value) is int
-    stride = max(detect.strides)
-    options.comment_size = recorded_size(source, stride)
-    options.comment_resize = recorded_resize(source)
-    side = usual_side(detect.strides, rows)
     listed = (
         _placeholders(rows, detect.strides, options) if is_count else _levels(rows, detect.strides)
     )
@@ -46,9 +42,10 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         source.path,
         YOLOV7 if is_yolov7 else YOLOV5,
         _finest_first(listed),
-        side,
+        usual_side(detect.strides, rows),
         options,
-        graph.detect.module,
+        module=graph.detect.module,
+        recorded=recorded_input(source, max(detect.strides)),
     )
     # The hyp file can show that the trainer is YOLOv7, whose check of the order differs.
     trainer = config.trainer
@@ -56,7 +53,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     config = replace(
         config,
         detector=config.detector.with_anchors(anchors),
-        classes=graph.detect_argument(0).whole(),
+        classes=graph.classes().whole(),
         head_options={"flavour": "v5"} if graph.detect.module in PLAIN_HEADS else None,
         problems=(*config.problems, *_repeated_strides(graph.detect, detect.strides)),
         origin=Origin(source),

@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import log2
 
 from anchorkit.configs.syntax.tree import MAX_NUMBER
-from anchorkit.configs.trainers.yolov5.grids import Grids
+from anchorkit.configs.trainers.yolov5.grids import Grids, Link
 from anchorkit.configs.trainers.yolov5.layers import IMAGE, Layer, LayerGraph
 from anchorkit.configs.trainers.yolov5.modules import (
-    JOINS,
+    grid_sources,
     is_block_variant,
     is_like_strided_conv,
     is_plain,
@@ -28,6 +28,7 @@ from anchorkit.errors import ConfigError, argument
 
 _P5, _P6 = 5, 6
 _P6_LEVELS = 4
+_MAX_LEVELS = 5
 _STRIDE_COMMENT = re.compile(r"#.*?\bP\d/(\d{1,3})\b", re.IGNORECASE)
 
 
@@ -68,6 +69,7 @@ class _Solver:
         self.assumptions: list[str] = []
         self.unknown = [layer for layer in self.layers if stock_step(layer) is None]
         self.single = [layer for layer in self.unknown if len(layer.sources) == 1]
+        self.after_stem = [x for x in self.single if x.row is not self.layers[0].row]
         self.fusions = [layer for layer in self.unknown if len(layer.sources) > 1]
 
     def solve(self) -> Solution:
@@ -87,7 +89,7 @@ class _Solver:
             if (step := stock_step(layer)) is None:
                 continue
             octaves = log2(step) * self.graph.repeats(layer)
-            sources = layer.sources if layer.module.lower() in JOINS else layer.sources[:1]
+            sources = grid_sources(layer)
             if not self.grids.link((source, layer.index, octaves) for source in sources):
                 strides = [self.grids.stride(source) or 0 for source in sources]
                 joined = f"strides {_listed(strides)}" if all(strides) else "different strides"
@@ -97,9 +99,13 @@ class _Solver:
                 )
 
     def _add_customs(self) -> None:
-        self._keep_grid([layer for layer in self.single if is_block_variant(layer)])
+        resizing = {layer.module for layer in self.single if self._step(layer)}
+        self._keep_grid(
+            [x for x in self.single if is_block_variant(x) and x.module not in resizing]
+        )
         self._settle_neck()
         self._copy_steps()
+        self._follow_stride_arguments()
         if not self._are_levels_tied_to(self.levels[0]):
             self._space_levels()
         self._join_fusions()
@@ -118,6 +124,8 @@ class _Solver:
         """In a neck, a module changes the grid only to be joined with another layer."""
         joined = {i for layer in self.layers if len(layer.sources) > 1 for i in layer.sources}
         joined -= set(self.levels)
+        # Or to make a level from another, which the spacing of the levels settles.
+        joined |= {i for i in self.levels if i >= 0 and self.layers[i].sources[0] in self.levels}
         for layer in self.unknown:
             if len(layer.sources) > 1:
                 if all(self.grids.octaves(a, b) == 0 for a, b in pairwise(layer.sources)):
@@ -128,19 +136,32 @@ class _Solver:
     def _copy_steps(self) -> None:
         """A module does the same wherever it has the same arguments, its channels aside."""
         alike = defaultdict(list)
-        for layer in self.single:
-            if layer.row is not self.layers[0].row:
-                alike[layer.module, repr(layer.arguments[1:])].append(layer)
+        for layer in self.after_stem:
+            alike[layer.module, repr(layer.arguments[1:])].append(layer)
         for layers in alike.values():
             steps = set(map(self._step, layers))
             known = [step for step in steps if step is not None]
             if len(known) == 1:
                 self.grids.link((layer.sources[0], layer.index, known[0]) for layer in layers)
 
+    def _follow_stride_arguments(self) -> None:
+        """If a module must shrink the grid somewhere, an argument that fits is its stride."""
+        uses = defaultdict(list)
+        for layer in self.after_stem:
+            uses[layer.module, len(layer.arguments)].append(layer)
+        for layers in uses.values():
+            if self.grids.allows((x.sources[0], x.index, 0) for x in layers):
+                continue
+            fitting = {links for links in _by_each_argument(layers) if self.grids.allows(links)}
+            if len(fitting) == 1:
+                self.grids.link(*fitting)
+                self._assume(f"the argument of {layers[0].module} that is 1 or 2 is its stride")
+
     def _space_levels(self) -> None:
         """Each level has twice the stride of the one before, or else half."""
         strided = [x for x in self.single if is_like_strided_conv(x) and self._step(x) is None]
-        for octaves in (1, -1):
+        # So many inputs are several branches, each with all the levels.
+        for octaves in (1, -1) if len(self.levels) <= _MAX_LEVELS else ():
             if self.grids.link((a, b, octaves) for a, b in pairwise(self.levels)):
                 if odd := next((layer for layer in strided if self._step(layer) == 0), None):
                     raise self._doubt(f"{odd.module} may halve the grid, by its arguments", odd)
@@ -224,9 +245,12 @@ class _Solver:
         if layer.row is self.layers[0].row:
             # A stem widens the image's 3 channels as it shrinks the grid.
             return 0 if layer.arguments == [3] else 3
-        if not is_plain(layer):
-            return 2 if 4 in layer.arguments else 1
         before, channels = self.layers[layer.sources[0]].argument(0), layer.argument(0)
+        # In a block that keeps the channels, a 4 is a reduction or a number of heads.
+        if 4 in layer.arguments and channels != before:
+            return 2
+        if 2 in layer.arguments:
+            return 1
         return int(type(before) is int and type(channels) is int and channels > before)
 
     def _check_fusions(self) -> None:
@@ -256,6 +280,13 @@ class _Solver:
 
     def _doubt(self, reason: str, layer: Layer | None = None) -> ConfigError:
         return (layer or self.graph.detect).row.error(f"{reason}; {how_to_settle()}")
+
+
+def _by_each_argument(layers: Sequence[Layer]) -> Iterator[tuple[Link, ...]]:
+    """The steps of `layers`, for each argument that could be the stride of them all."""
+    for values in zip(*(layer.arguments for layer in layers), strict=True):
+        if all(type(value) is int and value in (1, 2) for value in values):
+            yield tuple((x.sources[0], x.index, n - 1) for x, n in zip(layers, values, strict=True))
 
 
 def _end_in_comments(backbone: dict[Layer, float]) -> int | None:

@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
+from anchorkit.configs.options import OTA_ASSUMPTION, USUAL_SIZE, ReadOptions
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers.yolov5.hyp import read_hyp
+from anchorkit.configs.trainers.yolov5.input_size import NOTHING_RECORDED, RecordedInput
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import Ratio
 from anchorkit.detector.assigners.ratio import V5_HYP
@@ -59,22 +60,19 @@ _V7_HYP = V5_HYP | {"obj": 0.7, "cls": 0.3}
 _MIN_SIDE_PX = 2.0
 
 
-def default_side(coarsest_stride: int) -> int:
-    """The P6 models are made for 1280 px."""
-    return 1280 if coarsest_stride == 64 else 640
-
-
 def training_config(
     path: Path,
     trainer: Trainer,
     anchors: AnchorList,
     side: int,
     options: ReadOptions,
+    *,
     module: str = "Detect",
+    recorded: RecordedInput = NOTHING_RECORDED,
 ) -> Config:
     """A config without classes or origin.
 
-    `side` is the input size unless the user gave one. `module` names the detection layer.
+    `side` is the input size if nothing else gives one. `module` names the detection layer.
     """
     run = read_hyp(options)
     hyp = run.values
@@ -94,13 +92,16 @@ def training_config(
         scale = hyp.number_at("scale", scale)
     if is_v7 and (hyp is None or hyp.number_at("loss_ota", 1) == 1):
         options.assume(OTA_ASSUMPTION)
-    stride, because = anchors.strides[-1], "the usual size"
+    stride, own_wh, because = anchors.strides[-1], (side, side), USUAL_SIZE
     if run.side:
-        side, because = run.side + -run.side % stride, f"as in {options.hyp}"
-    input_wh = options.input_size((side, side), stride, because=because)
+        side = run.side + -run.side % stride
+        own_wh, because = (side, side), f"as in {options.hyp}"
+    elif recorded.size:
+        own_wh, because = recorded.size, "as the comment above the anchors says"
+    input_wh = options.input_size(own_wh, stride, because=because)
     steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * run.multi_scale]
     augmentation = Augmentation(tuple(step for step in steps if step != Scale(1, 1)))
-    resize = options.resize_mode(options.comment_resize)
+    resize = options.resize_mode(recorded.resize)
     preprocessing = Preprocessing(
         input_wh, resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
     )

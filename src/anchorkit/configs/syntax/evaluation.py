@@ -9,20 +9,20 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from anchorkit.configs.syntax.inheritance import ModuleReference
-from anchorkit.configs.syntax.python import parse_python, span
+from anchorkit.configs.syntax.python import depth_checked, parse_python, span
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import MAX_NUMBER, UNKNOWN, Keys, Node, Style
-from anchorkit.configs.trainers.openmmlab.variables import Variables
-from anchorkit.errors import ConfigError
+from anchorkit.configs.syntax.variables import Variables
 from anchorkit.files import MAX_VALUES
 
 BASE = "_base_"
 
 _MODULE = re.compile(r"from\s+([.\w]+)\s")
+_COPIES = ("deepcopy", "array", "asarray")
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -36,7 +36,7 @@ def evaluate(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tupl
     """The file's own variables, and those that it inherits, as its statements leave them."""
     evaluator = _Evaluator(source, inherit)
     statements = parse_python(source).body
-    try:
+    with depth_checked(source):
         # As in mmengine, the bases are loaded before anything else, wherever they are named.
         naming = next((s for s in statements if _names_bases(s)), None)
         bases = inherit(evaluator.value(naming.value) if isinstance(naming, ast.Assign) else None)
@@ -44,8 +44,6 @@ def evaluate(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tupl
         for statement in statements:
             if statement is not naming:
                 evaluator.follow(statement)
-    except RecursionError:
-        raise ConfigError(f"{source.path}: nested too deep for a config") from None
     own = evaluator.variables.values
     inherited = own.pop(BASE)
     return Node(own, source, 0, len(source.text), "block"), inherited
@@ -53,21 +51,27 @@ def evaluate(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tupl
 
 def evaluate_attributes(source: ConfigText, statements: list[ast.stmt]) -> Node:
     """The attributes of `self`, as the statements of a method leave them."""
-
-    def empty(_: Node | None = None) -> Node:
-        return Node({}, source, 0, 0)
-
-    evaluator = _Evaluator(source, empty)
-    evaluator.variables.assign(("self",), empty())
-    try:
+    evaluator = _Evaluator(source)
+    evaluator.variables.assign(("self",), Node({}, source, 0, 0))
+    with depth_checked(source):
         for statement in statements:
             evaluator.follow(statement)
-    except RecursionError:
-        raise ConfigError(f"{source.path}: nested too deep for a config") from None
-    attributes = evaluator.variables.read(("self",)) or empty()
+    attributes = evaluator.variables.values["self"]
     if not isinstance(attributes.value, dict):
         raise attributes.unexpected("assignments to attributes")
     return attributes
+
+
+def evaluate_settings(
+    source: ConfigText, settings: Iterable[tuple[str, ast.expr]]
+) -> Iterator[tuple[str, Node]]:
+    """The value of each setting. It can use those before it as variables."""
+    evaluator = _Evaluator(source)
+    with depth_checked(source):
+        for name, expression in settings:
+            node = evaluator.value(expression)
+            evaluator.variables.assign((name,), node)
+            yield name, node
 
 
 def _names_bases(statement: ast.stmt) -> bool:
@@ -75,10 +79,12 @@ def _names_bases(statement: ast.stmt) -> bool:
 
 
 class _Evaluator:
-    def __init__(self, source: ConfigText, inherit: Callable[[Node | None], Node]) -> None:
+    def __init__(
+        self, source: ConfigText, inherit: Callable[[Node | None], Node] | None = None
+    ) -> None:
         self.source = source
         self.variables = Variables()
-        self._inherit = inherit
+        self._inherit = inherit or (lambda _: Node({}, source, 0, 0))
         # These hold mmengine's own dicts, which update all the way down.
         self._inherited_names = {BASE}
 
@@ -166,7 +172,7 @@ class _Evaluator:
                 return self._dict(expression, list(zip(names, values, strict=True)))
             case ast.Call(ast.Name("dict"), arguments, keywords):
                 return self._dict(expression, _pairs(arguments, keywords))
-            case ast.Call(ast.Name("deepcopy") | ast.Attribute(_, "deepcopy"), [copied]):
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name), [copied]) if name in _COPIES:
                 return self._node(expression, self.value(copied).value, computed=True)
             case ast.Call(ast.Name("len"), [sized]) if length := _length(self.value(sized)):
                 return self._node(expression, length)
@@ -236,6 +242,8 @@ def _pairs(arguments: list[ast.expr], keywords: list[ast.keyword]) -> list[tuple
 def _calculated(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     if operation is operator.add and isinstance(left, list) and isinstance(right, list):
         return left + right
+    if operation is operator.mul and isinstance(left, list) and type(right) is int:
+        return left * right if 0 <= max(len(left), 1) * right <= MAX_VALUES else UNKNOWN
     are_numbers = all(type(x) in (int, float) and abs(x) <= MAX_NUMBER for x in (left, right))
     try:
         return operation(left, right) if are_numbers else UNKNOWN
