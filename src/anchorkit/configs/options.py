@@ -76,7 +76,7 @@ class ReadOptions:
                     f"size, pass {argument('size')}."
                 )
             return own_wh
-        w, h = (side + -side % stride for side in self.size)
+        w, h = (whole_cells(side, stride) for side in self.size)
         if (w, h) != self.size:
             self.assume(f"The input is rounded up to {w}x{h}, a multiple of the stride {stride}.")
         return w, h
@@ -110,6 +110,11 @@ def _strides(given: ModelStrides) -> tuple[int, ...]:
     if strides := sorted(whole_number("model_strides", stride) for stride in given):
         return tuple(strides)
     raise ConfigError(f"{argument('model_strides')} gives no strides; expected {expected}")
+
+
+def whole_cells(side: int, stride: int) -> int:
+    """`side` rounded up to a multiple of `stride`, as the trainers do it."""
+    return max(side + -side % stride, stride)
 
 
 def scaled_side(side: float, factor: float, stride: int) -> int:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ModelStrides, ReadOptions
+from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import is_config, module_for
 from anchorkit.errors import ConfigError, argument, require_type
@@ -74,7 +75,7 @@ def read_text(source: ConfigText, options: ReadOptions) -> Config:
             rounded = options.updated(ReadOptions())
             rounded.size = rounded.input_size(config.input_size, multiple)
             return read_text(source, rounded)
-    return _finished(config, options)
+    return _finished(replace(config, origin=config.origin or Origin(source)), options)
 
 
 def _read(given: ConfigLike, options: ReadOptions) -> Config:

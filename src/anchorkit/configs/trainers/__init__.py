@@ -15,7 +15,8 @@ from anchorkit.errors import ConfigError, argument
 class TrainerModule(Protocol):
     """What each trainer's module holds."""
 
-    def read(self, source: ConfigText, options: ReadOptions) -> Config: ...
+    def read(self, source: ConfigText, options: ReadOptions) -> Config:
+        """It sets `origin` only if the file can have bases."""
 
     def write(self, source: ConfigText, config: Config) -> ConfigText:
         """`source` with the anchors, masks and input size of `config`, and all that follows.

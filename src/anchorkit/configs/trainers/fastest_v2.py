@@ -8,7 +8,6 @@ import numpy as np
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import rewrite
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, comma_list
@@ -46,7 +45,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         detector=Detector(AnchorList(wh_px, masks, _STRIDES), Ratio(_ANCHOR_T), preprocessing),
         classes=settings.need("classes", 0).whole(),
         problems=() if declared.value == count else (declared.problem("num_mismatch", message),),
-        origin=Origin(source),
     )
     return with_anchors_checked(config, listed)
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import WIDE_ASSUMPTION, ReadOptions, scaled_side
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import rewrite
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
@@ -57,7 +56,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         classes=len(labels.entries()) or None if labels else None,
         loss_settings={"ignore_thresh": train.number_at("ignore_thresh", 0.5) if train else 0.5},
         head_options={"flavour": "v3"},
-        origin=Origin(source),
     )
     return with_anchors_checked(config, listed)
 

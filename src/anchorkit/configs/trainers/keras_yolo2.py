@@ -10,7 +10,6 @@ from typing import Any
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import in_units, rewrite
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
@@ -63,7 +62,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         # With no labels the trainer takes all that it finds in the data.
         classes=n_labels or None,
         head_options={"flavour": "v3" if is_v3 else "v2"},
-        origin=Origin(source),
     )
     return with_anchors_checked(config, listed, "fractions" if is_v3 else "cells")
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, comma_list
 from anchorkit.configs.trainers.yolov5.training import YOLOV5, YOLOV7, training_config
@@ -36,7 +35,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         config,
         trainer=replace(config.trainer, fixed_masks=masks, command=None, advice=(_ADVICE,)),
         head_options={"flavour": "v5"},
-        origin=Origin(source),
     )
     return with_anchors_checked(config, listed)
 

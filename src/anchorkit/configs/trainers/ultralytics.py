@@ -11,8 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import USUAL_SIZE, ReadOptions
-from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.options import USUAL_SIZE, ReadOptions, whole_cells
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
@@ -89,7 +88,7 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
     else:
         trainer, rule = ULTRALYTICS, _rule(head, reg_max, options)
     config = _config(source.path, trainer, tuple(sorted(levels.strides)), rule, options)
-    return replace(config, classes=graph.classes().whole(), origin=Origin(source), layers=layers)
+    return replace(config, classes=graph.classes().whole(), layers=layers)
 
 
 def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Config:
@@ -155,7 +154,7 @@ def _config(
         side = max(item.whole() for item in (size.items() if size.get(0) else [size]))
         if side > MAX_SIDE_PX:
             raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
-        side, because = side + -side % strides[-1], f"as in {size.source.path}"
+        side, because = whole_cells(side, strides[-1]), f"as in {size.source.path}"
     if "scale" not in found:
         options.assume("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
     preprocessing = Preprocessing(

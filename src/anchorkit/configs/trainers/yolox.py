@@ -9,7 +9,6 @@ from dataclasses import replace
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.evaluation import evaluate_attributes
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.python import parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
@@ -56,7 +55,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         trainer=replace(YOLOX, advice=(advice,) * ((w, h) != own_wh)),
         detector=Detector(Points(strides), SimOTA(), preprocessing),
         classes=classes.whole() if classes else 80,
-        origin=Origin(source),
     )
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import mask_problems
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.rewrite import in_units, rewrite
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, comma_list
@@ -48,7 +47,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         loss_settings={"ignore_thresh": 0.5} if project.flavour == "v3" else {},
         problems=tuple(mask_problems(len(anchors), masks, listed.problem, harmless=harmless)),
         head_options={"flavour": project.flavour},
-        origin=Origin(source),
     )
     return with_anchors_checked(config, listed, "cells" if unit_px > 1 else "pixels")
 

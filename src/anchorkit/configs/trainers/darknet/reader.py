@@ -10,7 +10,6 @@ import numpy as np
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import Unit
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers.darknet.heads import HeadSection, find_heads, head_problems
@@ -96,7 +95,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         loss_settings=loss_settings,
         problems=tuple(head_problems(in_file)),
         head_options=_head_options(flavour, heads),
-        origin=Origin(source),
         layers=CfgLayers(source, tuple(head.stride for head in heads)),
     )
     if any(head.convolution is None for head in heads):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+from anchorkit.configs.options import whole_cells
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.geometry.resize import Resize
@@ -54,7 +55,7 @@ def recorded_input(source: ConfigText, stride: int) -> RecordedInput:
     w, h = int(match[2] or img), int(match[3] or img)
     # A user who edits only the flag means a square of that size.
     w, h = (w, h) if max(w, h) == img else (img, img)
-    size = max(w + -w % stride, stride), max(h + -h % stride, stride)
+    size = whole_cells(w, stride), whole_cells(h, stride)
     return RecordedInput(size, cast(Resize, match[4] or "letterbox"))
 
 

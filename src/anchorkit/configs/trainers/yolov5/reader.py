@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
@@ -56,7 +55,6 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         classes=graph.classes().whole(),
         head_options={"flavour": "v5"} if graph.detect.module in PLAIN_HEADS else None,
         problems=(*config.problems, *_repeated_strides(graph.detect, detect.strides)),
-        origin=Origin(source),
         layers=YamlLayers(graph, detect) if detect.layer_strides else None,
     )
     config = with_anchors_checked(config, rows)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import OTA_ASSUMPTION, USUAL_SIZE, ReadOptions
+from anchorkit.configs.options import OTA_ASSUMPTION, USUAL_SIZE, ReadOptions, whole_cells
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers.yolov5.hyp import read_hyp
@@ -70,7 +70,7 @@ def training_config(
     module: str = "Detect",
     recorded: RecordedInput = NOTHING_RECORDED,
 ) -> Config:
-    """A config without classes or origin.
+    """A config without classes.
 
     `side` is the input size if nothing else gives one. `module` names the detection layer.
     """
@@ -94,7 +94,7 @@ def training_config(
         options.assume(OTA_ASSUMPTION)
     stride, own_wh, because = anchors.strides[-1], (side, side), USUAL_SIZE
     if run.side:
-        side = run.side + -run.side % stride
+        side = whole_cells(run.side, stride)
         own_wh, because = (side, side), f"as in {options.hyp}"
     elif recorded.size:
         own_wh, because = recorded.size, "as the comment above the anchors says"
