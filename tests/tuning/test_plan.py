@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from cli_support import run, run_json
@@ -175,3 +177,9 @@ def test_real_datasets(shared):
     assert plan("tt100k").recommended.cost > 2
     pcb = plan("deeppcb", 320).options
     assert any(option.input_size == (320, 320) and 32 not in option.strides for option in pcb)
+
+
+def test_assumed_strides_are_said_with_the_result():
+    model = Path(__file__).parents[1] / "configs/wild/yaml-backbone-in-stages/model.yaml"
+    for call in ak.check, ak.plan:
+        assert "coarsest layer has stride 32" in call(dataset(sizes(9, 50)), model).advice[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anchorkit.configs import Trainer
+from anchorkit.configs import Config, Trainer
 from anchorkit.detector import Detector
 from anchorkit.errors import argument
 from anchorkit.tuning.evaluation import Evaluation
@@ -38,6 +38,13 @@ class Recommendation:
     code: str
     text: str
     detector: Detector[Any] | None = field(default=None, repr=False)
+
+
+def assumed_strides(config: Config) -> Iterator[Recommendation]:
+    """Every figure depends on the strides, so a guess about them is shown with the verdict."""
+    for sentence in config.assumptions:
+        if argument("model_strides") in sentence:
+            yield Recommendation("assumed_strides", sentence)
 
 
 def dropped_boxes(sample: Sample, detector: Detector[Any]) -> Iterator[Recommendation]:

@@ -156,14 +156,13 @@ def _judge(
     after = evaluate(choice.trial, boxes, labelled) if planned.levels != config.levels else None
     if classes_from_data or too_few:
         planned = planned.with_classes(len(boxes.class_names))
-    idle = (
-        [] if config.is_anchor_free else [x.stride for x in (after or before).levels if x.is_idle]
-    )
+    idle = [x.stride for x in (after or before).levels if x.is_idle and not config.is_anchor_free]
+    remarks = _dropped_words(sample, config) + _idle_words(idle, planned, is_new=after is not None)
+    # A config that stays is written again only to record what the user gave.
+    stays = planned is config and not (config.options.size or config.options.resize)
     return TuningResult(
         verdict=choice.decision.verdict,
-        reason=choice.decision.reason
-        + _dropped_words(sample, config)
-        + _idle_words(idle, planned, is_new=after is not None),
+        reason=choice.decision.reason + remarks,
         expectation=choice.expectation,
         levels=planned.levels,
         from_scratch=from_scratch,
@@ -171,6 +170,7 @@ def _judge(
         after=after,
         evidence=choice.evidence,
         recommendations=(
+            *recommendations.assumed_strides(config),
             *recommendations.badly_served_classes(after or before),
             *size_advice(planned, boxes, labelled),
             *level_advice(config, planned, idle),
@@ -185,10 +185,7 @@ def _judge(
             *boxes.problems,
         ),
         config=config,
-        # A config that stays is written again only to record what the user gave.
-        planned=None
-        if planned is config and not (config.options.size or config.options.resize)
-        else planned,
+        planned=None if stays else planned,
         boxes=boxes,
         wh_px=labelled.wh_px,
     )

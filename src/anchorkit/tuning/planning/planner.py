@@ -22,6 +22,7 @@ from anchorkit.tuning.planning.scene import Scene, some_rows
 from anchorkit.tuning.planning.tiles import Tiling
 from anchorkit.tuning.planning.variants import Variant, Variants
 from anchorkit.tuning.planning.wording import notes, recommendation_words
+from anchorkit.tuning.recommendations import assumed_strides
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -146,7 +147,10 @@ def plan(
         options=described,
         recommended=described[shown.index(chosen)],
         reason=recommendation_words(chosen, variants),
-        advice=tuple(notes(shown, chosen, selection.recommended(found, present), variants)),
+        advice=(
+            *(each.text for each in assumed_strides(config)),
+            *notes(shown, chosen, selection.recommended(found, present), variants),
+        ),
         accuracy_error=MEAN_ERROR,
         front=np.array([(each.cost, each.kept) for each in selection.front(found)]),
         config=config,
