@@ -18,14 +18,14 @@ MEAN_ERROR = 0.09
 """Of the share of mAP that is kept, on datasets that were left out of the fit."""
 
 # Enlarging an image k times is worth as much as k ** this more pixels of its own.
-_ENLARGING = 0.6
+_ENLARGING = 0.9
 _MEASURED_STRIDE = 8
 # The stock YOLOs meet boxes of up to 20 cells. Larger ones are not measured, and count half.
 _MAX_CELLS = 24
 _FEW_BOXES = 0.02
 
 MAX_ENLARGING = 2.0
-"""No training run enlarged its images more than this."""
+"""No training run enlarged its images more than this, so more counts as no gain."""
 
 
 def box_scores(
@@ -35,7 +35,7 @@ def box_scores(
     curve: tuple[float, float] = (HALF_SCORE_PX, STEEPNESS),
 ) -> Floats:
     """From 0 to 1, for (n, 2) sizes in image pixels, which are then resized by `scale_xy`."""
-    w, h = (wh_px * np.minimum(scale_xy, scale_xy**_ENLARGING)).T
+    w, h = (wh_px * np.minimum(scale_xy, np.minimum(scale_xy, MAX_ENLARGING) ** _ENLARGING)).T
     # The harmonic mean of the sides, because a thin box is as hard as its short side makes it.
     effective_px = 2 * w * h / (w + h)
     # A coarser grid is taken to act like somewhat smaller boxes. A finer one did not help.
