@@ -11,7 +11,7 @@ from anchorkit.tuning.planning.variants import Variant
 _WORTH_OF_DOUBLING = 0.05
 # The present variant stays unless another is better by this much.
 _WORTH_OF_CHANGING = 0.01
-# The estimate was too hopeful for every dataset below this, so only a budget goes there.
+# Below this the estimate is least sure, and even large objects lost much. Only a budget goes there.
 _MIN_LONG_SIDE_PX = 224
 _COST_STEPS = (0.25, 0.5, 2.0)
 _CLEARLY_MORE = 1.02
