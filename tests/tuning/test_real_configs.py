@@ -39,7 +39,7 @@ def test_a_tuned_file_reads_back_sound_and_is_kept(shared, tmp_path, index, name
     boxes = real_dataset(shared, ["deeppcb", "neu", "raccoon", "tt100k", "sroie"][index % 5])
     config = ak.read_config(tmp_path / name)
     result = ak.tune(boxes, config, force=True)
-    ak.apply_edit(ak.plan_edit(config, result.levels))
+    ak.apply_edit(result.plan_edit())
     written = ak.read_config(tmp_path / name)
     assert written.levels == result.levels != config.levels
     assert {problem.code for problem in written.problems} <= {"shared_anchor"}

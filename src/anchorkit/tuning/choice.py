@@ -97,10 +97,11 @@ def refit(old: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial
 
 def settled(trial: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial:
     """Anchors that a second `tune` keeps: what it would change is changed now."""
+    options = replace(options, seed=0)
     for _ in range(_MAX_ROUNDS):
         if gain(trial, None) < _REAL_GAIN:
             break
-        again = refit(trial, labelled_wh_px, replace(options, seed=0))
+        again = refit(trial, labelled_wh_px, options)
         if again is None or gain(trial, again) < _REAL_GAIN:
             break
         trial = again

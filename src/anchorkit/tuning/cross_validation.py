@@ -44,18 +44,20 @@ class CrossValidation:
 def cross_validate(present: Trial, options: ProposalOptions) -> CrossValidation | None:
     """Holds out each quarter of the images in turn. None if there are too few images.
 
-    It uses a fixed seed, so that the verdict does not depend on the user's.
+    It uses a fixed seed, so that the verdict does not depend on the user's. These anchors are
+    never written, so they need not spare every class.
     """
     detector, sample = present.detector, present.boxes
     if sample.n_images < MIN_IMAGES:
         return None
     names = detector.assigner.metrics
+    options = replace(options, seed=0, guards_classes=False)
     fold = image_folds(sample.image, _FOLDS, seed=0)
     old = np.array([*present.values.values(), present.iou])
     new = np.empty_like(old)
     for held_out in fold == np.arange(_FOLDS)[:, None]:
         fitted, tested = sample[~held_out], sample[held_out]
-        proposal = propose(detector, fitted, fitted.labelled_wh_px, replace(options, seed=0))
+        proposal = propose(detector, fitted, fitted.labelled_wh_px, options)
         trial = Trial(tested, proposal or detector)
         new[:, held_out] = [*trial.values.values(), trial.iou]
     iou_gain, old, new = float((new[-1] - old[-1]) @ sample.balanced), old[:-1], new[:-1]

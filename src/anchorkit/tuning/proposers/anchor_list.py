@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from anchorkit.detector import AnchorList, Detector, Level
+from anchorkit.detector.anchors import split_by_level
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import by_area
@@ -89,7 +90,8 @@ class _Proposer:
                 detector, reach, sample, labelled_wh_px, options, keeps_old=keeps_old
             )
         drop = _IOU_DROP + _IOU_DROP_BY_CHANCE / np.sqrt(sample.class_sizes.clip(1))
-        self._min_class_iou = self._class_iou(options.baseline or self._old) - drop
+        old = options.baseline or self._old
+        self._min_class_iou = self._class_iou(old) - drop if options.guards_classes else None
 
     def candidates(self) -> Iterator[AnchorList]:
         """Anchors that the trainer will not reverse and that harm no class, best first.
@@ -112,16 +114,16 @@ class _Proposer:
         if self._old.are_placeholders or self._counts != self._old.counts:
             return
         for part in (0.3, 0.6, 0.85):
-            new = self._completed(
-                [
-                    self.fitter.finished(
-                        a.anchors ** (1 - part) * by_area(b.anchors) ** part, a.stride
-                    )
-                    for a, b in zip(fitted, self._old.levels, strict=True)
-                ]
-            )
-            if not (self._harmed_classes(new).any() or self._trainer.would_reverse(new.levels)):
+            if self._is_allowed(new := self._blended(fitted, np.full(sum(self._counts), part))):
                 yield new
+        # Among very many small classes, some object to every such step. Then single anchors move.
+        parts, moved = np.ones(sum(self._counts)), None
+        for i in range(len(parts)):
+            tried = np.where(np.arange(len(parts)) == i, 0.4, parts)
+            if self._is_allowed(new := self._blended(fitted, tried)):
+                parts, moved = tried, new
+        if moved:
+            yield moved
 
     def missed_share(self, anchors: AnchorList) -> float:
         is_limited = math.isfinite(self.fitter.assigner.reach)
@@ -148,6 +150,19 @@ class _Proposer:
         idle = [stride for stride, _ in finer + coarser]
         return self._trainer.anchor_list(self._repair.repaired(levels, idle))
 
+    def _blended(self, fitted: Sequence[Level], old_parts: Floats) -> AnchorList:
+        """Each anchor of `fitted`, moved by its part of the way to the old one."""
+        parts = split_by_level(old_parts[:, None], self._counts)
+        return self._completed(
+            [
+                self.fitter.finished(a.anchors ** (1 - p) * by_area(b.anchors) ** p, a.stride)
+                for a, b, p in zip(fitted, self._old.levels, parts, strict=True)
+            ]
+        )
+
+    def _is_allowed(self, new: AnchorList) -> bool:
+        return not (self._harmed_classes(new).any() or self._trainer.would_reverse(new.levels))
+
     def _needs_more_levels(self, fitted: Sequence[Level], new: AnchorList) -> bool:
         if self._repair is None:
             return False
@@ -157,6 +172,8 @@ class _Proposer:
         return self._repair.mean_iou(fitted) - self._repair.mean_iou(new.levels) > _MAX_REPAIR_COST
 
     def _harmed_classes(self, new: AnchorList) -> Bools:
+        if self._min_class_iou is None:
+            return np.zeros(len(self._sample.class_sizes), bool)
         return self._class_iou(new) < self._min_class_iou
 
     def _class_iou(self, anchors: AnchorList) -> Floats:

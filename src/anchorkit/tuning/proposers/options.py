@@ -20,6 +20,7 @@ class ProposalOptions:
     Attributes:
         max_side_px: The longest side that an anchor may have.
         baseline: The anchors that new ones must do no harm against, if not the detector's own.
+        guards_classes: Check that no class is served much worse, which can take many fits.
     """
 
     trainer: Trainer
@@ -28,6 +29,7 @@ class ProposalOptions:
     decimals: bool = False
     seed: int = 0
     baseline: Any = None
+    guards_classes: bool = True
 
     def rounded(self, sides_px: Floats) -> Floats:
         """Within the limits, in whole pixels. With `decimals`, sides under 10 get tenths."""
