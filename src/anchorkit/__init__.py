@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from anchorkit.configs import Config, Edit, Trainer, Written, apply_edit, plan_edit, read_config
     from anchorkit.configs.network import Network
     from anchorkit.datasets import Boxes, read_boxes
-    from anchorkit.detector import Detector, Level
+    from anchorkit.detector import Detector, Generator, Level
+    from anchorkit.detector.assigners.iou import AnchorLabels
     from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, ModelError, Problem
     from anchorkit.fitting import Fit, Sweep, fit, mean_iou, ratio_score, sweep, upper_bound
     from anchorkit.head import Detections, Head, Matches
@@ -32,7 +33,8 @@ _EXPORTS = {
     "configs": ["Config", "Edit", "Trainer", "Written", "apply_edit", "plan_edit", "read_config"],
     "configs.network": ["Network"],
     "datasets": ["Boxes", "read_boxes"],
-    "detector": ["Detector", "Level"],
+    "detector": ["Detector", "Generator", "Level"],
+    "detector.assigners.iou": ["AnchorLabels"],
     "errors": ["AnchorkitError", "ConfigError", "DatasetError", "ModelError", "Problem"],
     "fitting": ["Fit", "Sweep", "fit", "mean_iou", "ratio_score", "sweep", "upper_bound"],
     "head": ["Detections", "Head", "Matches"],
@@ -50,6 +52,7 @@ _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 
 # Written out, because type checkers read only a literal list.
 __all__ = [
+    "AnchorLabels",
     "AnchorkitError",
     "Boxes",
     "Config",
@@ -62,6 +65,7 @@ __all__ = [
     "Evaluation",
     "Expectation",
     "Fit",
+    "Generator",
     "Head",
     "Level",
     "Matches",

@@ -30,7 +30,7 @@ def boxes(*xyxy):
     ],
 )
 def test_candidates_by_hand(rule, xyxy, count):
-    assert rule.count_matches(boxes(xyxy), POINTS, INPUT_WH).tolist() == [count]
+    assert rule.coverage(boxes(xyxy), POINTS, INPUT_WH).n_matches.tolist() == [count]
 
 
 def test_reach_is_that_of_the_levels_with_a_candidate():
@@ -62,7 +62,7 @@ def test_each_axis_alone_gives_what_testing_every_cell_gives():
         counts += inside.sum(axis=1)
         in_reach |= (inside & (to_edges.max(axis=2) < 14.99 * stride)).any(axis=1)
     found, rule = boxes(*np.hstack([start, end])), TaskAligned()
-    np.testing.assert_array_equal(rule.count_matches(found, POINTS, INPUT_WH), counts)
+    np.testing.assert_array_equal(rule.coverage(found, POINTS, INPUT_WH).n_matches, counts)
     out_of_reach = rule.assign(found, POINTS, INPUT_WH).out_of_reach
     np.testing.assert_array_equal(out_of_reach, (counts > 0) & ~in_reach)
     assert out_of_reach.any()

@@ -30,7 +30,10 @@ def test_a_box_whose_best_anchor_is_in_no_mask_is_not_trained():
     boxes = sample([0, 99, 99, 19, 19], [0, 300, 300, 21, 21])
     assert measured(boxes, darknet).unmatched.tolist() == [True, False]
     detector = darknet.detector
-    assert detector.assigner.count_matches(boxes, detector.anchors, (640, 640)).tolist() == [0, 1]
+    assert detector.assigner.coverage(boxes, detector.anchors, (640, 640)).n_matches.tolist() == [
+        0,
+        1,
+    ]
 
 
 def test_the_earlier_of_two_boxes_on_a_slot_is_lost():

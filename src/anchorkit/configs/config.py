@@ -8,6 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from anchorkit.configs.network import Layers, Network, Outputs
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import (
@@ -21,12 +24,15 @@ from anchorkit.configs.problems import (
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
-from anchorkit.detector import Detector, Level
-from anchorkit.detector.anchors import consecutive_masks
-from anchorkit.errors import ConfigError, Problem
-from anchorkit.geometry.checks import whole_number
-from anchorkit.geometry.resize import Resize
+from anchorkit.detector import Detector, Generator, Level
+from anchorkit.detector.anchors import consecutive_masks, source_of
+from anchorkit.detector.assigners.iou import AnchorLabels, IouAssigner
+from anchorkit.errors import AnchorkitError, ConfigError, Problem
+from anchorkit.geometry.checks import numbers, whole_number
+from anchorkit.geometry.resize import Resize, Size, size_wh
 from anchorkit.head import Head
+
+_MAX_INPUT_PX = 16_384
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,7 +74,7 @@ class Config:
 
     @property
     def input_size(self) -> tuple[int, int]:
-        """(w, h) in pixels."""
+        """(w, h) in pixels. If `resize` is `"short_side"`, the long and the short side's limits."""
         return self.detector.input_size
 
     @property
@@ -84,6 +90,15 @@ class Config:
     def is_anchor_free(self) -> bool:
         """Whether the model has no anchors, as YOLOv8 and YOLOX. Its levels then list none."""
         return self.detector.is_anchor_free
+
+    @property
+    def generator(self) -> Generator | None:
+        """What makes the anchors of a RetinaNet, Faster R-CNN or SSD. None for a YOLO.
+
+        Its `name` and `parameters` are the trainer's own.
+        """
+        anchors = self.detector.anchors
+        return anchors if isinstance(anchors, Generator) else None
 
     @cached_property
     def head(self) -> Head | None:
@@ -124,6 +139,45 @@ class Config:
                 "choose its input size and levels, and `check` to count the boxes it cannot train"
             )
 
+    def assign(
+        self,
+        boxes_xyxy: ArrayLike,
+        *,
+        input_size: Size | None = None,
+        image_size: Size | None = None,
+    ) -> AnchorLabels:
+        """Matches the boxes of one image with the anchors of a RetinaNet, Faster R-CNN or SSD.
+
+        Args:
+            boxes_xyxy: (M, 4) corners in input pixels, that is, after resizing.
+            input_size: The padded input. By default `image_size` as the trainer pads it, or else
+                the config's input size.
+            image_size: The image in the input's top left corner. By default it fills the input.
+
+        Raises:
+            AnchorkitError: If a box has no area, or the model is a YOLO: use `head.encode` then.
+        """
+        assigner, padding = self.detector.assigner, self.detector.preprocessing.padding
+        if not (isinstance(assigner, IouAssigner) and padding):
+            raise ConfigError(f"{self.path}: this model does not match by IoU; use head.encode")
+        xyxy = numbers("boxes_xyxy", boxes_xyxy)
+        xyxy = xyxy if xyxy.size else xyxy.reshape(0, 4)
+        if xyxy.shape[1:] != (4,):
+            raise AnchorkitError(f"boxes_xyxy has the shape {xyxy.shape}; expected (M, 4)")
+        if not (np.isfinite(xyxy).all() and (xyxy[:, 2:] > xyxy[:, :2]).all()):
+            raise AnchorkitError("boxes_xyxy needs finite corners, with x2 > x1 and y2 > y1")
+        input_wh = None if input_size is None else size_wh(input_size, "input_size")
+        image_wh = input_wh or self.input_size
+        image_wh = image_wh if image_size is None else size_wh(image_size, "image_size")
+        input_wh = input_wh or size_wh(padding.padded(np.array(image_wh)).astype(int).tolist())
+        if image_wh[0] > input_wh[0] or image_wh[1] > input_wh[1] or max(input_wh) > _MAX_INPUT_PX:
+            raise AnchorkitError(
+                f"input_size is {input_wh}; it must hold the image, which is {image_wh}, and have "
+                f"sides of at most {_MAX_INPUT_PX:,} px"
+            )
+        anchors = self.detector.anchors.with_input_size(input_wh)
+        return assigner.label(xyxy, anchors, input_wh, image_wh)
+
     def with_classes(self, classes: int) -> Config:
         """The same config for another number of classes."""
         return replace(self, classes=whole_number("the number of classes", classes))
@@ -133,15 +187,29 @@ class Config:
 
         Args:
             levels: Finest first. Their strides are the model's, or one of `network.variants()`.
+                For a model with a generator, they are the levels of a result of `tune`.
 
         Raises:
             ConfigError: If the model cannot be given these strides, or is anchor-free, or the
                 trainer forbids the counts.
         """
         self.require_anchors()
+        if self.generator:
+            return self._with_generator(levels)
         strides = tuple(level.stride for level in levels)
         config = self if strides == self.strides else self._with_strides(strides)
         return config._with_anchors(levels)
+
+    def _with_generator(self, levels: Sequence[Level]) -> Config:
+        new = self.generator if tuple(levels) == self.levels else source_of(levels)
+        is_alike = type(new) is type(self.generator)
+        if not (new and is_alike and new.strides == self.strides):
+            raise ConfigError(
+                f"{self.path}: {self.trainer.name} makes these anchors from sizes and ratios, so "
+                "it cannot be given any list; pass the levels of tune's result for this config"
+            )
+        problems = tuple(problem for problem in self.problems if problem.code in LASTING_CODES)
+        return replace(self, detector=self.detector.with_anchors(new), problems=problems)
 
     def _with_strides(self, strides: tuple[int, ...]) -> Config:
         if self.layers is None:

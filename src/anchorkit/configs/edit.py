@@ -16,7 +16,7 @@ from anchorkit.configs.read import read_text
 from anchorkit.configs.syntax.inheritance import Origin, reference_text
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.trainers import module_for
-from anchorkit.detector.anchors import Level
+from anchorkit.detector.anchors import AnchorList, Anchors, Level
 from anchorkit.errors import ConfigError, require_type
 
 
@@ -72,12 +72,16 @@ class Edit:
             raise ConfigError(f"{failure}: {error}") from None
         if len(found.harmful_problems) > len(planned.harmful_problems):
             raise ConfigError(f"{failure}: {found.harmful_problems[0]}")
-        got, want = found.detector.anchors, planned.detector.anchors
+        got, want = (_listed(config.detector.anchors) for config in (found, planned))
         is_same = (got.strides, got.masks) == (want.strides, want.masks)
         is_same = is_same and got.wh_px.shape == want.wh_px.shape
         # Anchors that are stored in cells come back with a rounding error.
         if not (is_same and np.allclose(got.wh_px, want.wh_px, rtol=1e-12, atol=0)):
             raise ConfigError(f"{failure}; write the anchors out in this file, then try again")
+
+
+def _listed(anchors: Anchors) -> AnchorList:
+    return anchors if isinstance(anchors, AnchorList) else AnchorList.from_levels(anchors.levels)
 
 
 def plan_edit(

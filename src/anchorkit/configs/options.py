@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias, get_args
+from typing import TypeAlias
 
+from anchorkit.detector import Preprocessing
 from anchorkit.errors import ConfigError, argument, require_choice, require_type
 from anchorkit.geometry.checks import whole_number
 from anchorkit.geometry.resize import Resize, Size, size_wh
@@ -42,7 +43,7 @@ class ReadOptions:
     ) -> ReadOptions:
         require_type("hyp", hyp, str | PathLike | None, "the path of a hyp file")
         if resize is not None:
-            require_choice("resize", resize, get_args(Resize), ConfigError)
+            require_choice("resize", resize, ("letterbox", "stretch", "none"), ConfigError)
         return cls(
             None if hyp is None else Path(hyp),
             None if size is None else size_wh(size),
@@ -86,6 +87,24 @@ class ReadOptions:
     ) -> tuple[int, int]:
         """As `input_size`, for a file that may state no size."""
         return self.input_size(own_wh or usual_wh, stride, because=None if own_wh else USUAL_SIZE)
+
+    def resized(self, own: Preprocessing, path: Path) -> Preprocessing:
+        """`own` at the size asked for, for a trainer that puts images into the input's corner.
+
+        Where the short side is what is set, one number is that side, and the long limit follows.
+        """
+        if self.resize not in (None, own.resize) or (self.size and own.resize == "none"):
+            raise ConfigError(
+                f"{path}: this model's resizing is {own.resize}; to change that, change the config"
+            )
+        if self.size is None:
+            return own
+        if own.resize != "short_side":
+            return own.with_input_size(self.size)
+        short, long = sorted(self.size)
+        if short == long:
+            long = round(short * max(own.input_size) / min(own.input_size))
+        return own.with_input_size((long, short))
 
     def resize_mode(self, own: Resize, *, because: str | None = None) -> Resize:
         """The mode asked for, or else `own`, which rests on the sentence `because` if given."""

@@ -72,6 +72,7 @@ class Trainer:
         label_loader: Whose code reads its YOLO label files, if it is one that is modelled.
         aspect_setting: Names the setting behind `Preprocessing.max_aspect`, if there is one.
         square_input: Its model takes only square inputs.
+        fixed_input: Its model takes only the input size that it has.
         size_flags: How it is given the input size, if `tune` does not write that into its config.
         command: How it is started. None if the file is not one that a trainer reads.
         advice: What the user must do for this run that the command does not do.
@@ -88,6 +89,7 @@ class Trainer:
     label_loader: Literal["yolov5", "yolov7"] | None = None
     aspect_setting: str | None = None
     square_input: bool = False
+    fixed_input: bool = False
     size_flags: SizeFlags | None = None
     command: Command | None = None
     advice: tuple[str, ...] = ()

@@ -3,7 +3,8 @@
 from anchorkit.detector.anchors import AnchorList, Anchors, Level
 from anchorkit.detector.assigners import Assigner, BestShape, Ratio, SimOTA, TaskAligned
 from anchorkit.detector.augmentation import Augmentation
-from anchorkit.detector.detector import Detector, Preprocessing
+from anchorkit.detector.detector import Detector, Padding, Preprocessing
+from anchorkit.detector.generators import Generator
 from anchorkit.detector.points import Points
 
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "Augmentation",
     "BestShape",
     "Detector",
+    "Generator",
     "Level",
+    "Padding",
     "Points",
     "Preprocessing",
     "Ratio",

@@ -65,6 +65,11 @@ class Level:
         vars(level).update(stride=stride, anchors=np.empty((0, 2)))
         return level
 
+    def made_by(self, source: Anchors) -> Level:
+        """Records the generator that made this level, so that a config can be given its levels."""
+        vars(self)["_source"] = source
+        return self
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Level):
             return NotImplemented
@@ -107,6 +112,9 @@ class Anchors(Protocol):
     def with_strides(self: AnchorsT, strides: Sequence[int]) -> AnchorsT:
         """The same kind of anchors on other levels. Levels that stay keep their anchors."""
 
+    def with_input_size(self: AnchorsT, input_wh: tuple[int, int]) -> AnchorsT:
+        """The anchors that the same config gives on another input."""
+
 
 @dataclass(frozen=True, eq=False)
 class AnchorList:
@@ -142,6 +150,9 @@ class AnchorList:
         """The indices that are in some mask, in rising order."""
         return np.unique(np.concatenate(self.masks))
 
+    def with_input_size(self, input_wh: tuple[int, int]) -> AnchorList:
+        return self
+
     def with_strides(self, strides: Sequence[int]) -> AnchorList:
         """A new level gets the nearest level's anchors, scaled with the stride."""
         nearest = [
@@ -150,6 +161,12 @@ class AnchorList:
         ]
         pairs = zip(strides, nearest, strict=True)
         return self.from_levels([Level(s, old.anchors * (s / old.stride)) for s, old in pairs])
+
+
+def source_of(levels: Sequence[Level]) -> Anchors | None:
+    """The generator whose levels these are, if there is one."""
+    source = vars(levels[0]).get("_source") if levels else None
+    return source if source and source.levels == tuple(levels) else None
 
 
 def level_name(stride: int) -> str:

@@ -7,10 +7,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
+import numpy as np
+
 from anchorkit.detector.anchors import AnchorsT, Level
 from anchorkit.detector.assigners import Assigner
 from anchorkit.detector.augmentation import Augmentation
+from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.resize import Resize
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The image lies in the input's top left corner, and is padded to a multiple or to a size."""
+
+    multiple: int = 1
+    to_wh: tuple[int, int] | None = None
+
+    def padded(self, image_wh: Floats) -> Floats:
+        at_least_wh = np.maximum(image_wh, self.to_wh or 0)
+        return np.ceil(at_least_wh / self.multiple) * self.multiple
 
 
 @dataclass(frozen=True)
@@ -18,11 +33,13 @@ class Preprocessing:
     """What the trainer does to images and boxes before it assigns the boxes to anchors.
 
     Attributes:
-        input_size: (w, h) in pixels.
+        input_size: (w, h) in pixels. For `short_side`, the limits of the long and the short side.
         min_side_px: The trainer drops thinner boxes.
         max_boxes_per_image: The trainer drops an image's boxes after this many.
         max_aspect: The trainer drops boxes whose long side is this many times the short one, or
             more.
+        padding: None if the trainer moves images about in the input, as YOLO's trainers do.
+        training_sizes: With `padding`: in training, one of these takes the place of `input_size`.
     """
 
     input_size: tuple[int, int]
@@ -31,6 +48,23 @@ class Preprocessing:
     min_side_px: float = 0.0
     max_boxes_per_image: int | None = None
     max_aspect: float = math.inf
+    padding: Padding | None = None
+    training_sizes: tuple[tuple[int, int], ...] = ()
+
+    def with_input_size(self, input_wh: tuple[int, int]) -> Preprocessing:
+        """The training sizes and the size that is padded to change in proportion."""
+        if input_wh == self.input_size:
+            return self
+
+        def scaled(size_wh: tuple[int, int]) -> tuple[int, int]:
+            w, h = np.multiply(size_wh, input_wh) / self.input_size
+            return max(round(w), 1), max(round(h), 1)
+
+        padding = self.padding
+        if padding and padding.to_wh:
+            padding = replace(padding, to_wh=scaled(padding.to_wh))
+        sizes = tuple(dict.fromkeys(map(scaled, self.training_sizes)))
+        return replace(self, input_size=input_wh, padding=padding, training_sizes=sizes)
 
 
 @dataclass(frozen=True)
@@ -67,7 +101,11 @@ class Detector(Generic[AnchorsT]):
         return replace(self, anchors=anchors)
 
     def with_input_size(self, input_wh: tuple[int, int]) -> Detector[AnchorsT]:
-        return replace(self, preprocessing=replace(self.preprocessing, input_size=input_wh))
+        return replace(
+            self,
+            anchors=self.anchors.with_input_size(input_wh),
+            preprocessing=self.preprocessing.with_input_size(input_wh),
+        )
 
     def with_strides(self, strides: Sequence[int]) -> Detector[AnchorsT]:
         return self.with_anchors(self.anchors.with_strides(strides))

@@ -25,6 +25,9 @@ class Points:
     def levels(self) -> tuple[Level, ...]:
         return tuple(map(Level.without_anchors, self.strides))
 
+    def with_input_size(self, input_wh: tuple[int, int]) -> Points:
+        return self
+
     def with_strides(self, strides: Sequence[int]) -> Points:
         return Points(tuple(strides))
 

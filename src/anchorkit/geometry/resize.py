@@ -11,7 +11,7 @@ import numpy as np
 from anchorkit.errors import AnchorkitError, argument, require_choice
 from anchorkit.geometry.arrays import Floats, Ints
 
-Resize: TypeAlias = Literal["letterbox", "stretch", "none"]
+Resize: TypeAlias = Literal["letterbox", "stretch", "none", "short_side"]
 Size: TypeAlias = int | str | Sequence[int]
 """Whole pixels: one side of a square, `(width, height)`, or text such as `"640x384"`."""
 
@@ -39,13 +39,22 @@ def size_wh(size: Size, name: str = "size") -> tuple[int, int]:
     return int(sides[0]), int(sides[-1])
 
 
-def resize_scale(image_wh: Floats | Ints, input_wh: tuple[int, int], resize: Resize) -> Floats:
+def resize_scale(
+    image_wh: Floats | Ints, input_wh: tuple[int, int] | Ints, resize: Resize
+) -> Floats:
     """Input pixels per image pixel on each axis, in the shape (..., 2) of `image_wh`.
 
     `letterbox` keeps the aspect and pads, `stretch` fills the input, `none` does not resize.
+    `short_side` keeps the aspect, with the input's sides as limits for the long and the short side.
     """
     require_choice("resize", resize, get_args(Resize))
-    scale = np.asarray(input_wh, dtype=np.float64) / image_wh
-    if resize == "letterbox":
+    limit_wh = np.asarray(input_wh, dtype=np.float64)
+    if resize == "short_side":
+        is_turned = (image_wh[..., :1] < image_wh[..., 1:]) != (
+            limit_wh[..., :1] < limit_wh[..., 1:]
+        )
+        limit_wh = np.where(is_turned, limit_wh[..., ::-1], limit_wh)
+    scale = limit_wh / image_wh
+    if resize in ("letterbox", "short_side"):
         scale[..., 0] = scale[..., 1] = np.minimum(scale[..., 0], scale[..., 1])
     return np.ones_like(scale) if resize == "none" else scale

@@ -69,6 +69,7 @@ def tuning_payload(result: TuningResult) -> Payload:
         "expectation": result.expectation,
         "from_scratch": result.from_scratch,
         "levels": result.levels,
+        **_generator(result.planned or config),
         "advice": result.advice,
         "evidence": result.evidence,
         "before": _evaluation(result.before),
@@ -115,6 +116,7 @@ def config_payload(config: Config) -> Payload:
         "augmentation": str(config.detector.preprocessing.augmentation),
         "classes": config.classes,
         "levels": config.levels,
+        **_generator(config),
         "assumptions": config.assumptions,
         "problems": config.problems,
     }
@@ -136,6 +138,11 @@ def model_payload(model: Model) -> Payload:
 
 def error_payload(error: Exception, message: str) -> Payload:
     return {"error": message, "type": type(error).__name__, "assumptions": (), "problems": ()}
+
+
+def _generator(config: Config) -> Payload:
+    generator = config.generator
+    return {"generator": {"type": generator.name, **generator.parameters}} if generator else {}
 
 
 def _evaluation(evaluation: Evaluation) -> Payload:

@@ -23,7 +23,7 @@ def problems_to_fix(config: Config, trial: Trial) -> list[Problem]:
     return [
         problem
         for problem in config.harmful_problems
-        if problem.code != "unused_anchor" or trial.means["unmatched"] > 0
+        if problem.code != "unused_anchor" or trial.unmatched_share > 0
     ]
 
 

@@ -45,7 +45,7 @@ def decide(
         return Decision("keep", "No other anchors were found that serve every class as well.")
     metric, comparison = _main_comparison(old, new, class_names)
     if evidence is None:
-        if old.means["unmatched"] - new.means["unmatched"] >= _CLEAR_GAIN:
+        if old.unmatched_share - new.unmatched_share >= _CLEAR_GAIN:
             return Decision("change", f"{comparison}.", metric)
         return Decision(
             "keep", f"Under {MIN_IMAGES} images are too few to show that a change helps."

@@ -77,10 +77,12 @@ class Evaluation:
 
 def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
     detector, sample = trial.detector, trial.boxes
-    n_matches = detector.assigner.count_matches(labelled, detector.anchors, detector.input_size)
-    is_untrained = (n_matches == 0) | too_long(labelled.wh_px, detector.preprocessing)
-    anchor_wh = np.vstack([level.anchors for level in detector.levels])
-    iou = best_iou(labelled.wh_px, anchor_wh) if len(anchor_wh) else np.empty(0)
+    coverage = detector.assigner.coverage(labelled, detector.anchors, detector.input_size)
+    n_matches, is_trained, iou = coverage
+    is_untrained = ~is_trained | too_long(labelled.wh_px, detector.preprocessing)
+    if iou is None:
+        anchor_wh = np.vstack([level.anchors for level in detector.levels])
+        iou = best_iou(labelled.wh_px, anchor_wh) if len(anchor_wh) else np.empty(0)
     measures: dict[str, Measure] = {
         "mean_iou": (slice(len(iou)), iou, None),
         "untrained": (slice(None), is_untrained, None),

@@ -34,7 +34,7 @@ def expect(decision: Decision, old: Trial, new: Trial, *, from_scratch: bool) ->
     is_like_v5 = old.detector.assigner.averages_per_level
     if decision.verdict == "keep" and (is_like_v5 or from_scratch or not old.has_small_objects):
         return Expectation(f"{way}, new anchors would gain little or nothing.", (-1.5, 1.5))
-    if old.means["unmatched"] - new.means["unmatched"] > _MAX_MEASURED_UNMATCHED:
+    if old.unmatched_share - new.unmatched_share > _MAX_MEASURED_UNMATCHED:
         return Expectation(
             f"{way}, expect a clear gain, because many more boxes are trained. How much is not "
             "known: no such case was measured."

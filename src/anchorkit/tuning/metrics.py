@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.detector import Detector, Level
+from anchorkit.detector.assigners.iou import GOOD_IOU
 from anchorkit.detector.points import centres_inside
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
@@ -45,6 +47,10 @@ class Trial:
     def is_matched(self) -> Bools:
         return np.logical_or.reduce(np.vstack([level.T for level in self.assignment.positives]))
 
+    @property
+    def unmatched_share(self) -> float:
+        return float(~self.is_matched @ self.boxes.shares)
+
     @cached_property
     def values(self) -> dict[str, NDArray[Any]]:
         """For each metric that the assigner has, a value for each box. Lower is better."""
@@ -56,7 +62,9 @@ class Trial:
 
     @cached_property
     def iou(self) -> Floats:
-        """Each box's best shape IoU, at its labelled size."""
+        """Each box's best IoU on the grid, or else its best shape IoU at its labelled size."""
+        if self.assignment.best_iou is not None:
+            return self.assignment.best_iou
         anchor_wh = np.vstack([level.anchors for level in self.levels])
         return best_iou(self.boxes.labelled_wh_px, anchor_wh)
 
@@ -114,6 +122,10 @@ def _holds_no_centre(trial: Trial) -> Bools:
     return np.sum(counts, axis=0) == 0
 
 
+def _lives_on_fallback(trial: Trial) -> Bools:
+    return trial.is_matched & (trial.iou < (trial.detector.assigner.positive_iou or 0))
+
+
 def _is_out_of_reach(trial: Trial) -> Bools:
     assert trial.assignment.out_of_reach is not None
     return trial.assignment.out_of_reach
@@ -149,6 +161,28 @@ METRICS = {
         wording="of the boxes have no anchor within a factor of two of their sides",
         threshold=0.25,
         measure=_is_far,
+    ),
+    "low_iou": Metric(
+        label=f"boxes under an IoU of {GOOD_IOU:g}",
+        column=f"under {GOOD_IOU:g}",
+        wording=f"of the boxes reach no anchor with an IoU of {GOOD_IOU:g}",
+        threshold=0.10,
+        measure=lambda trial: trial.iou < GOOD_IOU,
+    ),
+    # It is only shown: under an RPN's threshold of 0.7, most boxes of any dataset are among them.
+    "fallback": Metric(
+        label="boxes that live on the fallback",
+        column="fallback",
+        wording="of the boxes are trained only by the fallback",
+        threshold=math.inf,
+        measure=_lives_on_fallback,
+    ),
+    "no_positive": Metric(
+        label="boxes without a positive",
+        column="no positive",
+        wording="of the boxes get no positive and are not trained",
+        threshold=0.04,
+        measure=lambda trial: ~trial.is_matched,
     ),
     "no_candidate": Metric(
         label="boxes without a candidate cell",

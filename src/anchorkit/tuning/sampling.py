@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from anchorkit.datasets import Boxes
 from anchorkit.detector import Preprocessing
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.geometry.arrays import Bools, Floats, Ints
+from anchorkit.geometry.resize import resize_scale
 
 # A small dataset is seen several times, and a large one in part. That gives shares to within a
 # third of a point, at a cost that does not grow.
 _MIN_BOXES, _MAX_BOXES = 20_000, 60_000
 _MAX_EPOCHS = 200
+# Matching on the grid costs far more for each box, and its thresholds for a change are wider.
+_MIN_PLACED_BOXES, _MAX_PLACED_BOXES = 1_500, 20_000
 _TILES = 64
 # A class with this many boxes weighs half as much as a large one: too few to learn it well.
 _FEW_BOXES = 4
@@ -40,8 +44,9 @@ class Sample(GroundTruth):
     dropped_share: float = 0.0
 
     def __getitem__(self, rows: Bools) -> Sample:
-        columns = {f.name: getattr(self, f.name)[rows] for f in fields(self)[:-1]}
-        return replace(self, **columns)
+        values: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self)}
+        values |= {key: x[rows] for key, x in values.items() if isinstance(x, np.ndarray)}
+        return Sample(**values)
 
     @cached_property
     def n_images(self) -> int:
@@ -69,35 +74,89 @@ class Sample(GroundTruth):
 
 def as_labelled(boxes: Boxes, preprocessing: Preprocessing) -> GroundTruth:
     """Every box, resized to the input, without augmentation."""
-    cxcywh_px = boxes.cxcywh_at(preprocessing.input_size, preprocessing.resize)
-    centre_xy = cxcywh_px[:, :2] / preprocessing.input_size
-    return GroundTruth(boxes.image_index, centre_xy, np.asfortranarray(cxcywh_px[:, 2:]))
+    input_wh, resize = preprocessing.input_size, preprocessing.resize
+    cxcywh_px = boxes.cxcywh_at(input_wh, resize)
+    centre_px, wh_px = cxcywh_px[:, :2], np.asfortranarray(cxcywh_px[:, 2:])
+    if preprocessing.padding is None:
+        return GroundTruth(boxes.image_index, centre_px / input_wh, wh_px)
+    sizes_wh = np.tile(np.array(input_wh, float), (boxes.n_images, 1))
+    if resize != "stretch":
+        sizes_wh = boxes.image_wh.clip(1) * resize_scale(boxes.image_wh.clip(1), input_wh, resize)
+    image_wh, padded_wh = (
+        each.astype(np.float32).take(boxes.image_index, axis=0)
+        for each in (sizes_wh, preprocessing.padding.padded(sizes_wh.round()))
+    )
+    if resize == "letterbox":
+        centre_px = centre_px - (input_wh - image_wh) / 2
+    centre_xy = centre_px / image_wh
+    return GroundTruth(boxes.image_index, centre_xy, wh_px, image_wh=image_wh, padded_wh=padded_wh)
 
 
 def draw_sample(labelled: GroundTruth, class_id: Ints, preprocessing: Preprocessing) -> Sample:
     """The boxes that the trainer does not drop. The draw is fixed, so verdicts never vary."""
-    rng = np.random.default_rng(0)
-    box, chance = _some_images(labelled.view, class_id, rng)
+    rng, is_placed = np.random.default_rng(0), preprocessing.padding is not None
+    fewest, most = (_MIN_PLACED_BOXES, _MAX_PLACED_BOXES) if is_placed else (_MIN_BOXES, _MAX_BOXES)
+    box, chance = _some_images(labelled.view, class_id, most, rng)
     _, first, image = np.unique(labelled.view[box], return_index=True, return_inverse=True)
     rank_in_image = np.arange(len(box)) - first[image]
     is_extra = rank_in_image >= (preprocessing.max_boxes_per_image or len(box))
 
-    epochs = min(-(-_MIN_BOXES // len(box)), _MAX_EPOCHS)
+    epochs = min(-(-fewest // len(box)), _MAX_EPOCHS)
     n_views = epochs * len(first)
     view = (np.arange(epochs)[:, None] * len(first) + image).ravel()
     box, weight = np.tile(box, epochs), np.tile(1 / (chance * epochs), epochs)
     scale = preprocessing.augmentation.scales(rng, n_views)[view]
-    labelled_wh_px = labelled.wh_px[box]
-    wh_px = np.minimum(labelled_wh_px * scale, preprocessing.input_size)
-    position = labelled.centre_xy[box] * scale + rng.random((n_views, 2))[view]
+    # A window stays on its image, and an expanded image in its frame. YOLO's mosaic goes anywhere.
+    shift = rng.random((n_views, 2))[view] * (1 - scale if is_placed else 1)
     # What falls outside the input is seen in another crop, not lost.
-    tile, centre_xy = np.divmod(position, 1)
+    tile, centre_xy = np.divmod(labelled.centre_xy[box] * scale + shift, 1)
+    labelled_wh_px = labelled.wh_px[box]
+    if is_placed:
+        size_choice = rng.integers(len(preprocessing.training_sizes) or 1, size=n_views)[view]
+        seen = _in_corner(labelled, box, centre_xy, scale, size_choice, preprocessing)
+    else:
+        seen = {
+            "centre_xy": centre_xy,
+            "wh_px": np.minimum(labelled_wh_px * scale, preprocessing.input_size),
+        }
     tile_x, tile_y = (tile.astype(np.int64) % _TILES).T
     _, view = np.unique((view * _TILES + tile_x) * _TILES + tile_y, return_inverse=True)
-    is_dropped = np.tile(is_extra, epochs) | (np.minimum(*wh_px.T) < preprocessing.min_side_px)
-    columns = view, centre_xy, wh_px, box, labelled.view[box], class_id[box], weight, labelled_wh_px
-    sample = Sample(*columns, dropped_share=float(np.average(is_dropped, weights=weight)))
-    return sample[~(is_dropped | too_long(wh_px, preprocessing))]
+    is_thin = np.minimum(*seen["wh_px"].T) < preprocessing.min_side_px
+    is_dropped = np.tile(is_extra, epochs) | is_thin
+    sample = Sample(
+        view,
+        box=box,
+        image=labelled.view[box],
+        class_id=class_id[box],
+        weight=weight,
+        labelled_wh_px=labelled_wh_px,
+        dropped_share=float(np.average(is_dropped, weights=weight)),
+        **seen,
+    )
+    return sample[~(is_dropped | too_long(sample.wh_px, preprocessing))]
+
+
+def _in_corner(
+    labelled: GroundTruth,
+    box: Ints,
+    centre_xy: Floats,
+    scale: Floats,
+    size_choice: Ints,
+    preprocessing: Preprocessing,
+) -> dict[str, Floats]:
+    """The boxes, cut to their images, which are resized to the chosen training sizes and padded."""
+    assert labelled.image_wh is not None and preprocessing.padding
+    image_wh = labelled.image_wh[box].astype(float)
+    half_wh = labelled.wh_px[box] / image_wh * scale / 2
+    low, high = np.maximum(centre_xy - half_wh, 0), np.minimum(centre_xy + half_wh, 1)
+    if sizes := preprocessing.training_sizes:
+        image_wh *= resize_scale(image_wh, np.array(sizes)[size_choice], preprocessing.resize)
+    return {
+        "centre_xy": (low + high) / 2,
+        "wh_px": (high - low) * image_wh,
+        "image_wh": image_wh,
+        "padded_wh": preprocessing.padding.padded(image_wh.round().clip(1)),
+    }
 
 
 def balanced_weights(class_id: Ints, weight: Floats) -> Floats:
@@ -118,14 +177,16 @@ def too_long(wh_px: Floats, preprocessing: Preprocessing) -> Bools:
     return np.maximum(*wh_px.T) >= preprocessing.max_aspect * np.minimum(*wh_px.T)
 
 
-def _some_images(image: Ints, class_id: Ints, rng: np.random.Generator) -> tuple[Ints, Floats]:
+def _some_images(
+    image: Ints, class_id: Ints, max_boxes: int, rng: np.random.Generator
+) -> tuple[Ints, Floats]:
     """The rows of some whole images, image by image, and the chance that each had to be drawn.
 
     An image with a rare class has a higher chance, so that no class is missed.
     """
     n_boxes = np.bincount(image)
     chance = np.ones(len(n_boxes))
-    if len(image) > _MAX_BOXES:
+    if len(image) > max_boxes:
         class_sizes = np.bincount(class_id)
         rarity = 1 / (class_sizes[class_id] * np.count_nonzero(class_sizes))
         # Half of the boxes are drawn evenly, and half for the rarity of their image's classes.
@@ -133,7 +194,7 @@ def _some_images(image: Ints, class_id: Ints, rng: np.random.Generator) -> tuple
         chance = (1 / len(image) + need / (need @ n_boxes)) * (n_boxes > 0)
         # What an image cannot use, because its chance stops at 1, goes to the others.
         for _ in range(4):
-            chance = np.minimum(chance * max(_MAX_BOXES / (chance @ n_boxes), 1 / chance.sum()), 1)
+            chance = np.minimum(chance * max(max_boxes / (chance @ n_boxes), 1 / chance.sum()), 1)
     # Even steps along the images in a random order draw each with its chance, and at least one.
     order, is_drawn = rng.permutation(len(chance)), np.empty(len(chance), bool)
     is_drawn[order] = np.diff(np.floor(chance[order].cumsum() + 0.5), prepend=0) > 0

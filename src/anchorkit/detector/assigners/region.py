@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.detector.anchors import Level
-from anchorkit.detector.assigners.assigner import Assigner, Assignment, GroundTruth
+from anchorkit.detector.assigners.assigner import Assigner, Assignment, Coverage, GroundTruth
 from anchorkit.detector.points import Points, centres_inside
-from anchorkit.geometry.arrays import Floats, Ints
+from anchorkit.geometry.arrays import Floats
 
 
 class RegionAssigner(Assigner[Points]):
@@ -46,13 +46,13 @@ class RegionAssigner(Assigner[Points]):
             positives, has_candidate, np.sum(counts, axis=1), has_candidate & ~in_reach
         )
 
-    def count_matches(self, boxes: GroundTruth, anchors: Points, input_wh: tuple[int, int]) -> Ints:
-        """(n,) the candidate cells of each box, on all levels."""
+    def coverage(self, boxes: GroundTruth, anchors: Points, input_wh: tuple[int, int]) -> Coverage:
+        """The matches of a box are its candidate cells, on all levels."""
         counts = np.zeros(len(boxes))
         for stride in anchors.strides:
             region_px = self.region_px(boxes.wh_px, stride, anchors.strides)
             counts += centres_inside(boxes.centre_xy, region_px, stride, input_wh)
-        return counts.astype(np.int64)
+        return Coverage.of_matches(counts.astype(np.int64))
 
     def detectable_px(self, levels: Sequence[Level], max_growth: float) -> Floats:
         """From the side that has a candidate wherever it lies, to twice the coarsest reach."""

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.detector.anchors import AnchorList, Level
-from anchorkit.detector.assigners.assigner import Assigner, Assignment, GroundTruth
+from anchorkit.detector.assigners.assigner import Assigner, Assignment, Coverage, GroundTruth
 from anchorkit.geometry.arrays import Array, Bools, Floats, Ints, astype, clip, namespace
 
 _BATCH_IMAGES = 16
@@ -62,10 +62,10 @@ class ShapeAssigner(Assigner[AnchorList]):
             has_slot[self._slot_holders(boxes, level, grid_wh)] = True
         return Assignment(positives, has_slot, self._level_weights(positives, boxes.view))
 
-    def count_matches(
+    def coverage(
         self, boxes: GroundTruth, anchors: AnchorList, input_wh: tuple[int, int]
-    ) -> Ints:
-        return self.count_size_matches(boxes.wh_px, anchors)
+    ) -> Coverage:
+        return Coverage.of_matches(self.count_size_matches(boxes.wh_px, anchors))
 
     def count_size_matches(self, wh_px: Floats, anchors: AnchorList) -> Ints:
         """For each of the (n, 2) sizes, the number of anchors of all levels that it matches."""

@@ -1,0 +1,176 @@
+"""What assigners by IoU share: they match boxes with a generator's anchors, where those lie."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from anchorkit.detector.anchors import split_by_level
+from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Border, Pairs, PlacedBoxes
+from anchorkit.detector.assigners.assigner import Assigner, Assignment, Coverage, GroundTruth
+from anchorkit.detector.generators import Generator
+from anchorkit.geometry.arrays import Floats, Ints
+
+NEGATIVE, IGNORED = -1, -2
+GOOD_IOU = 0.5
+"""A box is well covered from this IoU on. An RPN asks for 0.7, which most boxes never reach."""
+
+_CHUNK_BOXES = 1024
+
+
+class Matched(NamedTuple):
+    """The anchors that are not negative. `pairs.box` is what each is trained on, or `IGNORED`."""
+
+    pairs: Pairs
+    best_iou: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class AnchorLabels:
+    """What a trainer's matcher makes of one image, before any sampling. `Config.assign` gives it.
+
+    Attributes:
+        box_index: (N,) for each anchor, the box that it is a positive of; -1 for a negative, and -2
+            for an anchor that is ignored.
+        best_iou: (M,) each box's highest IoU with an anchor that takes part in matching.
+    """
+
+    box_index: Ints
+    best_iou: Floats
+    _grid: AnchorGrid = field(repr=False)
+
+    @cached_property
+    def anchors_xyxy(self) -> Floats:
+        """(N, 4) in input pixels, by level, row, column and place in the cell."""
+        grid, levels = self._grid, []
+        for level, wh in enumerate(split_by_level(grid.anchor_wh[..., 0].T, grid.counts.tolist())):
+            cells, step, origin = (array[:, level, 0] for array in grid.grids)
+            xy = np.stack(np.meshgrid(*map(np.arange, cells)), -1)[:, :, None] * step + origin
+            levels.append(np.concatenate([xy - wh / 2, xy + wh / 2], -1).reshape(-1, 4))
+        xyxy = np.vstack(levels)
+        is_clipped = grid.border.rule == "clip"
+        return xyxy.clip(0, np.tile(grid.boxes.padded_wh[:, 0], 2)) if is_clipped else xyxy
+
+
+@dataclass(frozen=True, kw_only=True)
+class IouAssigner(Assigner[Generator]):
+    """A subclass defines `match`, and `min_trained_iou` if a poor match gets no positive."""
+
+    border: Border = field(default_factory=Border)
+
+    @abstractmethod
+    def match(self, grid: AnchorGrid, view: Ints, *, is_complete: bool) -> Matched:
+        """`view` rises. Unless `is_complete`, only the positives that a box touches are needed."""
+
+    @property
+    def min_trained_iou(self) -> float:
+        return 0.0
+
+    def label(
+        self,
+        boxes_xyxy: Floats,
+        anchors: Generator,
+        padded_wh: tuple[int, int],
+        image_wh: tuple[int, int],
+    ) -> AnchorLabels:
+        """The label of every anchor of one input."""
+        # The grids are laid out for each box, so an image without boxes needs a stand-in.
+        low, high = np.vsplit((boxes_xyxy if len(boxes_xyxy) else np.array([[0, 0, 1, 1.0]])).T, 2)
+        sizes = np.array([image_wh, padded_wh], float)[:, :, None].repeat(low.shape[1], axis=2)
+        grid = AnchorGrid(PlacedBoxes((low + high) / 2, high - low, *sizes), anchors, self.border)
+        box_index = _unmatched(grid, after_matching=False)
+        best_iou: Floats = np.empty(0)
+        if len(boxes_xyxy):
+            pairs, best_iou = self.match(grid, np.zeros(len(boxes_xyxy), int), is_complete=True)
+            box_index[pairs.anchor] = pairs.box
+        if self.border.rule == "ignore":
+            box_index[_unmatched(grid, after_matching=True) == IGNORED] = IGNORED
+        return AnchorLabels(box_index, best_iou, grid)
+
+    def assign(
+        self, boxes: GroundTruth, anchors: Generator, input_wh: tuple[int, int]
+    ) -> Assignment:
+        placed = place(boxes, input_wh)
+        positives = np.zeros((len(boxes), sum(anchors.counts)), bool)
+        best_iou = np.empty(len(boxes))
+        for rows in _whole_views(boxes.view):
+            grid = AnchorGrid(placed.take(rows), anchors, self.border)
+            view = np.cumsum(np.diff(boxes.view[rows], prepend=boxes.view[rows[0]]) != 0)
+            pairs, best_iou[rows] = self.match(grid, view, is_complete=False)
+            if self.border.rule == "ignore":
+                pairs = pairs.take(grid.is_inside(pairs))
+            positives[rows[pairs.box], pairs.shape] = True
+        by_level = tuple(part.T for part in split_by_level(positives.T, anchors.counts))
+        weights = np.array([np.count_nonzero(level) for level in by_level], float)
+        return Assignment(
+            by_level, positives @ np.ones(positives.shape[1], bool), weights, best_iou=best_iou
+        )
+
+    def coverage(
+        self, boxes: GroundTruth, anchors: Generator, input_wh: tuple[int, int]
+    ) -> Coverage:
+        """A match is an anchor shape that reaches `GOOD_IOU` in some cell."""
+        placed = place(boxes, input_wh).astype(np.float32)
+        n_matches, best_iou = np.empty(len(boxes), np.int32), np.empty(len(boxes))
+        for start in range(0, len(boxes), 2 * _CHUNK_BOXES):
+            rows = slice(start, start + 2 * _CHUNK_BOXES)
+            ious = AnchorGrid(placed.take(rows), anchors, self.border).best_ious()
+            n_matches[rows] = (ious >= GOOD_IOU).view(np.uint8).sum(axis=0, dtype=np.uint16)
+            best_iou[rows] = ious.max(axis=0)
+        return Coverage(n_matches, (best_iou > 0) & (best_iou >= self.min_trained_iou), best_iou)
+
+
+def place(boxes: GroundTruth, input_wh: tuple[int, int]) -> PlacedBoxes:
+    whole = np.broadcast_to(np.array(input_wh, float), boxes.wh_px.shape)
+    image_wh, padded_wh = (whole if x is None else x for x in (boxes.image_wh, boxes.padded_wh))
+    return PlacedBoxes((boxes.centre_xy * image_wh).T, boxes.wh_px.T, image_wh.T, padded_wh.T)
+
+
+def distinct_anchors(pairs: Pairs, view: Ints) -> tuple[Ints, Ints]:
+    """One pair for each anchor of each input, and for each pair the number of its anchor."""
+    key = view[pairs.box] * (pairs.anchor.max(initial=0) + 1) + pairs.anchor
+    order = key.argsort()
+    is_first = np.diff(key[order], prepend=-1) != 0
+    number = np.empty_like(order)
+    number[order] = is_first.cumsum() - 1
+    return order[is_first], number
+
+
+def best_boxes(pairs: Pairs, number: Ints, n_anchors: int) -> tuple[Ints, Floats]:
+    """For each anchor, the box with the highest IoU, or the first of several; and that IoU."""
+    top_iou = np.zeros(n_anchors)
+    np.maximum.at(top_iou, number, pairs.iou)
+    is_top = pairs.iou >= top_iou[number] * (1 - 1e-12)
+    box = np.full(n_anchors, np.iinfo(np.intp).max)
+    np.minimum.at(box, number[is_top], pairs.box[is_top])
+    return box, top_iou
+
+
+def _unmatched(grid: AnchorGrid, *, after_matching: bool) -> Ints:
+    """The labels of the first box's input, if no anchor matched."""
+    cells = grid.grids.cells[..., 0].astype(int)
+    sizes = cells[0] * cells[1] * grid.counts
+    labels = np.full(sizes.sum(), NEGATIVE, np.int32)
+    if grid.border in (Border(), Border("clip")):
+        return labels
+    ends = grid.cell_range(grid.anchor_wh, after_matching=after_matching)
+    first, last = (end[..., 0] for end in ends)
+    for level, part in enumerate(np.split(labels, sizes.cumsum()[:-1])):
+        lines = (np.arange(n)[:, None] for n in cells[:, level])
+        own = grid.level == level
+        x, y = ((i < first[axis, own]) | (i > last[axis, own]) for axis, i in enumerate(lines))
+        part[(y[:, None] | x).ravel()] = IGNORED
+    return labels
+
+
+def _whole_views(view: Ints) -> Iterator[Ints]:
+    """The rows, a few inputs at a time, so that the pairs fit into the cache."""
+    order = view.argsort(kind="stable")
+    starts = np.unique(np.searchsorted(view[order], view[order[::_CHUNK_BOXES]]))
+    return (order[start:end] for start, end in pairwise([*starts, len(view)]))
