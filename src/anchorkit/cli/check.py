@@ -30,7 +30,8 @@ def command(
 ) -> None:
     """Say whether a model's anchors are right for a dataset.
 
-    CONFIG is a trainer's config or a trained model. The exit status is 0 for keep and 1 for change.
+    CONFIG is a trainer's config, a trained model, or torchvision:NAME with the name of a builder.
+    The exit status is 0 for keep and 1 for change.
     """
     from anchorkit.report.steps import check_steps
     from anchorkit.report.tuning import tuning_blocks

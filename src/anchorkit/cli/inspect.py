@@ -46,7 +46,7 @@ def command(
     as_json: bool,
     **reading: Any,
 ) -> None:
-    """Show what is in a dataset, a config or a trained model."""
+    """Show what is in a dataset, a config, a trained model or torchvision:NAME."""
     from anchorkit.configs import looks_like_config
     from anchorkit.models import looks_like_model
 

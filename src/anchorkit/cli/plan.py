@@ -25,8 +25,8 @@ def command(
 ) -> None:
     """Find the input size, shape, levels and tiles that a dataset needs.
 
-    CONFIG is a trainer's config or a trained model, with or without anchors. Without it, the plan
-    is for a YOLO with three levels at 640x640.
+    CONFIG is a trainer's config or a trained model, with or without anchors, or torchvision:NAME.
+    Without it, the plan is for a YOLO with three levels at 640x640.
     """
     from anchorkit.report.plans import plan_blocks
     from anchorkit.tuning.inputs import split_paths

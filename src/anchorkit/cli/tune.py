@@ -54,16 +54,19 @@ def command(
 ) -> None:
     """Find anchors for a trainer, and write them into its config.
 
-    Nothing is written without --write or -o.
+    Nothing is written without --write or -o. For torchvision:NAME it prints the lines to paste.
     """
+    from anchorkit.configs import names_builder
     from anchorkit.export.train_command import train_command
-    from anchorkit.report.steps import closing_blocks, tune_steps
+    from anchorkit.report.steps import closing_blocks, paste_blocks, tune_steps
     from anchorkit.report.tuning import tuning_blocks
 
     if write and output:
         raise ak.AnchorkitError("--write changes CONFIG itself and -o writes a copy; give one")
-    result = run_on(ak.tune, data, config, **settings)
     writing = write or output is not None
+    if writing and names_builder(config):
+        ak.read_config(config).require_file()
+    result = run_on(ak.tune, data, config, **settings)
     edit = result.plan_edit(output) if writing or result.config.origin else None
     steps, diff = list(tune_steps(result, edit, writing)), edit.diff if edit else ""
     # The config is written last, so that it stays as it was if anything else fails.
@@ -80,7 +83,7 @@ def command(
     )
     pending = edit is not None and edit.changed and not writing
     ending = closing_blocks(written, command, pending=pending)
-    blocks = [*tuning_blocks(result, steps, diff, verbose=verbose), *ending]
+    blocks = [*tuning_blocks(result, steps, diff, verbose=verbose), *paste_blocks(result), *ending]
     payload = {**tuning_payload(result), "diff": diff, "steps": steps, "written": written}
     payload["command"] = command
     emit(as_json, payload, blocks)

@@ -3,7 +3,7 @@
 from anchorkit.configs.config import Config
 from anchorkit.configs.edit import Edit, plan_edit
 from anchorkit.configs.network import Network
-from anchorkit.configs.read import ConfigLike, looks_like_config, read_config
+from anchorkit.configs.read import ConfigLike, looks_like_config, names_builder, read_config
 from anchorkit.configs.saving import Written, apply_edit
 from anchorkit.configs.trainer import Trainer
 from anchorkit.detector import Level
@@ -18,6 +18,7 @@ __all__ = [
     "Written",
     "apply_edit",
     "looks_like_config",
+    "names_builder",
     "plan_edit",
     "read_config",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,6 +35,15 @@ from anchorkit.head import Head
 _MAX_INPUT_PX = 16_384
 
 
+class ModelCode(Protocol):
+    """A model that the user's own program builds, so that there is no file to read or write."""
+
+    def read(self, options: ReadOptions) -> Config: ...
+
+    def lines(self, config: Config, *, from_scratch: bool) -> str:
+        """The Python that gives it the anchors, input size and classes of `config`."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Config:
     """A trainer's config, as `read_config` returns it.
@@ -58,7 +67,9 @@ class Config:
     head_options: dict[str, Any] | None = None
     """`Head`'s flavour and decoding options. None if no flavour covers the model."""
     origin: Origin | None = field(default=None, repr=False)
-    """The text that was read. None for a trained model, which has no file to write."""
+    """The text that was read. None if there is no file to write, as for a trained model."""
+    code: ModelCode | None = field(default=None, repr=False)
+    """In place of `origin`, for a torchvision model."""
     options: ReadOptions = field(default_factory=ReadOptions, repr=False)
     layers: Layers | None = field(default=None, repr=False)
     """The file's layers, behind `network`."""
@@ -138,6 +149,36 @@ class Config:
                 f"{self.path}: this model is anchor-free, so it has no anchors. Use `plan` to "
                 "choose its input size and levels, and `check` to count the boxes it cannot train"
             )
+
+    def require_yolo(self, purpose: str) -> None:
+        """For callers that need YOLO's list of anchors. `purpose` says what for.
+
+        Raises:
+            ConfigError: If the model is anchor-free, or has a `generator`.
+        """
+        self.require_anchors()
+        if self.generator:
+            raise ConfigError(
+                f"{self.path}: {purpose} only for YOLO models, and this one makes its anchors "
+                f"with {self.trainer.name}'s {self.generator.name}"
+            )
+
+    def require_file(self) -> Origin:
+        """For callers that write the config. Returns `origin`.
+
+        Raises:
+            ConfigError: If this is a trained model or a torchvision model.
+        """
+        if self.code:
+            raise ConfigError(
+                f"{self.path}: {self.trainer.name} has no config file to write or copy; `tune` "
+                "gives the lines to paste into your program"
+            )
+        if self.origin is None:
+            raise ConfigError(
+                f"{self.path}: anchors cannot be written into a trained model; name its config"
+            )
+        return self.origin
 
     def assign(
         self,

@@ -126,11 +126,7 @@ def plan_edit(
 def edit_to(config: Config, planned: Config | None, output: str | Path | None) -> Edit:
     """The edit that makes the file of `config` hold `planned`. With None it is only copied."""
     config.require_anchors()
-    origin = config.origin
-    if origin is None:
-        raise ConfigError(
-            f"{config.path}: anchors cannot be written into a trained model; name its config"
-        )
+    origin = config.require_file()
     source = _moved(origin, _destination(origin, output))
     if planned is None or planned.placeholders:
         return Edit(origin, source, config)

@@ -34,6 +34,9 @@ HARMFUL_CODES = frozenset(
         "copies_differ",
         "too_few_classes",
         "zero_anchor",
+        "level_mismatch",
+        "head_mismatch",
+        "stale_anchors",
     }
 )
 """Problems that lose boxes or stop the trainer. Writing anchors fixes all of them."""

@@ -1,24 +1,33 @@
-"""`read_config`: a `Config` from a trainer's file or from a trained model."""
+"""`read_config`: a `Config` from a trainer's file, a trained model or a torchvision model."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ModelStrides, ReadOptions
 from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.trainers import is_config, module_for
+from anchorkit.configs.trainers import TORCHVISION, is_config, module_for
 from anchorkit.errors import ConfigError, argument, require_type
 from anchorkit.geometry.resize import Resize, Size
 from anchorkit.head import Head
 from anchorkit.models import Model, looks_like_model, read_trained
 
-ConfigLike: TypeAlias = str | PathLike[str] | Config | Model | Head
+
+@runtime_checkable
+class TorchModule(Protocol):
+    """A `torch.nn.Module`, recognised without importing torch."""
+
+    def modules(self) -> Iterator[Any]: ...
+
+
+ConfigLike: TypeAlias = str | PathLike[str] | Config | Model | Head | TorchModule
 
 
 def read_config(
@@ -34,8 +43,9 @@ def read_config(
 
     Args:
         path: A config file, whose kind is recognised from its text. Or a trained model: its path,
-            a `Model` or a `Head`; the trainer's defaults are then assumed. Or a `Config`, to get
-            it again with other options.
+            a `Model` or a `Head`; the trainer's defaults are then assumed. Or a torchvision
+            detector: `"torchvision:NAME"` with the name of its builder, or the model itself, which
+            is left as it was. Or a `Config`, to get it again with other options.
         hyp: The hyperparameter file of YOLOv5 or YOLOv7, or the args.yaml of an Ultralytics run.
         size: The input size, in place of the config's. It is rounded up to whole grid cells.
         resize: `"letterbox"`, `"stretch"` or `"none"`, in place of the config's.
@@ -52,8 +62,8 @@ def read_config(
         >>> config.strides, config.input_size
         ((8, 16, 32), (320, 320))
     """
-    expected = "the path of a config or a model, a Model or a Head"
-    require_type("the config", path, str | PathLike | Config | Model | Head, expected)
+    expected = "the path of a config or a model, a Model, a Head or a torchvision model"
+    require_type("the config", path, str | PathLike | Config | Model | Head | TorchModule, expected)
     config = _read(path, ReadOptions.checked(hyp, size, resize, model_strides))
     return config if classes is None else config.with_classes(classes)
 
@@ -61,9 +71,14 @@ def read_config(
 def looks_like_config(path: str | PathLike[str]) -> bool:
     """Whether `path` is a trainer's config, even of a kind that `read_config` refuses."""
     try:
-        return is_config(ConfigText.read(Path(path)))
+        return names_builder(path) or is_config(ConfigText.read(Path(path)))
     except ConfigError:
         return False
+
+
+def names_builder(path: str | PathLike[str]) -> bool:
+    """Whether `path` has the form `torchvision:NAME`."""
+    return os.fspath(path).lower().startswith(TORCHVISION)
 
 
 def read_text(source: ConfigText, options: ReadOptions) -> Config:
@@ -86,6 +101,14 @@ def _read(given: ConfigLike, options: ReadOptions) -> Config:
     if isinstance(given, Model):
         options = replace(options, size=options.size or given.input_size)
         return _read_head(given.require_head(), given.path, options)
+    if isinstance(given, TorchModule):
+        from anchorkit.configs.trainers.torchvision.live import live_model
+
+        return _finished(live_model(given).read(options), options)
+    if names_builder(given):
+        from anchorkit.configs.trainers.torchvision.builders import stock_model
+
+        return _finished(stock_model(os.fspath(given)).read(options), options)
     return _read_path(Path(given), options)
 
 
@@ -111,6 +134,8 @@ def _read_again(config: Config, options: ReadOptions) -> Config:
     options = config.options.updated(options)
     if config.origin:
         again = read_text(config.origin.source, options)
+    elif config.code:
+        again = _finished(config.code.read(options), options)
     elif config.head:
         again = _read_head(config.head, config.path, options)
     else:

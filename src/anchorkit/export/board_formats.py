@@ -46,7 +46,7 @@ def export_anchors(config: Config, format: str, *, class_names: Sequence[str] = 
 
     require_type("config", config, Config, "the result of read_config")
     require_choice("format", format, BOARD_FORMATS)
-    config.require_anchors()
+    config.require_yolo("the formats of boards are")
     if config.placeholders:
         raise ConfigError(f"{config.path}: this gives only a count of anchors; pass the checkpoint")
     if len(class_names) not in (0, config.classes):

@@ -34,7 +34,7 @@ def compare(model: Model, config: Config) -> tuple[Problem, ...]:
     """
     require_type("model", model, Model, "the result of read_model")
     require_type("config", config, Config, "the result of read_config")
-    config.require_anchors()
+    config.require_yolo("trained files are compared")
     differences = _differences(model, config)
     return tuple(Problem(code, message, str(config.path)) for code, message in differences)
 

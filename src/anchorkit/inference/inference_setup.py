@@ -56,7 +56,7 @@ class InferenceSetup:
             return cls(model, None, None)
         reference = read_model(config_path) if looks_like_model(config_path) else None
         config = read_config(reference or config_path)
-        config.require_anchors()
+        config.require_yolo("outputs are decoded")
         if config.trainer.name == _KERAS_YOLO3:
             # It stretches images only in training.
             config = read_config(config, resize="letterbox")

@@ -117,6 +117,11 @@ def config_settings(config: LossConfig, classes: int | None) -> tuple[Head, dict
         raise AnchorkitError(
             f"config is a {type(config).__name__}; expected the result of read_config"
         )
+    if generator := getattr(config, "generator", None):
+        raise ConfigError(
+            f"this loss is only for YOLO models, and this one makes its anchors with "
+            f"{generator.name}; train it with its own framework's loss"
+        )
     head = (config if classes is None else config.with_classes(classes)).head
     if head is None:
         raise ConfigError("this config describes no YOLO head with known anchors and classes")

@@ -70,6 +70,7 @@ def tuning_payload(result: TuningResult) -> Payload:
         "from_scratch": result.from_scratch,
         "levels": result.levels,
         **_generator(result.planned or config),
+        **({"lines": result.lines} if config.code else {}),
         "advice": result.advice,
         "evidence": result.evidence,
         "before": _evaluation(result.before),

@@ -14,6 +14,7 @@ from anchorkit.geometry.arrays import Floats
 from anchorkit.report import fits, plans, plots, tuning
 from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent
 from anchorkit.report.problems import problem_blocks
+from anchorkit.report.steps import paste_blocks
 from anchorkit.report.thumbnails import thumbnail
 from anchorkit.tuning.dataset_fit import DatasetFit
 from anchorkit.tuning.evaluation import Evaluation
@@ -80,6 +81,7 @@ def _tuning_sections(
     yield tuning.verdict(result)
     yield Text(result.expectation.text)
     yield from tuning.guidance(result, steps)
+    yield from paste_blocks(result)
     if result.config.is_anchor_free:
         note = "Grey is where the boxes are, on log axes."
         yield Plot("Box sizes", plots.encoded(main_plot(result)), note)

@@ -18,13 +18,15 @@ def check_steps(result: TuningResult) -> Iterator[str]:
         yield "Run `anchorkit plan` with the same arguments to choose the input size and levels."
     elif result.verdict == "keep":
         yield "Train with the anchors that you have."
+    elif result.config.code:
+        yield "Run `anchorkit tune` with the same arguments to get the lines to paste."
     else:
         what = "the same arguments" if result.config.origin else "the trainer's config"
         yield f"Run `anchorkit tune` with {what} to see the change, and `--write` it."
 
 
 def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterator[str]:
-    """`edit` is None for a trained model, which has no file to change."""
+    """`edit` is None if there is no file to change."""
     yield from _first_steps(result)
     if edit and edit.changed and not writing:
         yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
@@ -36,6 +38,9 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
         return
     if result.verdict == "keep":
         yield "The new anchors are there only because of `--force`."
+    if result.config.code:
+        yield "Weights that were trained with the old anchors must be trained again."
+        return
     if not edit:
         yield "To write these anchors, name the trainer's config in place of the model."
     yield "To run weights that were trained with the old anchors, you need the old config."
@@ -45,6 +50,14 @@ def _first_steps(result: TuningResult) -> Iterator[str]:
     """Until these are done, the trainer ignores whatever anchors the config holds."""
     problems = result.config.problems
     return (f"{problem}." for problem in problems if problem.code == "hyp_overrides_anchors")
+
+
+def paste_blocks(result: TuningResult) -> list[Block]:
+    """The change to a model that has no file, and what goes with it."""
+    if not (result.planned and result.lines):
+        return []
+    advice = " ".join(result.planned.trainer.advice)
+    return [Code("Paste into your program", result.lines.rstrip()), Text(advice, "warning")]
 
 
 def closing_blocks(written: Written | None, command: str | None, *, pending: bool) -> list[Block]:

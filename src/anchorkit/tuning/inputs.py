@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any, TypeAlias, TypedDict
 
 from anchorkit.configs import Config, ConfigLike, looks_like_config, read_config
+from anchorkit.configs.read import TorchModule
 from anchorkit.datasets import Boxes, read_boxes
 from anchorkit.errors import AnchorkitError, DatasetError, argument
 from anchorkit.geometry.resize import Resize, Size
@@ -44,7 +45,8 @@ def read_inputs(
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     first = data[0] if isinstance(data, list | tuple) and data else data
     if isinstance(config, Boxes | str | PathLike) and not _is_config(config) and _is_config(first):
-        raise AnchorkitError(f"DATA comes first and CONFIG last, so {first} belongs at the end")
+        what = first if isinstance(first, str | PathLike) else "the model"
+        raise AnchorkitError(f"DATA comes first and CONFIG last, so {what} belongs at the end")
     reading: dict[str, Any] = dict(options)
     names = (
         "size",
@@ -91,4 +93,4 @@ def read_dataset(data: DataLike, **reading: Any) -> Boxes:
 def _is_config(given: object) -> bool:
     if isinstance(given, str | PathLike):
         return looks_like_model(given) or looks_like_config(given)
-    return isinstance(given, Config)
+    return isinstance(given, Config | TorchModule)

@@ -61,6 +61,12 @@ class TuningResult(Displayable):
         return tuple(recommendation.text for recommendation in self.recommendations)
 
     @property
+    def lines(self) -> str | None:
+        """For a torchvision model, the Python to paste that gives it `levels`. Else None."""
+        config = self.planned or self.config
+        return config.code.lines(config, from_scratch=self.from_scratch) if config.code else None
+
+    @property
     def worst_boxes(self) -> list[ServedBox]:
         """The boxes whose shape IoU with the anchors of `levels` is lowest, if it has anchors."""
         iou = (self.after or self.before).iou
@@ -78,7 +84,7 @@ class TuningResult(Displayable):
             output: Where to write a copy. By default the config itself is changed.
 
         Raises:
-            ConfigError: If the config is a trained model, which has no text to change, or is
-                anchor-free.
+            ConfigError: If the model is anchor-free, or has no text to change, as a trained model
+                or a torchvision model.
         """
         return edit_to(self.config, self.planned, output)

@@ -25,6 +25,7 @@ class TrainerModule(Protocol):
         """
 
 
+TORCHVISION = "torchvision:"
 ANCHOR_FREE = (
     "this model is anchor-free, so it has no anchors; of such models, `check` and `plan` take "
     "YOLOv8 and its successors, and YOLOX"

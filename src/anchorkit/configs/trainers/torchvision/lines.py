@@ -1,0 +1,196 @@
+"""The Python lines that give a torchvision model the anchors, size and classes of a config.
+
+The generator is assigned after the model is built, because most builders refuse it as an argument,
+and the others could not load their weights with another number of anchors. Only layers whose shape
+changes are replaced.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from anchorkit.configs.config import Config
+from anchorkit.detector import Generator, Preprocessing
+
+_PACKAGE = "torchvision.models.detection"
+_MODULES = {
+    "partial": "functools",
+    "BatchNorm2d": "torch.nn",
+    "AnchorGenerator": f"{_PACKAGE}.anchor_utils",
+    "DefaultBoxGenerator": f"{_PACKAGE}.anchor_utils",
+    "FastRCNNPredictor": f"{_PACKAGE}.faster_rcnn",
+    "GeneralizedRCNN": f"{_PACKAGE}.generalized_rcnn",
+    "MaskRCNNPredictor": f"{_PACKAGE}.mask_rcnn",
+    "RetinaNet": f"{_PACKAGE}.retinanet",
+    "RetinaNetHead": f"{_PACKAGE}.retinanet",
+    "RPNHead": f"{_PACKAGE}.rpn",
+    "SSD": f"{_PACKAGE}.ssd",
+    "SSDHead": f"{_PACKAGE}.ssd",
+    "SSDLiteHead": f"{_PACKAGE}.ssdlite",
+}
+
+
+class Family(Enum):
+    """The value is the base class in torchvision."""
+
+    RCNN = "GeneralizedRCNN"
+    RETINANET = "RetinaNet"
+    SSD = "SSD"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The model that the lines will change.
+
+    Attributes:
+        head: torchvision's class of the head that predicts from anchors. None for a user's own.
+        head_counts: The anchors per cell that this head predicts on each level.
+        classes: Without the background. None if the model does not say.
+        builder: The function that makes it. None if the user's program has made it as `model`.
+        has_own_predictors: An R-CNN's last layers for classes or masks are not torchvision's.
+        is_wrapped: `model` holds the detector, as DataParallel does.
+    """
+
+    family: Family
+    head: str | None
+    head_counts: tuple[int, ...]
+    classes: int | None = None
+    builder: str | None = None
+    has_masks: bool = False
+    has_own_predictors: bool = False
+    is_wrapped: bool = False
+
+
+def lines_for(target: Target, own: Preprocessing, config: Config, from_scratch: bool) -> str:
+    """`own` is what the model does without these lines."""
+    assert config.generator
+    model = "detector" if target.is_wrapped else "model"
+    preprocessing = config.detector.preprocessing
+    sizes = {} if preprocessing == own else _sizes(preprocessing)
+    classes = None if config.classes == target.classes else config.classes
+    layers = list(_new_layers(target, model, config.generator.counts, classes))
+    modules = _MODULES
+
+    if target.builder:
+        modules = {**modules, target.builder: _PACKAGE}
+        weights = "weights=None, weights_backbone=None" if from_scratch else 'weights="DEFAULT"'
+        arguments = [weights, *(f"{name}={value}" for name, value in sizes.items())]
+        body = [f"model = {target.builder}({', '.join(arguments)})"]
+    else:
+        body = ["# After you build the model, and before you make the optimiser:"]
+        if target.is_wrapped:
+            kind = target.family.value
+            body.append(f"detector = next(m for m in model.modules() if isinstance(m, {kind}))")
+        body += [f"{model}.transform.{name} = {value}" for name, value in sizes.items()]
+        layers += [f"{model}.to(next({model}.parameters()).device)"] * bool(layers)
+    owner = f"{model}.rpn" if target.family is Family.RCNN else model
+    body += [*_generator(owner, config.generator), *layers]
+
+    words = set(re.findall(r"\w+", "\n".join(body)))
+    imports = sorted(f"from {modules[name]} import {name}" for name in words & modules.keys())
+    return "\n".join([*imports, "", *body]) + "\n"
+
+
+def _sizes(preprocessing: Preprocessing) -> dict[str, object]:
+    if preprocessing.resize == "stretch":
+        return {"fixed_size": preprocessing.input_size}
+    long, short = preprocessing.input_size
+    # Testing uses the last.
+    others = (side for _, side in preprocessing.training_sizes if side != short)
+    return {"min_size": (*others, short), "max_size": long}
+
+
+def _generator(owner: str, generator: Generator) -> Iterator[str]:
+    yield f"{owner}.anchor_generator = {generator.name}("
+    for name, value in generator.parameters.items():
+        if isinstance(value, tuple):
+            yield f"    {name}={_literal(value, generator.name == 'DefaultBoxGenerator')},"
+        elif value is False:
+            yield f"    {name}=False,"
+    yield ")"
+
+
+def _literal(values: tuple[Any, ...], as_lists: bool) -> str:
+    """In the types that TorchScript expects: one for all the numbers, and lists for SSD."""
+    is_nested = isinstance(values[0], tuple)
+    rows = [row if isinstance(row, tuple) else (row,) for row in values]
+    kind = float if any(number % 1 for row in rows for number in row) else int
+    sequence = list if as_lists else tuple
+    items = [sequence(map(kind, row)) if is_nested else kind(row[0]) for row in rows]
+    if is_nested and len(set(rows)) == 1 < len(rows):
+        return f"{sequence(items[:1])} * {len(rows)}"
+    return str(sequence(items))
+
+
+def _new_layers(
+    target: Target, model: str, counts: list[int], classes: int | None
+) -> Iterator[str]:
+    """`classes` is None if their number stays."""
+    is_recounted = tuple(counts) != target.head_counts
+    if not (is_recounted or classes):
+        return
+    if classes:
+        yield f"num_classes = {classes + 1}  # label 0 is the background"
+    if target.family is Family.RCNN:
+        yield from _roi_predictors(model, target) if classes else ()
+        if not is_recounted:
+            return
+    if target.head is None:
+        needs = f"{counts} anchors per cell" + " and num_classes" * bool(classes)
+        yield _left_to_user("head", needs)
+    elif target.family is Family.RCNN:
+        yield from _rpn_head(model, counts[0])
+    else:
+        if not classes:
+            name = "num_columns" if target.family is Family.SSD else "num_classes"
+            yield f"num_classes = {model}.head.classification_head.{name}"
+        if target.family is Family.SSD:
+            yield from _ssd_head(model, target.head, counts, is_recounted)
+        else:
+            yield from _retinanet_head(model, counts[0], is_recounted)
+
+
+def _left_to_user(part: str, needs: str) -> str:
+    return f'raise NotImplementedError("build your own {part} here, for {needs}")'
+
+
+def _roi_predictors(model: str, target: Target) -> Iterator[str]:
+    if target.has_own_predictors:
+        yield _left_to_user("predictors", "num_classes")
+        return
+    yield f"roi = {model}.roi_heads"
+    yield "channels = roi.box_predictor.cls_score.in_features"
+    yield "roi.box_predictor = FastRCNNPredictor(channels, num_classes)"
+    if target.has_masks:
+        yield "channels = roi.mask_predictor.conv5_mask.in_channels"
+        yield "roi.mask_predictor = MaskRCNNPredictor(channels, 256, num_classes)"
+
+
+def _rpn_head(model: str, count: int) -> Iterator[str]:
+    yield f"head = {model}.rpn.head"
+    yield f"new = RPNHead(head.cls_logits.in_channels, {count})"
+    yield "head.cls_logits, head.bbox_pred = new.cls_logits, new.bbox_pred"
+
+
+def _retinanet_head(model: str, count: int, is_recounted: bool) -> Iterator[str]:
+    yield f"head = {model}.head.classification_head"
+    yield f"new = RetinaNetHead(head.cls_logits.in_channels, {count}, num_classes)"
+    yield "head.cls_logits = new.classification_head.cls_logits"
+    yield f"head.num_anchors, head.num_classes = {count}, num_classes"
+    if is_recounted:
+        yield f"{model}.head.regression_head.bbox_reg = new.regression_head.bbox_reg"
+
+
+def _ssd_head(model: str, head: str, counts: list[int], is_recounted: bool) -> Iterator[str]:
+    conv, norm = "block", ""
+    if head == "SSDLiteHead":
+        conv, norm = "block[-1]", ", norm"
+        yield "norm = partial(BatchNorm2d, eps=0.001, momentum=0.03)"
+    yield f"channels = [{conv}.in_channels for block in {model}.head.regression_head.module_list]"
+    yield f"new = {head}(channels, {counts}, num_classes{norm})"
+    part = "" if is_recounted else ".classification_head"
+    yield f"{model}.head{part} = new{part}"
