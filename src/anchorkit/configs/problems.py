@@ -37,11 +37,21 @@ HARMFUL_CODES = frozenset(
         "level_mismatch",
         "head_mismatch",
         "stale_anchors",
+        "scales_with_octave",
+        "ssd_size_range",
     }
 )
 """Problems that lose boxes or stop the trainer. Writing anchors fixes all of them."""
 
-LASTING_CODES = frozenset({"classes_differ", "repeated_stride", "hyp_overrides_anchors"})
+LASTING_CODES = frozenset(
+    {
+        "classes_differ",
+        "repeated_stride",
+        "hyp_overrides_anchors",
+        "strides_mismatch",
+        "unused_pipeline",
+    }
+)
 """Problems that only the user can fix."""
 
 

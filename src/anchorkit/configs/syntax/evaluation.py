@@ -1,15 +1,18 @@
 """Works out a Python config's values from its syntax tree, without running it.
 
-It follows literals, variables, `dict(...)`, indexing, arithmetic, `_base_` and `read_base()`.
-Whatever else a value depends on makes it UNKNOWN, which is an error only if it is needed.
+It follows literals, variables, `dict(...)`, indexing, arithmetic, list comprehensions of numbers,
+`_base_` and `read_base()`. Whatever else a value depends on makes it UNKNOWN, which is an error
+only if it is needed.
 """
 
 from __future__ import annotations
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from anchorkit.configs.syntax.inheritance import ModuleReference
@@ -17,11 +20,13 @@ from anchorkit.configs.syntax.python import depth_checked, parse_python, span
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import MAX_NUMBER, UNKNOWN, Keys, Node, Style
 from anchorkit.configs.syntax.variables import Variables
+from anchorkit.errors import ConfigError
 from anchorkit.files import MAX_VALUES
 
 BASE = "_base_"
 
 _MODULE = re.compile(r"from\s+([.\w]+)\s")
+_MAX_LOOP = 1000
 _COPIES = ("deepcopy", "array", "asarray")
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -29,6 +34,8 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
+    # In floats, so that a huge power overflows at once.
+    ast.Pow: math.pow,
 }
 
 
@@ -74,6 +81,32 @@ def evaluate_settings(
             yield name, node
 
 
+def evaluate_string(string: Node, code: str) -> Node | None:
+    """The value of `code`, which a file in another language holds. None if it is no expression."""
+    inner = replace(string.source, text=code)
+    try:
+        statements = parse_python(inner).body
+        if len(statements) != 1 or not isinstance(statements[0], ast.Expr):
+            return None
+        with depth_checked(inner):
+            node = _Evaluator(inner).value(statements[0].value)
+    except ConfigError:
+        return None
+    return _placed(node, string, is_verbatim=string.text == code)
+
+
+def _placed(node: Node, string: Node, *, is_verbatim: bool) -> Node:
+    """`node` in the file of `string`. Inside quotes or a tag, only the whole can be edited."""
+    value = node.value
+    if isinstance(value, list):
+        value = [_placed(item, string, is_verbatim=is_verbatim) for item in value]
+    if not is_verbatim or isinstance(value, dict):
+        value = UNKNOWN if isinstance(value, dict) else value
+        return Node(value, string.source, string.start, string.end, "computed")
+    start, end = string.start + node.start, string.start + node.end
+    return Node(value, string.source, start, end, node.style)
+
+
 def _names_bases(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Assign) and getattr(statement.targets[0], "id", "") == BASE
 
@@ -87,6 +120,7 @@ class _Evaluator:
         self._inherit = inherit or (lambda _: Node({}, source, 0, 0))
         # These hold mmengine's own dicts, which update all the way down.
         self._inherited_names = {BASE}
+        self._n_loop_steps = 0
 
     def follow(self, statement: ast.stmt) -> None:
         match statement:
@@ -176,6 +210,12 @@ class _Evaluator:
                 return self._node(expression, self.value(copied).value, computed=True)
             case ast.Call(ast.Name("len"), [sized]) if length := _length(self.value(sized)):
                 return self._node(expression, length)
+            case ast.Call(ast.Name("range"), bounds, []):
+                return self._range(expression, [self.value(end).value for end in bounds])
+            case ast.Call(ast.Name("list" | "tuple"), [listed], []):
+                return self._node(expression, self.value(listed).value, computed=True)
+            case ast.ListComp(element, [ast.comprehension(ast.Name(name), over, [])]):
+                return self._comprehension(expression, element, name, self.value(over))
             case ast.Name(name) if variable := self.variables.read((name,)):
                 return variable
             case ast.Set([ast.Set([inner])]):
@@ -212,6 +252,32 @@ class _Evaluator:
         is_computed = any(isinstance(item, ast.Starred | ast.Name) for item in items)
         return self._node(expression, nodes, computed=is_computed)
 
+    def _range(self, expression: ast.expr, ends: list[Any]) -> Node:
+        try:
+            numbers = range(*ends)
+        except (TypeError, ValueError):
+            return self._unknown(expression)
+        if numbers[_MAX_LOOP:]:
+            return self._unknown(expression)
+        return self._node(expression, [self._node(expression, n) for n in numbers], computed=True)
+
+    def _comprehension(self, whole: ast.expr, element: ast.expr, name: str, over: Node) -> Node:
+        """Only of numbers: dicts that are made in a loop could not be edited one by one."""
+        if not isinstance(over.value, list) or len(over.value) > _MAX_LOOP:
+            return self._unknown(whole)
+        self._n_loop_steps += len(over.value) * sum(1 for _ in ast.walk(element))
+        if self._n_loop_steps > MAX_VALUES:
+            return self._unknown(whole)
+        outer, items = self.variables.values.get(name), []
+        for item in over.value:
+            self.variables.assign((name,), item)
+            items.append(self.value(element))
+        self.variables.assign((name,), outer or self._unknown(whole))
+        made = self._node(whole, items, computed=True)
+        self._n_loop_steps += made.weight
+        is_numeric = all(type(node.value) in (int, float, list) for _, node in made.walk())
+        return made if is_numeric else self._unknown(whole)
+
     def _dict(self, expression: ast.expr, pairs: list[tuple[Any, ast.expr]]) -> Node:
         values: dict[str, Node] = {}
         for key, item in pairs:
@@ -247,5 +313,5 @@ def _calculated(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> 
     are_numbers = all(type(x) in (int, float) and abs(x) <= MAX_NUMBER for x in (left, right))
     try:
         return operation(left, right) if are_numbers else UNKNOWN
-    except ArithmeticError:
+    except (ArithmeticError, ValueError):
         return UNKNOWN

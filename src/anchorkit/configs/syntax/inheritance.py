@@ -86,6 +86,11 @@ class InheritedConfig:
         node = self.own.get(name)
         return node if node and node.source is self.origin.source else None
 
+    def distance(self, node: Node) -> int:
+        """0 for a value of the named file. A base is further away than the files that name it."""
+        sources = [self.origin.source, *self.origin.bases]
+        return next((i for i, source in enumerate(sources) if source is node.source), len(sources))
+
     def _load(self, source: ConfigText, children: tuple[str, ...]) -> tuple[Node, Node]:
         line = (*children, os.path.realpath(source.path))
 
@@ -163,8 +168,9 @@ def class_count_changes(
 def _splices(
     inherited: InheritedConfig, language: Language, keys: Keys, value: Any
 ) -> Iterable[Splice]:
-    node = inherited.tree.get(*keys)
-    if node and node.source is inherited.origin.source:
+    holder = inherited.tree.get(*keys[:-1])
+    node = holder and holder.child(keys[-1])
+    if node and node.text and node.source is inherited.origin.source:
         return rewrite(node, value, tuples=language.tuples)
     # Lists do not merge, so one that holds the value must be repeated whole.
     cut = next((i for i, key in enumerate(keys) if isinstance(key, int)), len(keys))

@@ -21,6 +21,11 @@ def plain_numbers(anchors: Floats) -> list[list[float]]:
     return [[int(side) if side.is_integer() else side for side in wh] for wh in anchors.tolist()]
 
 
+def plain_lists(values: Any) -> Any:
+    """Nested tuples as nested lists, which is how a `Node` holds them."""
+    return [plain_lists(item) for item in values] if isinstance(values, tuple | list) else values
+
+
 def in_units(anchors_px: Floats, unit_wh: tuple[int, int], old: Node) -> list[float]:
     """w, h, w, h, ... in units of `unit_wh` pixels. A side that `old` holds keeps its digits."""
     numbers = [node.value for _, node in old.walk() if type(node.value) in (int, float)]
@@ -33,6 +38,8 @@ def in_units(anchors_px: Floats, unit_wh: tuple[int, int], old: Node) -> list[fl
 
 def literal(value: Any, *, tuples: bool = False) -> str:
     """Numbers in nested lists, as YAML, JSON and Python read them. `tuples`: pairs as (a, b)."""
+    if value is None:
+        return "None"
     if not isinstance(value, list):
         return np.format_float_positional(float(value), trim="-")
     items = ", ".join(literal(item, tuples=tuples) for item in value)

@@ -132,6 +132,12 @@ class Node:
         found = self.get(key)
         return found.number(minimum) if found else default
 
+    def flag(self, key: str, default: bool) -> bool:
+        found = self.get(key)
+        if found and found.value not in (True, False):
+            raise found.unexpected("True or False")
+        return bool(found.value) if found else default
+
     def sides(self) -> list[float]:
         """The numbers in a flat list of anchors: w, h, w, h, ... They may be 0."""
         items = self.items("a list of anchors")

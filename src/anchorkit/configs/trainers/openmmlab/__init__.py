@@ -1,4 +1,4 @@
-"""MMDetection's YOLOv3 configs and MMYOLO's YOLOv5 and YOLOv7 ones."""
+"""The Python configs of MMDetection and MMYOLO."""
 
 from anchorkit.configs.trainers.openmmlab.reader import read
 from anchorkit.configs.trainers.openmmlab.writer import write

@@ -6,6 +6,7 @@ import keyword
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from importlib.machinery import PathFinder
 from itertools import chain
 from pathlib import Path
@@ -41,26 +42,23 @@ def _package_folders(package: str, here: Path) -> Iterator[Path]:
         yield from (root / ".mim" / "configs", root, root.parent / "configs")
 
 
-def _override(own: Node, keys: Keys, value: Any) -> Splice:
+def _override(own: Node, keys: Keys, value: Any, *, tuples: bool) -> Splice:
     holder, rest = deepest_dict(own, keys)
     source = own.source
     if _holds_unknown(value):
         raise own.error(
             f"{keys[-1]} cannot be repeated here unless it is run; copy it into this file"
         )
+    text = _python(nested(rest[1:], value), tuples)
     opening = _OPENING.match(source.text, holder.start)
     is_literal = holder is not own and holder.source is source and holder.style == "flow"
     if is_literal and opening and rest[0] not in holder.value:
         name = f"{rest[0]!r}: " if opening[0].startswith("{") else f"{rest[0]}="
         gap = opening[0][len(opening[0].rstrip()) :] or " "
-        return Splice(
-            opening.end(), opening.end(), f"{name}{_python(nested(rest[1:], value))},{gap}"
-        )
+        return Splice(opening.end(), opening.end(), f"{name}{text},{gap}")
     root, *way = keys[: len(keys) - len(rest) + 1]
     target = f"{root}" + "".join(f"[{key!r}]" for key in way)
-    return source.lines_after(
-        len(source.text.rstrip()), ["", f"{target} = {_python(nested(rest[1:], value))}"]
-    )
+    return source.lines_after(len(source.text.rstrip()), ["", f"{target} = {text}"])
 
 
 def _holds_unknown(value: Any) -> bool:
@@ -68,17 +66,20 @@ def _holds_unknown(value: Any) -> bool:
     return value is UNKNOWN or any(map(_holds_unknown, parts))
 
 
-def _python(value: Any) -> str:
+def _python(value: Any, tuples: bool) -> str:
     if isinstance(value, dict):
+        texts = {key: _python(item, tuples) for key, item in value.items()}
         if all(key.isidentifier() and not keyword.iskeyword(key) for key in value):
-            return f"dict({', '.join(f'{key}={_python(item)}' for key, item in value.items())})"
-        return f"{{{', '.join(f'{key!r}: {_python(item)}' for key, item in value.items())}}}"
+            return f"dict({', '.join(f'{key}={text}' for key, text in texts.items())})"
+        return f"{{{', '.join(f'{key!r}: {text}' for key, text in texts.items())}}}"
     if not isinstance(value, list):
         return ascii(value)
-    items = ", ".join(map(_python, value))
+    items = ", ".join(_python(item, tuples) for item in value)
     # The transforms insist on tuples for sizes and ranges.
     is_pair = len(value) == 2 and all(isinstance(item, int | float) for item in value)
-    return f"({items})" if is_pair else f"[{items}]"
+    return f"({items})" if tuples and is_pair else f"[{items}]"
 
 
-LANGUAGE = Language(evaluate, _locate, _override, tuples=True)
+LANGUAGE = Language(evaluate, _locate, partial(_override, tuples=True), tuples=True)
+WITH_LISTS = Language(evaluate, _locate, partial(_override, tuples=False))
+"""For scales and ratios, where two numbers are a list like any other."""

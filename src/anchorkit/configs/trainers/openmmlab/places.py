@@ -6,9 +6,23 @@ from anchorkit.configs.options import scaled_side
 from anchorkit.configs.syntax.tree import Keys, Node
 
 HEAD: Keys = ("model", "bbox_head")
+RPN: Keys = ("model", "rpn_head")
 PRIOR_COUNT: Keys = (*HEAD, "head_module", "num_base_priors")
 DEFAULT_PRIOR_COUNT = 3
 POINT_HEADS = ("YOLOv8Head", "YOLOXHead")
+ANCHOR_HEADS = (
+    "AnchorHead",
+    "RPNHead",
+    "RetinaHead",
+    "RetinaSepBNHead",
+    "PISARetinaHead",
+    "SSDHead",
+    "PISASSDHead",
+    "ATSSHead",
+    "GFLHead",
+    "LDHead",
+)
+GENERATORS = ("AnchorGenerator", "SSDAnchorGenerator")
 SIZE_KEYS = ("scale", "img_scale", "scales")
 
 
@@ -22,7 +36,20 @@ def generator(tree: Node) -> Keys:
     return *HEAD, "prior_generator" if tree.get(*HEAD, "prior_generator") else "anchor_generator"
 
 
+def anchor_head(tree: Node) -> Keys:
+    return RPN if tree.get(*RPN) else HEAD
+
+
+def has_generator(tree: Node) -> bool:
+    """Whether the anchors come from scales and ratios, by one of the generators that are read."""
+    return kind(tree.get(*anchor_head(tree), "anchor_generator")) in GENERATORS
+
+
 def class_count(tree: Node) -> Node | None:
+    if tree.get(*RPN):
+        # A cascade has a list of heads.
+        heads = tree.get("model", "roi_head", "bbox_head")
+        return heads and (heads.get("num_classes") or heads.get(0, "num_classes"))
     return tree.get(*HEAD, "head_module", "num_classes") or tree.get(*HEAD, "num_classes")
 
 

@@ -34,7 +34,7 @@ def read_preprocessing(
     return Preprocessing(
         input_wh,
         options.resize_mode("stretch" if stretches else "letterbox"),
-        Augmentation((*_steps(train, options), *_size_steps(tree, train, input_wh))),
+        Augmentation((*scale_steps(train, options), *_size_steps(tree, train, input_wh))),
         min_side_px=max((node.number_at("min_bbox_size", 2) for node in filters), default=0.0),
         max_aspect=min(
             (node.number_at("max_aspect_ratio", 20, minimum=1) for node in filters),
@@ -43,7 +43,7 @@ def read_preprocessing(
     )
 
 
-def _steps(transforms: list[Node], options: ReadOptions) -> Iterator[Step]:
+def scale_steps(transforms: list[Node], options: ReadOptions) -> Iterator[Step]:
     for transform in transforms:
         name = places.kind(transform)
         if transform.value is UNKNOWN:
@@ -74,7 +74,7 @@ def _steps(transforms: list[Node], options: ReadOptions) -> Iterator[Step]:
 def _branch(node: Node, options: ReadOptions) -> Augmentation:
     """`node` is one transform or a list of them."""
     transforms = node.value if isinstance(node.value, list) else [node]
-    return Augmentation(tuple(_steps(transforms, options)))
+    return Augmentation(tuple(scale_steps(transforms, options)))
 
 
 def _weights(listed: Node | None, n_branches: int) -> list[float]:

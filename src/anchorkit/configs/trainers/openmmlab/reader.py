@@ -7,19 +7,25 @@ from dataclasses import replace
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
+from anchorkit.configs.problems import order_problems, unit_problems
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Node
 from anchorkit.configs.trainer import Command, Trainer
-from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
+from anchorkit.configs.trainers import ANCHOR_FREE
 from anchorkit.configs.trainers.openmmlab import places
+from anchorkit.configs.trainers.openmmlab.assigner import read_assigner
+from anchorkit.configs.trainers.openmmlab.generator import read_generator
 from anchorkit.configs.trainers.openmmlab.language import LANGUAGE
 from anchorkit.configs.trainers.openmmlab.preprocessing import read_preprocessing
+from anchorkit.configs.trainers.openmmlab.resizing import read_resizing
+from anchorkit.configs.trainers.openmmlab.traps import pipeline_problems, stride_problems
 from anchorkit.detector import AnchorList, Assigner, Detector, Points, TaskAligned
 from anchorkit.detector.anchors import Level
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
 from anchorkit.detector.assigners.sim_ota import FIRST_SIM_OTA
-from anchorkit.errors import ConfigError, Problem
+from anchorkit.detector.generators.default_boxes import MMDetectionDefaultBoxes
+from anchorkit.errors import ConfigError, Problem, argument
 
 _COMMAND = Command(
     "python tools/train.py {config}",
@@ -53,6 +59,8 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
         options.assume(f"The base {reference.value!r}, which was not found, changes nothing here.")
     for reference in inherited.outlined:
         options.assume(f"The base {reference.value!r}, which was not found, is the stock file.")
+    if places.has_generator(tree):
+        return _read_with_generator(inherited, options)
     head = tree.need(*places.HEAD)
     if places.kind(head) in places.POINT_HEADS:
         return _read_anchor_free(inherited, head, options)
@@ -75,6 +83,38 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
         origin=inherited.origin,
     )
     return with_anchors_checked(config, listed)
+
+
+def _read_with_generator(inherited: InheritedConfig, options: ReadOptions) -> Config:
+    tree, path = inherited.tree, inherited.origin.source.path
+    generator, fault = read_generator(inherited)
+    is_ssd = isinstance(generator, MMDetectionDefaultBoxes)
+    own = read_resizing(tree, generator.strides[-1] if is_ssd else None, options)
+    preprocessing = options.resized(own, path)
+    input_wh = preprocessing.input_size
+    if is_ssd and input_wh != own.input_size:
+        raise ConfigError(
+            f"{path}: an SSD's neck and strides are made for one input size, here "
+            f"{own.input_size[0]}x{own.input_size[1]}; leave out {argument('size')}"
+        )
+    assert preprocessing.padding
+    assigner = read_assigner(tree, preprocessing.padding, options)
+    place = tree.need(*places.anchor_head(tree), "anchor_generator")
+    trainer = replace(MMDETECTION, equal_counts=not is_ssd, fixed_input=is_ssd)
+    return Config(
+        path=path,
+        trainer=_for_this_run(trainer, tree),
+        detector=Detector(generator, assigner, preprocessing),
+        classes=_classes(tree),
+        problems=(
+            *([fault] if fault else []),
+            *stride_problems(tree, generator.strides),
+            *pipeline_problems(inherited),
+            *unit_problems(generator.levels, input_wh, "pixels", place.problem),
+            *order_problems(generator.levels, input_wh, place.problem),
+        ),
+        origin=inherited.origin,
+    )
 
 
 def _read_anchor_free(inherited: InheritedConfig, head: Node, options: ReadOptions) -> Config:
@@ -117,17 +157,27 @@ def _check_kind(inherited: InheritedConfig) -> None:
     found = tree.get(*places.generator(tree))
     if places.kind(found) in ("YOLOAnchorGenerator", "YOLOAutoAnchorGenerator"):
         return
-    if places.kind(tree.get(*places.HEAD)) in places.POINT_HEADS:
+    if places.kind(tree.get(*places.HEAD)) in places.POINT_HEADS or places.has_generator(tree):
         return
     model = tree.get("model")
     parts = list(model.walk()) if model else []
-    if any("AnchorGenerator" in places.kind(node) for _, node in parts):
-        raise ConfigError(f"{tree.source.path}: {SCALE_AND_RATIO}")
-    way = places.generator(tree)
+    for _, node in parts:
+        if "AnchorGenerator" in places.kind(node):
+            raise node.error(
+                "this model makes its anchors from scales and ratios in a way that is not "
+                f"modelled; expected {' or '.join(places.GENERATORS)} as the anchor_generator of "
+                "model.rpn_head or model.bbox_head"
+            )
+    way = (*places.RPN, "anchor_generator") if tree.get(*places.RPN) else places.generator(tree)
     for keys, node in parts:
         if node.value is UNKNOWN and ("model", *keys) == (*way, "type")[: len(keys) + 1]:
             raise node.unexpected("a literal")
-    if places.kind(tree.get(*places.HEAD)) and not (found and found.get("base_sizes")):
+    head = tree.get(*places.anchor_head(tree))
+    if head and places.kind(head) in places.ANCHOR_HEADS and not inherited.missing:
+        raise head.error("this head has no anchor_generator with a type; write it out")
+    if places.kind(tree.get(*places.HEAD)) not in ("", *places.ANCHOR_HEADS) and not (
+        found and found.get("base_sizes")
+    ):
         raise ConfigError(f"{tree.source.path}: {ANCHOR_FREE}")
     if inherited.missing:
         # Bases for datasets and schedules are kept in a folder called _base_.
@@ -135,7 +185,7 @@ def _check_kind(inherited: InheritedConfig) -> None:
         raise reference.error(
             f"the base file {reference.value!r} was not found, and the model's head is in no other"
         )
-    raise ConfigError(f"{tree.source.path}: no model.bbox_head with a YOLOAnchorGenerator")
+    raise ConfigError(f"{tree.source.path}: no model.bbox_head or model.rpn_head has anchors")
 
 
 def _levels(listed: Node, strides: list[int]) -> list[Level]:

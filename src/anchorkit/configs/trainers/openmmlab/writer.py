@@ -6,17 +6,44 @@ from collections.abc import Iterator
 from typing import Any
 
 from anchorkit.configs.config import Config
+from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
 from anchorkit.configs.syntax.rewrite import plain_numbers
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node
 from anchorkit.configs.trainers.openmmlab import places
-from anchorkit.configs.trainers.openmmlab.language import LANGUAGE
+from anchorkit.configs.trainers.openmmlab.generator import generator_changes
+from anchorkit.configs.trainers.openmmlab.language import LANGUAGE, WITH_LISTS
+from anchorkit.configs.trainers.openmmlab.resizing import read_resizing, size_changes
 from anchorkit.detector.anchors import in_order_of
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:
     inherited = InheritedConfig(source, LANGUAGE)
+    tree = inherited.tree
+    if config.generator is None:
+        source = changed(source, LANGUAGE, _anchor_changes(inherited, config))
+        changes = list(_size_changes(tree, config.input_size))
+    else:
+        source = changed(source, WITH_LISTS, list(generator_changes(inherited, config.generator)))
+        changes = []
+        if not config.trainer.fixed_input:
+            own = read_resizing(tree, None, ReadOptions())
+            changes += size_changes(inherited, own, config.input_size)
+    return changed(source, LANGUAGE, [*_class_changes(inherited, config.classes), *changes])
+
+
+def _class_changes(inherited: InheritedConfig, classes: int | None) -> Iterator[tuple[Keys, Any]]:
+    tree, old = inherited.tree, places.class_count(inherited.tree)
+    if inherited.written_here("num_classes"):
+        yield from class_count_changes(tree, ("num_classes",), old, classes)
+    for keys, count in class_count_changes(tree, ("model",), old, classes):
+        # An RPN has one class, whatever the dataset has.
+        if keys[:2] != places.RPN:
+            yield keys, count
+
+
+def _anchor_changes(inherited: InheritedConfig, config: Config) -> list[tuple[Keys, Any]]:
     tree = inherited.tree
     levels = in_order_of(config.levels, places.level_strides(tree))
     rows = [plain_numbers(level.anchors) for level in levels]
@@ -27,12 +54,7 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     declared = tree.at(*places.PRIOR_COUNT) or places.DEFAULT_PRIOR_COUNT
     if tree.get(*places.PRIOR_COUNT[:-1]) and declared != len(rows[0]):
         changes.append((places.PRIOR_COUNT, len(rows[0])))
-    if inherited.written_here("num_classes"):
-        changes += class_count_changes(
-            tree, ("num_classes",), places.class_count(tree), config.classes
-        )
-    changes += class_count_changes(tree, ("model",), places.class_count(tree), config.classes)
-    return changed(source, LANGUAGE, [*changes, *_size_changes(tree, config.input_size)])
+    return changes
 
 
 def _size_changes(tree: Node, input_wh: tuple[int, int]) -> Iterator[tuple[Keys, Any]]:

@@ -1,0 +1,167 @@
+"""The `anchor_generator` of an MMDetection head: what it holds, and the changes that set it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from anchorkit.configs import generator_values as values
+from anchorkit.configs.syntax.inheritance import InheritedConfig
+from anchorkit.configs.syntax.rewrite import plain_lists
+from anchorkit.configs.syntax.tree import Keys, Node
+from anchorkit.configs.trainers.openmmlab import places
+from anchorkit.detector import Generator
+from anchorkit.detector.generators.default_boxes import MMDetectionDefaultBoxes
+from anchorkit.detector.generators.generator import Numbers
+from anchorkit.detector.generators.scaled_bases import MMDetectionAnchors
+from anchorkit.errors import Problem
+
+_OCTAVE = "octave_base_scale", "scales_per_octave"
+# By input size and the start of basesize_ratio_range: the first level's sizes, in percent.
+_FIRST_SSD_LEVEL = {
+    (300, 0.15): (7, 15),
+    (300, 0.2): (10, 20),
+    (512, 0.1): (4, 10),
+    (512, 0.15): (7, 15),
+}
+
+
+class Found(NamedTuple):
+    """With a `fault`, MMDetection cannot build the generator, and this is the one that is meant."""
+
+    generator: Generator
+    fault: Problem | None = None
+
+
+def read_generator(inherited: InheritedConfig) -> Found:
+    node = inherited.tree.need(*places.anchor_head(inherited.tree), "anchor_generator")
+    listed = node.need("strides")
+    strides = values.rising([_stride(item) for item in listed.items()], listed)
+    if places.kind(node) == MMDetectionDefaultBoxes.name:
+        return _default_boxes(node, strides)
+    if centers := node.get("centers"):
+        raise centers.error("anchors with their own centers are not supported; use center_offset")
+    ratios = values.ratios(node.need("ratios"))
+    scales, fault = _scales(inherited, node, len(ratios))
+    bases, offset = node.get("base_sizes"), node.get("center_offset")
+    generator = MMDetectionAnchors(
+        feature_strides=strides,
+        base_sizes=values.sizes(_per_level(bases, strides)) if bases else strides,
+        scales=scales,
+        ratios=ratios,
+        scale_major=node.flag("scale_major", True),
+        center_offset=values.between(offset, 0, 1, "an offset") if offset else 0,
+    )
+    return Found(generator, fault)
+
+
+def generator_changes(inherited: InheritedConfig, new: Generator) -> Iterator[tuple[Keys, Any]]:
+    keys = (*places.anchor_head(inherited.tree), "anchor_generator")
+    node, (old, fault) = inherited.tree.need(*keys), read_generator(inherited)
+    names = {name for name, value in new.parameters.items() if value != old.parameters[name]}
+    settings: dict[str, Any] = {}
+    if isinstance(new, MMDetectionDefaultBoxes):
+        # With both of these, basesize_ratio_range is not looked at.
+        names |= {"min_sizes", "max_sizes"} if fault or names - {"ratios"} else set()
+    elif "scales" in names or (fault and not _means_octave(inherited, node)):
+        names.add("scales")
+        settings = {name: None for name in _OCTAVE if node.get(name)}
+    elif fault:
+        settings = {"scales": None}
+    settings = {name: value for name, value in new.parameters.items() if name in names} | settings
+    # Each override goes to the front of its dict.
+    for name in reversed(settings):
+        yield (*keys, name), plain_lists(settings[name])
+
+
+def _stride(node: Node) -> int:
+    if not isinstance(node.value, list):
+        return values.side_px(node)
+    x, y = map(values.side_px, node.two_items().value)
+    if x != y:
+        raise node.error("strides that differ between x and y are not supported")
+    return x
+
+
+def _per_level(listed: Node, strides: tuple[int, ...]) -> Node:
+    if len(listed.items()) != len(strides):
+        raise listed.unexpected(f"one item for each of the {len(strides)} strides")
+    return listed
+
+
+def _means_octave(inherited: InheritedConfig, node: Node) -> bool:
+    """Of `scales` and the octave keys, the ones that a child sets are the ones that are meant."""
+    scales, octave = node.get("scales"), [found for name in _OCTAVE if (found := node.get(name))]
+    if scales is None or len(octave) < len(_OCTAVE):
+        return scales is None and bool(octave)
+    return min(map(inherited.distance, octave)) < inherited.distance(scales)
+
+
+def _scales(
+    inherited: InheritedConfig, node: Node, n_ratios: int
+) -> tuple[Numbers, Problem | None]:
+    if _means_octave(inherited, node):
+        place, others = node.need("scales_per_octave"), "scales"
+        base, count = values.size(node.need("octave_base_scale")), place.whole()
+        values.check_count(count * n_ratios, place)
+        scales = tuple(base * 2 ** (i / count) if i else base for i in range(count))
+    else:
+        place, others = node.need("scales"), " and ".join(_OCTAVE)
+        scales = values.sizes(place)
+        values.check_count(len(scales) * n_ratios, place)
+    if not all(map(node.get, ("scales", *_OCTAVE))):
+        return scales, None
+    return scales, place.problem(
+        "scales_with_octave",
+        "the generator has both scales and the octave keys, also counting those of base files, so "
+        f"MMDetection cannot build it; set {others} to None",
+    )
+
+
+def _default_boxes(node: Node, strides: tuple[int, ...]) -> Found:
+    rows = _per_level(node.need("ratios"), strides).items()
+    ratios = tuple(() if row.value == [] else values.ratios(row) for row in rows)
+    values.check_count(2 + 2 * max(map(len, ratios)), node.need("ratios"))
+    if node.get("min_sizes") or node.get("max_sizes"):
+        listed = (_per_level(node.need(name), strides) for name in ("min_sizes", "max_sizes"))
+        (min_sizes, max_sizes), fault = map(values.sizes, listed), None
+    else:
+        min_sizes, max_sizes, fault = _spread_sizes(node, len(strides))
+    generator = MMDetectionDefaultBoxes(
+        feature_strides=strides,
+        min_sizes=min_sizes,
+        max_sizes=max_sizes,
+        ratios=ratios,
+        scale_major=node.flag("scale_major", True),
+    )
+    return Found(generator, fault)
+
+
+def _spread_sizes(node: Node, n_levels: int) -> tuple[Numbers, Numbers, Problem | None]:
+    """The sizes that `basesize_ratio_range` stands for."""
+    ends, stated_side = node.get("basesize_ratio_range"), node.get("input_size")
+    side = values.side_px(stated_side) if stated_side else 300
+    start, stop = 0.15, 0.9
+    if ends:
+        start, stop = (values.between(x, 0.01, 10, "a fraction") for x in ends.two_items().value)
+    low, high = int(start * 100), int(stop * 100)
+    step = (high - low) // (n_levels - 2) if n_levels > 2 else 0
+    if step < 1:
+        raise (ends or node).error(
+            f"basesize_ratio_range cannot be spread over {n_levels} levels; give min_sizes and "
+            "max_sizes"
+        )
+    starts = range(low, high + 1, step)
+    first = _FIRST_SSD_LEVEL.get((side, start))
+    percents = [first or (low / 2, low), *((x, x + step) for x in starts[: n_levels - 1])]
+    min_sizes, max_sizes = (tuple(int(side * x[i] / 100) or 1 for x in percents) for i in (0, 1))
+    is_floats = not ends or (ends.text[:1] != "[" and {type(x) for x in ends.plain()} == {float})
+    if first and len(starts) == n_levels - 1 and is_floats:
+        return min_sizes, max_sizes, None
+    fault = (ends or stated_side or node).problem(
+        "ssd_size_range",
+        f"MMDetection cannot build {n_levels} levels from this basesize_ratio_range at input_size "
+        f"{side}: it takes only a tuple of floats like those of its stock configs. Give min_sizes "
+        "and max_sizes",
+    )
+    return min_sizes, max_sizes, fault
