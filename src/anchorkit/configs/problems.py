@@ -27,6 +27,10 @@ HARMFUL_CODES = frozenset(
     {
         "unused_anchor",
         "num_mismatch",
+        "levels_differ",
+        "counts_differ",
+        "threshold_order",
+        "wrong_coordinates",
         "mask_out_of_range",
         "missing_comma",
         "lists_differ",
@@ -50,6 +54,8 @@ LASTING_CODES = frozenset(
         "hyp_overrides_anchors",
         "strides_mismatch",
         "unused_pipeline",
+        "unfit_input",
+        "ignored_setting",
     }
 )
 """Problems that only the user can fix."""

@@ -45,13 +45,15 @@ _READERS = {
     "openmmlab": r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
     "keras_yolo2": _JSON + r'(?=[\s\S]*"input_size(_w)?"\s*:)(?![\s\S]*"max_input_size")',
     "keras_experiencor": _JSON,
+    # After a colon, only the kind of model tells a text protobuf from YAML.
+    "tensorflow": r"(^|[}>])[ \t]*model\s*([{<]|:\s*[{<](\s|#.*$)*(ssd|faster_rcnn|center_net)\b)",
     "fastest_v2": _LINE + r"anchor_num *=[ \t]*\d+[ \t]*(#.*)?$",
     "anchors_file": r"\A\s*[\d.][\d. \t]*([,\uff0c][\d. \t]*){9,}(#.*)?$\s*\Z",
     # A list of image ids is also a number on each line, but is long, or has leading zeros.
     "rknn": r"\A\s*(?:(?:0|[1-9]\d{0,3})(?:\.\d*(?:e[-+]\d\d)?)?[ \t]*(?:\n\s*|\Z)){12,48}\Z",
 }
 _REFUSALS = {
-    r"^MODEL *:|^model *\{|^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
+    r"^MODEL *:|^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
     r"^anchor_t *:": "this is a hyp file; name the model's YAML, and pass this one as {hyp}",
     r"\A(?=[\s\S]*^(imgsz|img_size) *:)[\s\S]*^(hyp|close_mosaic) *:": (
         "these are the options of a run; name the model's YAML, and pass this file as {hyp}"
@@ -90,6 +92,7 @@ def module_for(source: ConfigText) -> TrainerModule:
     reason = refusal(source) or (
         "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7, Ultralytics or "
         "PaddleDetection YAML, an MMDetection, MMYOLO or YOLOX .py, the config.json of "
-        "keras-yolo2, keras-yolo3 or aXeleRate, a Yolo-FastestV2 .data, or a file of anchors"
+        "keras-yolo2, keras-yolo3 or aXeleRate, a TensorFlow pipeline.config, a Yolo-FastestV2 "
+        ".data, or a file of anchors"
     )
     raise ConfigError(f"{source.path}: {reason}")

@@ -15,8 +15,6 @@ from anchorkit.detector.generators.generator import (
     Tunable,
     numbers,
     shapes,
-    spread_grid,
-    spread_strides,
 )
 from anchorkit.geometry.arrays import Floats
 
@@ -53,8 +51,7 @@ class GridAnchors(Generator):
 
     def grid(self, level: int, padded_wh: Floats) -> Grid:
         cells, _, zeros = super().grid(level, padded_wh)
-        step, origin = np.array([self.step_xy, self.offset_xy], zeros.dtype)[..., None]
-        return Grid(cells, zeros + step, zeros + origin)
+        return Grid(cells, _filled(self.step_xy, zeros), _filled(self.offset_xy, zeros))
 
     def tunable(self) -> list[Tunable]:
         return [
@@ -68,13 +65,21 @@ class GridAnchors(Generator):
 
 @dataclass(frozen=True, kw_only=True)
 class MultiscaleAnchors(Generator):
-    """`anchor_scale` is the smallest size of a level, in strides."""
+    """`anchor_scale` is the smallest size of a level, in strides.
+
+    Attributes:
+        pad_multiple: The network pads its input to this multiple, which can add cells.
+        knows_input: It is told the input's size, and then starts at 0 on an axis that the stride
+            does not divide. Faster R-CNN never tells it, nor does an SSD whose inputs vary.
+    """
 
     name = "multiscale_anchor_generator"
 
     aspect_ratios: Numbers
     anchor_scale: float = 4.0
     scales_per_octave: int = 2
+    pad_multiple: int = 1
+    knows_input: bool = True
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -92,8 +97,8 @@ class MultiscaleAnchors(Generator):
         return [cell * stride for stride in self.feature_strides]
 
     def grid(self, level: int, padded_wh: Floats) -> Grid:
-        cells, step, _ = super().grid(level, padded_wh)
-        return Grid(cells, step, step / 2 * ((padded_wh % step == 0) | (padded_wh == 1)))
+        cells, step, _ = super().grid(level, _padded(padded_wh, self.pad_multiple))
+        return Grid(cells, step, step / 2 * ((padded_wh % step == 0) | (not self.knows_input)))
 
     def tunable(self) -> list[Tunable]:
         return [
@@ -107,7 +112,15 @@ class MultiscaleAnchors(Generator):
 
 @dataclass(frozen=True, kw_only=True)
 class SsdAnchors(Generator):
-    """A size is one of `scales`, times `base_wh`, times the shorter side of the input."""
+    """A size is one of `scales`, times `base_wh`, times the shorter side of the input.
+
+    Attributes:
+        end_scale: What follows the last of `scales`, for the size between two levels.
+        steps_xy: Pixels between centres on each level. If empty, the cells fill the input.
+        offsets_xy: The first centre of each level. If empty, half a step.
+        pad_multiple: The network pads its input to this multiple, which can add cells.
+        is_padded_to_square: The input is a square with the longer side of any size it is given.
+    """
 
     name = "ssd_anchor_generator"
 
@@ -117,6 +130,11 @@ class SsdAnchors(Generator):
     interpolated_scale_aspect_ratio: float = 1.0
     reduce_boxes_in_lowest_layer: bool = True
     base_wh: tuple[float, float] = (1, 1)
+    end_scale: float = 1.0
+    steps_xy: tuple[tuple[int, int], ...] = ()
+    offsets_xy: tuple[tuple[int, int], ...] = ()
+    pad_multiple: int = 1
+    is_padded_to_square: bool = False
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -132,17 +150,22 @@ class SsdAnchors(Generator):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return spread_strides(self.input_wh, self.feature_strides)
+        long_side = np.full((2, 1), float(max(self.input_wh)))
+        grids = (self.grid(level, long_side) for level in range(len(self.feature_strides)))
+        return tuple(round(grid.step.max()) for grid in grids)
 
     def exact_wh(self) -> list[Floats]:
-        cells = list(map(self._cell, self.scales, (*self.scales[1:], 1)))
+        cells = list(map(self._cell, self.scales, (*self.scales[1:], self.end_scale)))
         if self.reduce_boxes_in_lowest_layer:
             fixed = _shapes([_LOWEST_LAYER_SCALE], [1])
             cells[0] = np.vstack([fixed, _shapes(self.scales[:1], [2, 0.5])])
         return [cell * self.base_wh * min(self.input_wh) for cell in cells]
 
     def grid(self, level: int, padded_wh: Floats) -> Grid:
-        return spread_grid(padded_wh, self.feature_strides[level])
+        cells, _, zeros = super().grid(level, _padded(padded_wh, self.pad_multiple))
+        step = _filled(self.steps_xy[level], zeros) if self.steps_xy else padded_wh / cells
+        origin = _filled(self.offsets_xy[level], zeros) if self.offsets_xy else step / 2
+        return Grid(cells, step, origin)
 
     def tunable(self) -> list[Tunable]:
         """Only the base can change the lowest layer's fixed scale and ratios."""
@@ -159,7 +182,8 @@ class SsdAnchors(Generator):
         return replace(self, scales=scales, aspect_ratios=ratios, base_wh=base_wh)
 
     def with_input_size(self, input_wh: tuple[int, int]) -> SsdAnchors:
-        return replace(self, input_wh=input_wh)
+        side = max(input_wh)
+        return replace(self, input_wh=(side, side) if self.is_padded_to_square else input_wh)
 
     def _cell(self, scale: float, next_scale: float) -> Floats:
         between = [self.interpolated_scale_aspect_ratio] * (
@@ -168,6 +192,14 @@ class SsdAnchors(Generator):
         return np.vstack(
             [_shapes([scale], self.aspect_ratios), _shapes([(scale * next_scale) ** 0.5], between)]
         )
+
+
+def _padded(input_wh: Floats, multiple: int) -> Floats:
+    return input_wh if multiple == 1 else np.ceil(input_wh / multiple) * multiple
+
+
+def _filled(xy: tuple[float, float], zeros: Floats) -> Floats:
+    return zeros + np.array(xy, zeros.dtype)[:, None]
 
 
 def _shapes(sizes: Sequence[float] | Floats, wideness: Sequence[float]) -> Floats:
