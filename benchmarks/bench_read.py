@@ -1,4 +1,4 @@
-"""Every reader beside globox and supervision, and very large files beside the standard library."""
+"""Every reader beside globox and supervision, and a very large file beside the standard library."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from timing import best_seconds, print_table, process_cost
 from anchorkit.datasets import read_boxes
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from datasets_support import NAMES, WRITERS, random_images, tensorflow_csv, write_dataset
+from datasets_support import NAMES, WRITERS, random_images, write_dataset
 
 PEERS = ("globox", "supervision")
 READ = "import sys, anchorkit as ak; ak.read_boxes(sys.argv[1]).wh"
@@ -126,21 +126,7 @@ def large_coco(setting: Setting) -> None:
     path.unlink()
 
 
-def long_csv(setting: Setting) -> None:
-    header, *lines = tensorflow_csv(random_images(0, 3_000, 14)).splitlines(keepends=True)
-    block, path, rows = "".join(lines[:15_000]), setting.scratch / "boxes.csv", []
-    for n_rows in (150_000, 1_500_000, 15_000_000):
-        with path.open("w") as file:
-            file.write(header)
-            file.writelines(block.replace("img_", f"{i}_") for i in range(n_rows // 15_000))
-        seconds, megabytes = process_cost([sys.executable, "-c", READ, path], 1)
-        per_row = f"{seconds / n_rows * 1e6:.2f} µs"
-        rows.append([f"{n_rows:,}", f"{seconds:.2f} s", per_row, f"{megabytes:,.0f} MB"])
-    print_table("A long CSV file, whole process", ["Rows", "Time", "Per row", "Memory"], rows)
-    path.unlink()
-
-
-PARTS = (real_sets, small_sets, large_sets, large_coco, long_csv)
+PARTS = (real_sets, small_sets, large_sets, large_coco)
 
 if __name__ == "__main__":
     run(PARTS, __doc__)

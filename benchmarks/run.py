@@ -3,8 +3,10 @@
 import bench_fit
 import bench_plan
 import bench_read
+import bench_read_csv
 import bench_tune
 from setting import run
 
 if __name__ == "__main__":
-    run((*bench_fit.PARTS, *bench_read.PARTS, *bench_tune.PARTS, *bench_plan.PARTS), __doc__)
+    modules = (bench_fit, bench_read, bench_read_csv, bench_tune, bench_plan)
+    run([part for module in modules for part in module.PARTS], __doc__)

@@ -82,7 +82,7 @@ def argument_parser(description: str) -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=path, required=True, help="see docs/benchmarks.md")
-    parser.add_argument("--peers", type=path, help="a Python that has yolov5, globox, supervision")
+    parser.add_argument("--peers", type=path, help="a Python with the peers of docs/benchmarks.md")
     parser.add_argument("--darknet", type=path, help="a binary of AlexeyAB's Darknet")
     return parser
 

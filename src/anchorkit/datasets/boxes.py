@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from anchorkit.datasets.arrays import rows_from_arrays
 from anchorkit.datasets.cleaning import DECIMALS, clean, refuse_problems
 from anchorkit.datasets.images import Progress
-from anchorkit.datasets.rows import Rows
+from anchorkit.datasets.rows import Rows, row_blocks
 from anchorkit.errors import DatasetError, Problem, argument, require_choice, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.resize import Resize, Size, resize_scale, size_wh
@@ -114,20 +114,20 @@ class Boxes:
         """The number of images, with or without boxes."""
         return len(self._rows.images)
 
-    @property
+    @cached_property
     def class_id(self) -> Ints:
         """(n,) indices into `class_names`. In YOLO and keras labels, the numbers as written."""
-        return _read_only(self._rows.classes.ids)
+        return _read_only(self._rows.classes.ids.astype(np.intp, copy=False))
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:
         """Every class, also those without boxes. A class with no name is named by its number."""
         return tuple(self._rows.classes.names)
 
-    @property
+    @cached_property
     def image_index(self) -> Ints:
         """(n,) indices into `image_names`."""
-        return _read_only(self._rows.image_index)
+        return _read_only(self._rows.image_index.astype(np.intp, copy=False))
 
     @cached_property
     def image_names(self) -> tuple[str, ...]:
@@ -173,9 +173,11 @@ class Boxes:
         """
         scale, _ = self._to_input(size, resize)
         corners = self._rows.corners
-        wh = scale.take(self._rows.image_index, axis=0)
-        for axis in range(2):
-            wh[:, axis] *= (corners[2 + axis] - corners[axis]).round(DECIMALS)
+        wh = np.empty((len(self), 2))
+        for part in row_blocks(len(wh)):
+            own_scale = scale.take(self._rows.image_index[part], axis=0)
+            sides = (corners[2:, part] - corners[:2, part]).round(DECIMALS)
+            np.multiply(own_scale.T, sides, out=wh[part].T, order="C")
         return wh
 
     def cxcywh_at(self, size: Size, resize: Resize = "letterbox") -> Floats:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from anchorkit.datasets.rows import Rows
+from anchorkit.datasets.rows import Rows, row_blocks
 from anchorkit.errors import DatasetError, Problem, argument
-from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.resize import MAX_SIDE_PX
 
 # Labels are saved rounded, so a box that touches an edge may cross it by this much. It is clipped
@@ -21,8 +20,6 @@ DECIMALS = 10
 """Beyond these, a difference of two corners holds only floating-point noise."""
 MAX_FRACTION = 2.0
 """A box more than twice as wide as its image was not measured in fractions of it."""
-ROWS_AT_ONCE = 32_768
-"""Few enough for the arrays of one step to stay in the processor's cache."""
 
 _MESSAGES = {
     "not_a_number": "has a value that is missing or not a finite number; dropped",
@@ -33,6 +30,7 @@ _MESSAGES = {
     "swapped_corners": "has a negative width or height; its corners were swapped back",
     "clipped": "reaches outside its image; clipped to it",
 }
+_HASH_WEIGHTS = np.sqrt([2, 3, 5, 7, 11, 13])
 _CODES = tuple(_MESSAGES)
 _BIT = {code: np.uint8(1 << i) for i, code in enumerate(_CODES)}
 _UNUSABLE = _BIT["duplicate"] - np.uint8(1)
@@ -44,8 +42,9 @@ def clean(
     """The usable ones of the `chosen` rows, and each repair and drop among them with its class.
 
     `lost` are the records that gave no row at all. `what` names the input in an error.
+    The result takes over the arrays of `rows`, which a large dataset has no room to copy.
     """
-    corners, flags, keys = _repair(rows)
+    flags, keys, repairs = _inspect(rows)
     flags[_repeats(rows, keys, (flags & _UNUSABLE) == 0)] = _BIT["duplicate"]
 
     unusable = (flags & _UNUSABLE) != 0
@@ -58,7 +57,9 @@ def clean(
     flagged = flags != 0
     rows.images.irregular[rows.image_index[flagged]] = True
     problems = _report(rows, flags, chosen & flagged)
-    return replace(rows, corners=corners).only(kept), problems
+    for at, corners in repairs:
+        rows.corners[:, at] = corners
+    return rows.only(kept, in_place=True), problems
 
 
 def refuse_mostly_bad(what: str, n_bad: int, n_all: int, state: str, first: Problem) -> None:
@@ -90,28 +91,39 @@ def refuse_sizes_as_corners(corners: Floats) -> None:
 
 def look_like_fractions(corners: Floats) -> bool:
     """Whether no box reaches past the first pixel or so, which pixel labels never do."""
-    if (corners[:, :100] > MAX_FRACTION).any():
-        return False
-    finite = corners[np.isfinite(corners)]
-    return bool(finite.max(initial=0) <= MAX_FRACTION and (finite != np.round(finite)).any())
+    has_decimals = False
+    for part in row_blocks(corners.shape[1]):
+        block = corners[:, part]
+        if ((block > MAX_FRACTION) & (block < np.inf)).any():
+            return False
+        has_decimals = has_decimals or bool(((block != block.round()) & ~np.isnan(block)).any())
+    return has_decimals
 
 
-def _repair(rows: Rows) -> tuple[Floats, np.ndarray, np.ndarray]:
-    """Ordered and clipped corners, a bit for each problem found, and a hash of each row."""
+def _inspect(rows: Rows) -> tuple[np.ndarray, np.ndarray, list[tuple[Ints, Floats]]]:
+    """A bit for each problem found, a hash of each row, and the rows that get other corners."""
     images = rows.images
     # Where the size is unknown only the top and left edges are.
-    extent = np.where(images.in_fractions, 1.0, np.fmin(images.wh.T, MAX_SIDE_PX))
-    corners = np.empty((4, len(rows)))
-    flags, keys = np.empty(len(rows), np.uint8), np.empty(len(rows), np.uint64)
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        part = slice(start, start + ROWS_AT_ONCE)
-        index, raw, fixed = rows.image_index[part], rows.corners[:, part], corners[:, part]
-        np.minimum(raw[:2], raw[2:], out=fixed[:2])
-        np.maximum(raw[:2], raw[2:], out=fixed[2:])
-        keys[part] = _hash([index, rows.classes.ids[part], *fixed])
+    extent = np.fmin(images.wh, MAX_SIDE_PX)
+    extent[images.in_fractions] = 1
+    flags, keys = np.zeros(len(rows), np.uint8), np.empty(len(rows), np.uint64)
+    repairs: list[tuple[Ints, Floats]] = []
+    for part in row_blocks(len(rows)):
+        index, class_ids = rows.image_index[part], rows.classes.ids[part]
+        raw, own_extent = rows.corners[:, part], extent.take(index, axis=0)
         with np.errstate(invalid="ignore", over="ignore"):
-            flags[part] = _clip(raw, fixed, extent.take(index, 1), images.in_fractions[index])
-    return corners, flags, keys
+            keys[part] = _hash([*raw, index, class_ids])
+            is_sound = (raw[:2] >= 0) & (raw[2:] - raw[:2] >= 10.0**-DECIMALS)
+            is_sound &= raw[2:] <= own_extent.T
+            if len(at := (~(is_sound[0] & is_sound[1])).nonzero()[0]):
+                raw = raw.take(at, axis=1)
+                fixed = np.concatenate([np.minimum(raw[:2], raw[2:]), np.maximum(raw[:2], raw[2:])])
+                keys[part][at] = _hash([*fixed, index[at], class_ids[at]])
+                flags[part][at] = _clip(
+                    raw, fixed, own_extent[at].T, images.in_fractions[index[at]]
+                )
+                repairs.append((part.start + at, fixed))
+    return flags, keys, repairs
 
 
 def _clip(raw: Floats, ordered: Floats, extent: Floats, in_fractions: Bools) -> np.ndarray:
@@ -138,24 +150,30 @@ def _clip(raw: Floats, ordered: Floats, extent: Floats, in_fractions: Bools) -> 
 
 
 def _hash(columns: Sequence[np.ndarray]) -> np.ndarray:
-    key = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        key ^= np.add(column, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns -0 into 0
-        key ^= key >> np.uint64(32)
-        key *= np.uint64(0x9E3779B97F4A7C15)
-    return key
+    """With irrational weights, different rows seldom have the same sum."""
+    total = np.zeros(len(columns[0]))
+    for column, weight in zip(columns, _HASH_WEIGHTS, strict=True):
+        total += column * weight
+    return total.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def _repeats(rows: Rows, keys: np.ndarray, usable: Bools) -> np.ndarray:
     """Indices of usable rows that equal an earlier one. Only those sharing a hash are compared."""
-    in_order = np.sort(keys)
-    shared = in_order[1:][in_order[1:] == in_order[:-1]]
-    if not len(shared):
-        return np.empty(0, np.intp)
-    # A table of the hashes' top bits finds the candidates in one pass.
-    marked = np.zeros(2**20, bool)
-    marked[shared >> np.uint64(44)] = True
-    candidates = np.flatnonzero(marked[(keys >> np.uint64(44)).view(np.int64)] & usable)
+    # With the row's index in the low bits of its hash, a plain sort in place does for an argsort.
+    index_bits = np.uint64((1 << len(keys).bit_length()) - 1)
+    for part in row_blocks(len(keys)):
+        keys[part] &= ~index_bits
+        keys[part] |= np.arange(*part.indices(len(keys)), dtype=np.uint64)
+    keys.sort()
+    is_candidate = np.zeros(len(keys), bool)
+    for part in row_blocks(len(keys) - 1):
+        pair = keys[:-1][part], keys[1:][part]
+        shared = (pair[0] ^ pair[1]) <= index_bits
+        for side in pair:
+            is_candidate[side[shared] & index_bits] = True
+    candidates = np.flatnonzero(is_candidate & usable)
+    if not len(candidates):
+        return candidates
     raw = rows.corners[:, candidates]
     owner = [rows.image_index[candidates], rows.classes.ids[candidates]]
     table = np.vstack([np.minimum(raw[:2], raw[2:]), np.maximum(raw[:2], raw[2:]), *owner])

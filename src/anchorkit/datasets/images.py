@@ -127,16 +127,17 @@ class Images:
     def _files_of(self, indices: Ints) -> list[tuple[Tree, str, list[tuple[str, int]]]]:
         """Groups of (file name, index) in one folder, in the order that is fastest to read."""
         folders: defaultdict[tuple[Tree, str], list[tuple[str, int]]] = defaultdict(list)
-        sources = self.sources[indices]
-        with_images = {source for source in set(sources) if source.image_paths.may_exist()}
-        not_found = []
-        each = zip(indices.tolist(), sources, self.files[indices], self.names[indices], strict=True)
-        for i, source, label_file, name in each:
-            if source in with_images and (found := source.image_paths.find(label_file, name)):
-                folders[source.tree, found[0]].append((found[1], i))
-            else:
-                not_found.append(i)
-        self.unsized[not_found] = "its image was not found"
+        sources, lost = self.sources[indices], "its image was not found"
+        for run in np.split(indices, np.flatnonzero(sources[1:] != sources[:-1]) + 1):
+            source, names = self.sources[run[0]], self.names[run]
+            if not source.image_paths.may_exist(names):
+                self.unsized[run] = lost
+                continue
+            for i, label_file, name in zip(run.tolist(), self.files[run], names, strict=True):
+                if found := source.image_paths.find(label_file, name):
+                    folders[source.tree, found[0]].append((found[1], i))
+                else:
+                    self.unsized[i] = lost
         jobs = []
         for (tree, folder), files in folders.items():
             if not tree.on_disk:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import gc
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,17 +17,14 @@ from anchorkit.datasets.discovery.label_source import LabelSource
 from anchorkit.datasets.files.tree import join
 from anchorkit.datasets.images import Images, Progress
 from anchorkit.datasets.rows import FOREIGN, UNREADABLE, LabelBatch, ParseProblem, Rows
+from anchorkit.datasets.threads import map_in_thread
 from anchorkit.errors import DatasetError, Problem
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 _Parsed: TypeAlias = tuple[LabelBatch, Rows | DatasetError]
 
 _FILES_PER_READ = 64
 _SMALL_FILE_BYTES = 16_384
 _FILES_WORTH_A_THREAD = 500
-_BATCHES_AHEAD = 2
 # Each time a parser takes the interpreter's lock back, it stalls the reading. lxml does so a few
 # times a batch, and NumPy a few hundred times. msgspec never releases it, so JSON gets no thread.
 _BATCH_BYTES = {".xml": 150_000, ".txt": 1_500_000, ".json": 1_500_000}
@@ -69,7 +64,8 @@ def load(sources: Sequence[LabelSource], progress: Progress | None) -> list[Load
     )
     many = [source for source in sources if len(source.files) >= _FILES_WORTH_A_THREAD]
     in_thread = any(source.format.suffixes != ".json" for source in many)
-    for batch, rows in _parse_in_thread(batches) if in_thread else map(_try_parse, batches):
+    # Parsing while this thread reads on saves 13 to 15% on VOC2007 and COCO.
+    for batch, rows in (map_in_thread if in_thread else map)(_try_parse, batches):
         _keep(loaded[batch.source], batch, rows)
         done += len(batch.files)
         if progress and done < total:
@@ -84,6 +80,9 @@ def load(sources: Sequence[LabelSource], progress: Progress | None) -> list[Load
 def _batches(loaded: Loaded, progress: Progress | None, alone: bool) -> Iterator[LabelBatch]:
     source = loaded.source
     batch, size = LabelBatch(source, [], [], progress if alone else None), 0
+    if source.format.is_streamed:
+        yield batch._replace(files=source.files)
+        return
     for start in range(0, len(source.files), _FILES_PER_READ):
         files, contents = _read(loaded, source.files[start : start + _FILES_PER_READ])
         batch.files.extend(files)
@@ -128,23 +127,6 @@ def _try_parse(batch: LabelBatch) -> _Parsed:
         if batch.source.format.per_image:  # the error is about all files, not about one
             raise
         return batch, error
-
-
-def _parse_in_thread(batches: Iterator[LabelBatch]) -> Iterator[_Parsed]:
-    """Parses in order while this thread reads on, which saves 13 to 15% on VOC2007 and COCO.
-
-    Few batches are under way at once, which bounds memory and the wait on Ctrl-C.
-    """
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as pool:
-        waiting: deque[Future[_Parsed]] = deque()
-        for batch in batches:
-            waiting.append(pool.submit(copy_context().run, _try_parse, batch))
-            if len(waiting) > _BATCHES_AHEAD:
-                yield waiting.popleft().result()
-        for future in waiting:
-            yield future.result()
 
 
 def _keep(loaded: Loaded, batch: LabelBatch, rows: Rows | DatasetError) -> None:

@@ -158,9 +158,9 @@ def _choose_inside(part: Loaded, wanted: str | None) -> list[str]:
     if not (any(named.values()) or source.split_in_contents):
         return []
     chosen, notes = splits.choose({*named.values()}, wanted, source.shown)
-    part.parts[0] = rows.only_images(
-        np.array([named[s] in chosen for s in rows.images.splits], bool)
-    )
+    if any(name not in chosen for name in named.values()):
+        is_chosen = np.array([named[s] in chosen for s in rows.images.splits], bool)
+        part.parts[0] = rows.only_images(is_chosen, in_place=True)
     return notes
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ FOREIGN = "foreign_file"
 """A valid file of some other kind. It is a problem only if an image expects its labels there."""
 UNNAMED_CLASS = "object"
 _CLASSES_LISTED = 100
+_ROWS_AT_ONCE = 32_768
 
 
 class LabelBatch(NamedTuple):
@@ -30,6 +31,7 @@ class LabelBatch(NamedTuple):
     source: LabelSource
     files: list[str]
     contents: list[bytes]
+    """Empty if the format `is_streamed`."""
     progress: Progress | None = None
 
     def stems(self) -> list[str]:
@@ -144,16 +146,28 @@ class Rows:
     def boxes_per_image(self) -> Ints:
         return np.bincount(self.image_index, minlength=len(self.images))
 
-    def only(self, keep: Bools) -> Rows:
+    def only(self, keep: Bools, *, in_place: bool = False) -> Rows:
+        """`in_place` saves the memory of a copy, and leaves `self` unusable."""
         if keep.all():
             return self
+
+        def kept(column: NDArray[Any]) -> NDArray[Any]:
+            if not in_place:
+                return column.compress(keep, axis=-1)
+            n = 0
+            for part in row_blocks(len(keep)):
+                block = column[..., part].compress(keep[part], axis=-1)
+                column[..., n : n + block.shape[-1]] = block
+                n += block.shape[-1]
+            return column[..., :n]
+
         return replace(
             self,
-            corners=self.corners.compress(keep, axis=1),
-            classes=self.classes._replace(ids=self.classes.ids[keep]),
-            image_index=self.image_index[keep],
-            place=self.place[keep],
-            difficult=None if self.difficult is None else self.difficult[keep],
+            corners=kept(self.corners),
+            classes=self.classes._replace(ids=kept(self.classes.ids)),
+            image_index=kept(self.image_index),
+            place=kept(self.place),
+            difficult=None if self.difficult is None else kept(self.difficult),
         )
 
     def without(self, regions: Bools, what: str) -> Rows:
@@ -169,11 +183,11 @@ class Rows:
         names = [other for other in self.classes.names if other.lower() != name]
         return replace(rows, classes=Classes(np.cumsum(~marks)[rows.classes.ids] - 1, names))
 
-    def only_images(self, keep: Bools) -> Rows:
+    def only_images(self, keep: Bools, *, in_place: bool = False) -> Rows:
         if keep.all():
             return self
-        rows = self.only(keep[self.image_index])
-        new_index = np.cumsum(keep) - 1
+        rows = self.only(keep[self.image_index], in_place=in_place)
+        new_index = np.cumsum(keep, dtype=self.image_index.dtype) - 1
         return replace(rows, image_index=new_index[rows.image_index], images=self.images.only(keep))
 
     @classmethod
@@ -192,6 +206,11 @@ class Rows:
             notes=[*dict.fromkeys(note for part in parts for note in part.notes)],
             convention=parts[0].convention,
         )
+
+
+def row_blocks(n_rows: int) -> Iterator[slice]:
+    """So few rows each that the arrays of a step stay in the processor's cache."""
+    return (slice(start, start + _ROWS_AT_ONCE) for start in range(0, n_rows, _ROWS_AT_ONCE))
 
 
 def not_boxes(what: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -57,9 +57,14 @@ class ImagePaths:
                 return folder, exact
         return self.find(label_file, name)
 
-    def may_exist(self) -> bool:
-        """False if looking for each image in turn cannot find any."""
-        return not self.format.per_image or bool(self._folders(""))
+    def may_exist(self, names: Iterable[str] | None = None) -> bool:
+        """False if looking for each image in turn cannot find any, or any of these `names`."""
+        if self.format.per_image:
+            return bool(self._folders(""))
+        if names is None:
+            return True
+        written = {name.replace("\\", "/").rpartition("/")[0] for name in names}
+        return any(map(self._folders, written))
 
     def without_labels(self) -> list[str]:
         """The images, in the folder that this source labels, that have no label file."""

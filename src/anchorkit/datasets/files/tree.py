@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import IO
 
@@ -102,6 +103,11 @@ class Tree(ABC):
         """`head` for many files of one folder."""
         return [self.head(join(folder, name), size) for name in names]
 
+    @contextmanager
+    def reading(self, path: str, limit: int) -> Iterator[IO[bytes]]:
+        """`read`, for a file that is better taken a part at a time."""
+        yield io.BytesIO(self.read(path, limit))
+
     def position(self, path: str) -> int:
         """Files are read fastest in the order of this key."""
         return 0
@@ -163,10 +169,15 @@ class Disk(Tree):
             return b""
 
     def read(self, path: str, limit: int) -> bytes:
+        with self.reading(path, limit) as file:
+            return file.read()
+
+    @contextmanager
+    def reading(self, path: str, limit: int) -> Iterator[IO[bytes]]:
         try:
-            with open(path, "rb", buffering=0) as file:
+            with open(path, "rb") as file:
                 limits.check_size(os.fstat(file.fileno()).st_size, limit)
-                return file.readall()
+                yield file
         except OSError as error:
             raise DatasetError(f"cannot be read: {error.strerror}") from None
 

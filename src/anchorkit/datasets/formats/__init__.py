@@ -26,6 +26,11 @@ class LabelFormat(NamedTuple):
         return self.name.startswith("yolo")
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether the parser reads the file itself, a part at a time."""
+        return self.name == "csv"
+
+    @property
     def may_name_splits(self) -> bool:
         """Whether one file can hold several splits, and say which image is in which."""
         return self.name in ("cvat", "csv")

@@ -59,7 +59,7 @@ def find_layout(head: Sequence[str]) -> CsvLayout:
     for i, line in enumerate(head):
         try:
             if image_end := re.search(_RETINANET_START, line):
-                if layout := _headerless(head, i, _delimiter(f"a{image_end[0][-1]}a")):
+                if layout := _headerless(head, i, image_end[0][-1]):
                     return layout
             elif re.search(_MAY_BE_HEADER, line) and (layout := _from_header(line, i)):
                 return layout
@@ -76,17 +76,14 @@ def find_layout(head: Sequence[str]) -> CsvLayout:
     )
 
 
-def _delimiter(line: str) -> str:
-    return csv.Sniffer().sniff(line, ",;\t|").delimiter
-
-
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _from_header(line: str, index: int) -> CsvLayout | None:
-    # Without the quotes and spaces, nothing but the separator is left to be taken for one.
-    delimiter = _delimiter(re.sub(r"[^,;\t|]+", "a", line[:4_096]))
+    delimiter = next((mark for mark in ",\t;|" if mark in line[:4_096]), None)
+    if delimiter is None:
+        return None
     names = [
         re.sub(_DECORATION, "", cell.lower()).replace("bbox", "box")
         for cell in _cells(line, delimiter)

@@ -2,71 +2,70 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
-from typing import Any
+from functools import partial
+from itertools import compress, islice
+from typing import IO, cast
 
 import numpy as np
 
+from anchorkit.datasets import limits
 from anchorkit.datasets.cleaning import look_like_fractions, refuse_sizes_as_corners
+from anchorkit.datasets.files.tree import join
 from anchorkit.datasets.formats.csv_columns import LINES_SEARCHED, CsvLayout, find_layout
+from anchorkit.datasets.formats.csv_images import CsvImages
+from anchorkit.datasets.formats.csv_records import CsvBlock
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
-from anchorkit.datasets.parsing.numbers import columns, flags
-from anchorkit.datasets.parsing.text import quoted, utf8
-from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, not_boxes, tidy_name
+from anchorkit.datasets.parsing.cells import Cells
+from anchorkit.datasets.parsing.growing import with_room
+from anchorkit.datasets.parsing.numbers import flags
+from anchorkit.datasets.parsing.records import read_records
+from anchorkit.datasets.parsing.text import text_stream
+from anchorkit.datasets.parsing.vocabulary import Vocabulary
+from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, not_boxes, row_blocks
+from anchorkit.datasets.threads import map_in_thread
 from anchorkit.errors import DatasetError
-from anchorkit.files import IMAGE_SUFFIXES
-from anchorkit.geometry.arrays import Floats, Ints
+from anchorkit.geometry.arrays import Bools, Floats, Ints
 
-_ROWS_AT_ONCE = 512
-"""So few that their cells stay in the processor's cache."""
-_ROWS_PER_REPORT = 200 * _ROWS_AT_ONCE
+_BLOCK_CHARACTERS = 2**21
+_LONG_FILE_BYTES = 2**23
+"""A longer file is worth threads, and reports of progress."""
+_SPARE_ROOM = 2
+"""The rest of a file may have this many times as many rows to the byte as its start."""
 _MISREAD_SIDE_PX = 31
 """A side up to this may be thousands of pixels, with their separator taken for a decimal mark."""
-_NOT_IMAGES = {"", "total", "totals", "grand total", "sum", "average", "filename", "imageid"}
 
 
 def parse(batch: LabelBatch) -> Rows:
-    data = utf8(batch.contents[0])
-    stream = io.BytesIO(data)
-    text = io.TextIOWrapper(stream, "utf-8", newline="")
-    head = [*islice(text, LINES_SEARCHED)]
-    layout = find_layout(head)
-    reader = csv.reader(
-        chain(head[layout.first_line :], text), delimiter=layout.delimiter, skipinitialspace=True
-    )
-    table = _Table(layout)
-    try:
-        for step, (records, lines) in enumerate(_chunks(reader, layout), 1):
-            table.add(records, lines)
-            if batch.progress and step * _ROWS_AT_ONCE % _ROWS_PER_REPORT == 0:
-                batch.progress(stream.tell(), len(data))
-    except csv.Error as error:
-        line = layout.first_line + reader.line_num
-        raise DatasetError(f"line {line}: {error}; is a quote left open above it?") from None
-    if batch.progress and reader.line_num >= _ROWS_PER_REPORT:
-        batch.progress(len(data), len(data))
+    path = join(batch.source.folder, batch.files[0])
+    with batch.source.tree.reading(path, limits.DOCUMENT_BYTES) as file:
+        size_bytes = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        text = text_stream(file)
+        head = [*islice(iter(text.readline, ""), LINES_SEARCHED)]
+        layout = find_layout(head)
+        table, is_long = _Table(layout, size_bytes), size_bytes > _LONG_FILE_BYTES
+        blocks = _blocks("".join(head[layout.first_line :]), text)
+        records = read_records(blocks, layout.delimiter, layout.first_line + 1)
+        if is_long:
+            # Once glibc has freed so large an array, it keeps the memory of one block's arrays for
+            # the next, rather than asking the system again. That saves 10 to 20%.
+            np.empty(30 * limits.MIB, np.uint8)
+        # Splitting, reading numbers and looking up names are mostly done without Python's lock.
+        stage = map_in_thread if is_long else map
+        for _ in stage(table.add, stage(partial(CsvBlock, layout), records)):
+            if batch.progress and is_long:
+                batch.progress(file.tell(), size_bytes)
     return table.rows()
 
 
-def _chunks(reader: Any, layout: CsvLayout) -> Iterator[tuple[list[list[str]], Ints]]:
-    """Records, and the line on which each starts."""
-    first = layout.first_line + 1
-    while records := [*islice(reader, _ROWS_AT_ONCE)]:
-        after = layout.first_line + reader.line_num + 1
-        lines = np.arange(first, first + len(records))
-        if after - first > len(records):  # a quoted cell holds a line break
-            for i, record in enumerate(records):
-                inner = [line for cell in record for line in re.split("\r\n?|\n", cell)[1:]]
-                if any(line.count(layout.delimiter) == layout.width - 1 for line in inner):
-                    raise DatasetError(f"line {lines[i]}: a quote is left open")
-                lines[i + 1 :] += len(inner)
-        yield records, lines
-        first = after
+def _blocks(start: str, text: IO[str]) -> Iterator[bytes]:
+    while block := start + text.read(_BLOCK_CHARACTERS):
+        yield block.encode("utf-8", "replace")
+        start = ""
 
 
 class _Marks:
@@ -76,10 +75,10 @@ class _Marks:
         self._undecided = {".", ","}
         self._ambiguous: dict[str, tuple[int, str]] = {}
 
-    def watch(self, cells: Sequence[str], lines: Ints) -> None:
-        joined = "".join(cells)
-        for mark in [mark for mark in self._undecided if mark in joined]:
-            for line, cell in zip(lines.tolist(), map(str.strip, cells), strict=True):
+    def watch(self, cells: Cells, lines: Ints) -> None:
+        """`cells` has a row for each column of the table, and in it one cell for each line."""
+        for mark in [*self._undecided]:
+            for line, cell in _with_mark(cells, lines, mark):
                 # With three digits before the mark it would be more pixels than images have.
                 if re.fullmatch(rf"[1-9]\d?[{mark}]\d{{3}}", cell):
                     self._ambiguous.setdefault(mark, (line, cell))
@@ -97,137 +96,145 @@ class _Marks:
             )
 
 
+def _with_mark(cells: Cells, lines: Ints, mark: str) -> Iterator[tuple[int, str]]:
+    """The first cell mostly settles it, so the others are not decoded until it has been seen."""
+    if (may_hold := cells.may_hold(mark)).any():
+        columns, at = may_hold.nonzero()
+        for part in (slice(1), slice(1, None)):
+            texts = cells[columns[part], at[part]].texts()
+            found = zip(lines[at[part]].tolist(), texts, strict=True)
+            yield from ((line, text.strip()) for line, text in found if mark in text)
+
+
 class _Table:
     """Gathers records into columns."""
 
-    def __init__(self, layout: CsvLayout) -> None:
-        self._layout = layout
-        self._image_ids: dict[str, int] = {}
-        self._label_ids: dict[str, int] = {}
-        self._chunks: list[tuple[np.ndarray, ...]] = []
-        self._sizes: list[tuple[Ints, Floats]] = []
-        self._split_of: dict[int, str] = {}
+    def __init__(self, layout: CsvLayout, size_bytes: int) -> None:
+        self._layout, self._size_bytes = layout, size_bytes
+        self._images = CsvImages()
+        self._labels, self._flags = Vocabulary(), Vocabulary()
+        self._is_true: Bools = np.empty(0, bool)
+        kinds = (np.int32, np.int32, np.uint32, bool)
+        self._columns = [np.empty((4, 0)), *(np.empty(0, kind) for kind in kinds)]
+        """The box, its label, image and line, and whether it is difficult."""
+        self._n_rows = self._n_bytes = 0
+        self._has_rows = self._has_groups = False
         self._problems: list[ParseProblem] = []
         self._sizes_match_boxes = layout.convention == "xyxy"
-        self._has_groups = False
         self._marks = _Marks()
 
-    def add(self, records: list[list[str]], lines: Ints) -> None:
-        layout = self._layout
-        cells = [*zip(*records, strict=False)]
-        is_regular = set(map(len, records)) == {layout.width}
-        if not (is_regular and all(map(_names_image, {*cells[layout.image]}))):
-            keep = [i for i, record in enumerate(records) if self._fit(record, int(lines[i]))]
-            if not keep:
-                return
-            cells, lines = [*zip(*(records[i] for i in keep), strict=True)], lines[keep]
+    def add(self, block: CsvBlock) -> None:
+        self._n_bytes += block.n_bytes
+        image_index = self._images.index(block.cells(self._layout.image))
+        if not (has_image := self._images.is_image(image_index)).all():
+            block.keep_only(has_image)
+            image_index = image_index[has_image]
+        self._problems += block.problems
+        if len(block):
+            self._has_rows = True
+            self._append(self._read(block, image_index))
 
-        def cells_of(index: int | None) -> Sequence[str]:
-            return [""] * len(lines) if index is None else cells[index]
-
-        for column in (*layout.box, *layout.size):
-            self._marks.watch(cells[column], lines)
-        image_index = _ids(self._image_ids, cells[layout.image])
-        box = columns(*(cells[i] for i in layout.box))
+    def _read(self, block: CsvBlock, image_index: Ints) -> list[np.ndarray]:
+        layout, box, lines = self._layout, block.box, block.lines
+        self._marks.watch(block.box_cells, lines)
         if layout.size:  # read from the first of each run of rows of one image
-            firsts = np.flatnonzero(np.diff(image_index, prepend=-1)).tolist()
-            wh = columns(*([cells[side][i] for i in firsts] for side in layout.size))
-            self._sizes.append((image_index[firsts], wh))
+            firsts = np.concatenate([[True], image_index[1:] != image_index[:-1]]).nonzero()[0]
+            size_cells = block.cells(layout.size, firsts)
+            wh = size_cells.numbers()
+            self._marks.watch(size_cells, lines[firsts])
+            self._images.state_sizes(image_index[firsts], wh)
             if self._sizes_match_boxes:
                 with np.errstate(invalid="ignore"):
                     apart = np.abs(np.abs(box[2:, firsts] - box[:2, firsts]) - wh)
                 self._sizes_match_boxes = not (apart > 1).any()
         if layout.split is not None:
-            self._split_of.update(zip(image_index.tolist(), cells[layout.split], strict=True))
-        keep_row = ~flags(cells_of(layout.group))
-        self._has_groups |= not keep_row.all()
-        for i in np.flatnonzero(np.isnan(box[0])).tolist():  # no box at all marks a background
-            keep_row[i] &= any(cells[column][i].strip() for column in layout.box)
-        labels = _ids(self._label_ids, cells_of(layout.label))
-        chunk = (box, labels, image_index, lines, flags(cells_of(layout.difficult)))
-        self._chunks.append(chunk if keep_row.all() else tuple(c[..., keep_row] for c in chunk))
+            self._images.state_splits(image_index, block.cells(layout.split))
 
-    def _fit(self, record: list[str], line: int) -> bool:
-        """Brings a record to the table's width. False if it is blank or has cells out of place."""
-        layout, filled = self._layout, [i for i, cell in enumerate(record) if cell.strip()]
-        is_remark = len(record) == 1 and not record[0].strip().lower().endswith(IMAGE_SUFFIXES)
-        if not filled or (is_remark and not any(map(str.isdigit, record[0]))):
-            return False
-        if layout.image in filled and not _names_image(record[layout.image]):
-            return False
-        complete = len(record) >= layout.last_named or (filled == [layout.image] and not is_remark)
-        if complete and filled[-1] < layout.width and layout.image in filled:
-            record[:] = (record + [""] * layout.width)[: layout.width]
-            return True
-        shown = quoted(layout.delimiter.join(record))
-        reason = (
-            f"expected {layout.last_named} cells, with an image's name among them; found {shown}"
-        )
-        self._problems.append(ParseProblem("bad_row", reason, place=line))
-        return False
+        keep = ~self._flags_in(block, layout.group)
+        self._has_groups |= not keep.all()
+        if len(odd := np.isnan(box[0]).nonzero()[0]):  # no box at all marks a background
+            filled = [bool(text.strip()) for text in block.box_cells[:, odd].texts()]
+            keep[odd] &= np.reshape(filled, (4, -1)).any(axis=0)
+        labels: Ints = np.zeros(len(block), np.int32)
+        if layout.label is not None:
+            labels = self._labels.ids(block.cells(layout.label))
+        difficult = self._flags_in(block, layout.difficult)
+        columns = [box, labels, image_index, lines, difficult]
+        return columns if keep.all() else [column.compress(keep, -1) for column in columns]
+
+    def _append(self, columns: Sequence[np.ndarray]) -> None:
+        start, self._n_rows = self._n_rows, self._n_rows + len(columns[-1])
+        if self._n_rows > len(self._columns[-1]):
+            # Room for the whole file at once, because each copy needs the memory twice.
+            to_come = max(self._size_bytes / self._n_bytes - 1, 0)
+            room = int(self._n_rows * (1 + to_come * _SPARE_ROOM))
+            self._columns = [with_room(column, room, axis=-1) for column in self._columns]
+        for gathered, column in zip(self._columns, columns, strict=True):
+            gathered[..., start : self._n_rows] = column
+
+    def _flags_in(self, block: CsvBlock, column: int | None) -> Bools:
+        if column is None:
+            return np.zeros(len(block), bool)
+        ids = self._flags.ids(block.cells(column))
+        if new := self._flags.texts[len(self._is_true) :]:
+            self._is_true = np.concatenate([self._is_true, flags(new)])
+        return self._is_true.take(ids)
 
     def rows(self) -> Rows:
-        if not self._chunks:
-            cause = f" (line {f[0].place}: {f[0].reason})" if (f := self._problems) else ""
+        layout, problems = self._layout, sorted(self._problems, key=lambda p: cast(int, p.place))
+        if not self._has_rows:
+            cause = f" (line {problems[0].place}: {problems[0].reason})" if problems else ""
             raise DatasetError(f"it has no rows of boxes{cause}")
-        box, labels, image_index, lines, difficult = (
-            np.concatenate(column, axis=-1) for column in zip(*self._chunks, strict=True)
-        )
-        self._chunks.clear()
+        box, labels, image_index, lines, difficult = (c[..., : self._n_rows] for c in self._columns)
         # Width and height are then the box's own, unless each box is its whole image.
-        if self._sizes_match_boxes and (box[:2] > 1).any():
-            self._sizes.clear()
-        images, new_index = self._images(look_like_fractions(box) or self._layout.is_open_images)
+        sizes_are_boxes = self._sizes_match_boxes and bool((box[:2] > 1).any())
+        images, new_index = self._images.images(
+            in_fractions=layout.is_open_images or look_like_fractions(box),
+            with_sizes=not sizes_are_boxes,
+        )
         if not ((images.wh > _MISREAD_SIDE_PX) & (images.wh < 1_000)).all():
             self._marks.refuse_ambiguous()
-        image_index = new_index[image_index]
+        _renumber(image_index, new_index)
         notes = [not_boxes("Groups and crowds")] * self._has_groups
-        convention = self._layout.convention or _corner_or_centre(box, images, image_index, notes)
-        corners = outlines.from_convention(box, convention)
-        if not self._layout.has_header:
-            refuse_sizes_as_corners(corners)
-        used = np.bincount(labels, minlength=len(self._label_ids)) > 0
-        named = Classes.named([label for label, i in self._label_ids.items() if used[i]])
-        classes = named._replace(ids=named.ids[np.cumsum(used)[labels] - 1])
-        rows = Rows(corners, classes, image_index, lines, images, difficult, self._problems, notes)
-        rows.convention = convention
-        return rows
-
-    def _images(self, in_fractions: bool) -> tuple[Images, Ints]:
-        """Spellings that differ only in spaces or in how accents were saved name one image."""
-        merged: dict[str, int] = {}
-        new_index = _ids(merged, [*map(tidy_name, self._image_ids)])
-        wh = np.full((len(merged), 2), np.nan)
-        for index, sizes in self._sizes:
-            known = (sizes >= 1).all(axis=0)
-            wh[new_index[index[known]]] = sizes.T[known]
-        images = Images.of([*merged], wh, in_fractions=in_fractions)
-        images.splits[new_index[[*self._split_of]]] = [*self._split_of.values()]
-        return images, new_index
+        convention = layout.convention or _corner_or_centre(box, images, image_index, notes)
+        for part in row_blocks(len(lines)) if convention != "xyxy" else ():
+            box[:, part] = outlines.from_convention(box[:, part], convention)
+        if not layout.has_header:
+            refuse_sizes_as_corners(box)
+        classes = _classes(labels, self._labels.texts or [""])
+        return Rows(
+            box, classes, image_index, lines, images, difficult, problems, notes, convention
+        )
 
 
-def _names_image(cell: str) -> bool:
-    """Not so in a row of totals, or in the header of a second table pasted below the first."""
-    return cell.lower().strip(" :") not in _NOT_IMAGES
+def _classes(labels: Ints, texts: Sequence[str]) -> Classes:
+    """Without the labels that only backgrounds and groups have."""
+    is_used = np.zeros(len(texts), bool)
+    is_used[labels] = True
+    named = Classes.named([*compress(texts, is_used)])
+    ids = np.zeros(len(texts), np.int32)
+    ids[is_used] = named.ids
+    _renumber(labels, ids)
+    return named._replace(ids=labels)
 
 
-def _ids(id_of: dict[str, int], keys: Sequence[str]) -> Ints:
-    """The number of each key. New ones are numbered as they come."""
-    for key in dict.fromkeys(keys):
-        id_of.setdefault(key, len(id_of))
-    return np.fromiter(map(id_of.__getitem__, keys), np.intp, len(keys))
+def _renumber(ids: Ints, new_ids: Ints) -> None:
+    if (new_ids != np.arange(len(new_ids))).any():
+        for part in row_blocks(len(ids)):
+            ids[part] = new_ids.take(ids[part])
 
 
 def _corner_or_centre(
     box: Floats, images: Images, index: Ints, notes: list[str]
 ) -> outlines.BoxConvention:
-    as_corner, as_centre = outlines.from_corner_and_size(box), outlines.from_centres(box)
     # The sizes are the same either way, unless the wrong reading pushes boxes over an edge.
-    extent = images.extent(index)
-    overhangs = [
-        np.count_nonzero(corners[:2] < -1e-3) + np.count_nonzero(corners[2:] > extent + 1e-3)
-        for corners in (as_corner, as_centre)
-    ]
+    overhangs = [0, 0]
+    for part in row_blocks(len(index)):
+        extent = images.extent(index[part])
+        for i, reading in enumerate((outlines.from_corner_and_size, outlines.from_centres)):
+            corners = reading(box[:, part])
+            outside = [corners[:2] < -1e-3, corners[2:] > extent + 1e-3]
+            overhangs[i] += int(np.count_nonzero(outside))
     is_centre = overhangs[1] < overhangs[0]
     notes.append(
         f"Took the columns x and y for each box's {'centre' if is_centre else 'top-left corner'}."

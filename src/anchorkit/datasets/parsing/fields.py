@@ -13,15 +13,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing.numbers import number, numbers
+from anchorkit.datasets.parsing.cells import PADDING, Cells
+from anchorkit.datasets.parsing.numbers import number
 from anchorkit.datasets.parsing.outlines import BoxConvention
 from anchorkit.datasets.parsing.text import quoted, utf8
 from anchorkit.datasets.rows import FOREIGN, UNREADABLE, Classes, ParseProblem, Rows
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
-_LONGEST_PLAIN = 24
-_POWERS_OF_TEN = np.array([float(10**n) for n in range(_LONGEST_PLAIN + 1)])
 _UNTIDY = (b"\0", b"\r", b",", b";", b"#")
 _DECIMAL_COMMAS = rb"(?m)^[ \t]*(?:[^\s;.]+(?<!,)[ \t;]+){4}[^.\n]+$"
 """A line with no decimal point, and five fields or more without its commas."""
@@ -64,11 +63,7 @@ class Fields:
 
     def numbers(self, at: Ints) -> Floats:
         """The fields `at` as floats, in its shape; NaN where one is not a number."""
-        starts = self._starts[at.ravel()]
-        values, plain = _plain_decimals(self._bytes, starts, self._ends[at.ravel()] - starts)
-        if not plain.all():
-            values[~plain] = numbers(self.words(at.ravel()[~plain]))
-        return values.reshape(at.shape)
+        return self._cells(at).numbers()
 
     def columns(self, lines: Bools, start: int, stop: int) -> Floats:
         """(stop - start, n) floats from the chosen lines, each of which must be long enough."""
@@ -76,12 +71,7 @@ class Fields:
 
     def words(self, at: Ints, n_words: Ints | int = 1) -> list[str]:
         """The text of the fields `at`, each with the rest of its `n_words` on the same line."""
-        starts = self._starts[at]
-        lengths = self._ends[at + (n_words - 1)] - starts + 1
-        stops = lengths.cumsum()
-        text = self._bytes[(starts - stops + lengths).repeat(lengths) + np.arange(lengths.sum())]
-        text[stops - 1] = ord("\n")
-        return text.tobytes().decode().split("\n")[:-1]
+        return self._cells(at, n_words).texts()
 
     def names(self, lines: Bools, start: int, n_words: Ints) -> tuple[Bools, Classes]:
         """Those of `lines` that have a class name from field `start` on, and their classes.
@@ -137,6 +127,10 @@ class Fields:
         files = self.file[after_gap]
         return self._edited + files[files == self.file[after_gap - 1]].tolist()
 
+    def _cells(self, at: Ints, n_words: Ints | int = 1) -> Cells:
+        starts = self._starts[at]
+        return Cells(self._bytes, starts, self._ends[n_words - 1 + at] - starts)
+
     def _tidy(self, file: int, content: bytes) -> bytes:
         """UTF-8 with line feeds, spaces between fields, decimal points and no comments."""
         try:
@@ -163,28 +157,4 @@ def _is_name(words: list[str]) -> bool:
 
 def _joined(contents: Sequence[bytes]) -> bytes:
     """A line feed before and after each file, and room to look past the last field."""
-    return b"\n".join([b"", *contents, b" " * _LONGEST_PLAIN])
-
-
-def _plain_decimals(text: np.ndarray, starts: Ints, lengths: Ints) -> tuple[Floats, Bools]:
-    """The values of fields such as `-12.5`, and which fields are such; one character a step.
-
-    Up to 15 digits the result is the one that `float` gives, and beyond them within 1e-15 of it.
-    """
-    short_lengths = np.minimum(lengths, _LONGEST_PLAIN).astype(np.uint8)
-    whole = np.zeros(len(starts))
-    digits, points, decimals = np.zeros((3, len(starts)), np.uint8)
-    for position in range(short_lengths.max(initial=0)):
-        character = text[position:].take(starts)
-        character *= short_lengths > position
-        digit = character - np.uint8(ord("0"))
-        is_digit = (digit < 10).view(np.uint8)
-        whole *= is_digit * np.uint8(9) + np.uint8(1)
-        whole += digit * is_digit
-        digits += is_digit
-        decimals += is_digit & points
-        points += character == ord(".")
-    negative = text.take(starts) == ord("-")
-    whole /= _POWERS_OF_TEN.take(decimals)
-    np.negative(whole, out=whole, where=negative)
-    return whole, (digits + points + negative == lengths) & (points <= 1) & (digits > 0)
+    return b"\n".join([b"", *contents, PADDING])

@@ -2,20 +2,44 @@
 
 from __future__ import annotations
 
+import io
+from typing import IO
+
 from anchorkit.errors import DatasetError
+
+_BLOCK_BYTES = 2**18
+_BLOCKS_SAMPLED = 32
 
 
 def utf8(data: bytes) -> bytes:
     """Text in any encoding as UTF-8, without a byte-order mark."""
-    # ASCII is UTF-8 already, and most datasets then never pay for importing the detector.
-    if data.isascii() and b"\0" not in data:
+    if _is_ascii(data):
         return data
+    return data.decode(_encoding(data), "replace").encode("utf-8", "replace")
+
+
+def text_stream(file: IO[bytes]) -> IO[str]:
+    """The same for a file too long to hold in memory. Every line end becomes a line feed."""
+    sample: list[bytes] = []
+    while len(sample) < _BLOCKS_SAMPLED and (block := file.read(_BLOCK_BYTES)):
+        if not _is_ascii(block):
+            sample.append(block + file.readline(_BLOCK_BYTES))
+    file.seek(0)
+    return io.TextIOWrapper(file, _encoding(b"".join(sample)) if sample else "utf-8", "replace")
+
+
+def _is_ascii(data: bytes) -> bool:
+    """ASCII is UTF-8 already, and most datasets then never pay for importing the detector."""
+    return data.isascii() and b"\0" not in data
+
+
+def _encoding(data: bytes) -> str:
     import chardet
 
     encoding = chardet.detect(data, max_bytes=len(data))["encoding"]
     if encoding is None:
         raise DatasetError("it is not text")
-    return data.decode(encoding, "replace").encode("utf-8", "replace")
+    return encoding
 
 
 def lines(data: bytes) -> list[str]:
