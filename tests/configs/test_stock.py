@@ -83,9 +83,8 @@ def test_new_anchors_read_back(stock, expected, count, size):
 
 
 def test_other_generators_are_refused_by_name(shared):
-    patterns = ["detectron2/**/*.yaml", "efficientdet*/*"]
-    paths = [path for pattern in patterns for path in (shared / "configs").glob(pattern)]
-    assert len(paths) == 8
+    paths = list((shared / "configs").glob("efficientdet*/*"))
+    assert len(paths) == 3
     for path in paths:
         assert looks_like_config(path)
         with pytest.raises(ConfigError, match="scales and ratios"):

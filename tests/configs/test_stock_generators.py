@@ -10,7 +10,7 @@ from generator_support import GOLDEN, assert_matches_golden, assigner_of, golden
 
 from anchorkit.configs import apply_edit, plan_edit, read_config
 
-FRAMEWORKS = ("mmdetection",)
+FRAMEWORKS = ("detectron2", "mmdetection")
 
 
 @pytest.fixture(scope="module")

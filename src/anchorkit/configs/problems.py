@@ -53,9 +53,9 @@ LASTING_CODES = frozenset(
         "repeated_stride",
         "hyp_overrides_anchors",
         "strides_mismatch",
-        "unused_pipeline",
         "unfit_input",
         "ignored_setting",
+        "sizes_on_every_level",
     }
 )
 """Problems that only the user can fix."""

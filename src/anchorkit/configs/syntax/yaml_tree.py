@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,7 +14,14 @@ from anchorkit.files import MAX_DEPTH
 
 _STANDARD = "tag:yaml.org,2002:"
 _CONSTRUCTED = {_STANDARD + kind for kind in ("null", "bool", "int", "float")}
+_EVAL = _STANDARD + "python/object/apply:eval"
 _LONGEST_NUMBER = 100
+
+
+class Expression(NamedTuple):
+    """The value of a node whose tag would make PyYAML call `eval` on `code`."""
+
+    code: str
 
 
 def parse_yaml(source: ConfigText, text: str | None = None) -> Node:
@@ -68,6 +75,9 @@ class _Converter:
             return Node(self._scalar(node), self.source, start, end)
         is_mapping = isinstance(node, yaml.MappingNode)
         value = self._mapping(node) if is_mapping else [self.convert(item) for item in node.value]
+        if node.tag == _EVAL and isinstance(value, list) and len(value) == 1:
+            end = end if getattr(node, "flow_style", False) else value[0].end
+            return Node(Expression(str(value[0].value)), self.source, start, end, "computed")
         if getattr(node, "flow_style", False):
             return Node(value, self.source, start, end)
         # A block's own end mark lies past the comments that follow it.

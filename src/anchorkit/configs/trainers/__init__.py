@@ -31,18 +31,26 @@ ANCHOR_FREE = (
     "YOLOv8 and its successors, and YOLOX"
 )
 SCALE_AND_RATIO = (
-    "this model makes its anchors from scales and ratios; only YOLO-style lists of (w, h) "
-    "anchors can be checked or tuned, though `anchorkit fit` shows the sizes in a dataset"
+    "this model makes its anchors from scales and ratios, in a framework that is not read; such "
+    "models are read from torchvision, Detectron2, MMDetection and the TensorFlow Object Detection "
+    "API. `anchorkit fit` shows the sizes in a dataset"
 )
 
 _LINE = r"^[ \t]*"
 _JSON = r'\A[^{]*\{(?=[\s\S]*"model"\s*:)(?=[\s\S]*"anchors"\s*:)'
+_DETECTRON2_PYTHON = (
+    r"^(from|import) detectron2\b|^from \.[\w.]* import [(\s\w,]{0,200}\b(dataloader|model)\b"
+)
 _READERS = {
     "darknet": _LINE + r"\[ *(net|network|convolutional|yolo|region) *\](?![ \t]*,)",
     "yolov5": r"^backbone *:",
     "yolox": r"^class Exp\(",
+    # Paddle's _BASE_ is always a list, and its sections are not in capitals.
+    "detectron2": r"^MODEL *:|^_BASE_ *: *[^\s\[#]|"
+    r"\A(?=[\s\S]*^_BASE_ *:)[\s\S]*^(DATASETS|INPUT|SOLVER|OUTPUT_DIR) *:",
     "paddle": r"^(_BASE_|architecture|YOLOv3Head|TrainReader) *:",
-    "openmmlab": r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
+    "openmmlab": rf"\A(?![\s\S]*({_DETECTRON2_PYTHON}))[\s\S]*"
+    r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
     "keras_yolo2": _JSON + r'(?=[\s\S]*"input_size(_w)?"\s*:)(?![\s\S]*"max_input_size")',
     "keras_experiencor": _JSON,
     # After a colon, only the kind of model tells a text protobuf from YAML.
@@ -53,7 +61,11 @@ _READERS = {
     "rknn": r"\A\s*(?:(?:0|[1-9]\d{0,3})(?:\.\d*(?:e[-+]\d\d)?)?[ \t]*(?:\n\s*|\Z)){12,48}\Z",
 }
 _REFUSALS = {
-    r"^MODEL *:|^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
+    r"^anchors_(scales|ratios) *:": SCALE_AND_RATIO,
+    _DETECTRON2_PYTHON: (
+        "this is a LazyConfig or a script of Detectron2, whose values are known only by running "
+        "it. Name a YAML config; a script that calls get_cfg() can save one with cfg.dump()"
+    ),
     r"^anchor_t *:": "this is a hyp file; name the model's YAML, and pass this one as {hyp}",
     r"\A(?=[\s\S]*^(imgsz|img_size) *:)[\s\S]*^(hyp|close_mosaic) *:": (
         "these are the options of a run; name the model's YAML, and pass this file as {hyp}"
@@ -90,9 +102,9 @@ def module_for(source: ConfigText) -> TrainerModule:
     if not source.text.strip():
         raise ConfigError(f"{source.path}: the file is empty")
     reason = refusal(source) or (
-        "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7, Ultralytics or "
-        "PaddleDetection YAML, an MMDetection, MMYOLO or YOLOX .py, the config.json of "
-        "keras-yolo2, keras-yolo3 or aXeleRate, a TensorFlow pipeline.config, a Yolo-FastestV2 "
+        "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7, Ultralytics, "
+        "Detectron2 or PaddleDetection YAML, an MMDetection, MMYOLO or YOLOX .py, the config.json "
+        "of keras-yolo2, keras-yolo3 or aXeleRate, a TensorFlow pipeline.config, a Yolo-FastestV2 "
         ".data, or a file of anchors"
     )
     raise ConfigError(f"{source.path}: {reason}")

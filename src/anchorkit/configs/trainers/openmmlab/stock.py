@@ -66,6 +66,30 @@ test_pipeline = [
 train_dataloader = dict(dataset={dataset})
 val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 """
+_RETINANET = """
+model = dict(
+    data_preprocessor=dict(pad_size_divisor=32),
+    bbox_head=dict(type="RetinaHead", num_classes=80, anchor_generator=dict(
+        type="AnchorGenerator", octave_base_scale=4, scales_per_octave=3, ratios=[0.5, 1, 2],
+        strides=[8, 16, 32, 64, 128])),
+    train_cfg=dict(assigner=dict(type="MaxIoUAssigner", pos_iou_thr=0.5, neg_iou_thr=0.4)))
+"""
+_RCNN = """
+model = dict(
+    data_preprocessor=dict(pad_size_divisor=32),
+    rpn_head=dict(type="RPNHead", anchor_generator=dict(
+        type="AnchorGenerator", scales=[8], ratios=[0.5, 1, 2], strides=[4, 8, 16, 32, 64])),
+    roi_head=dict(bbox_head={boxes}, mask_head={masks}),
+    train_cfg=dict(rpn=dict(allowed_border={border}, assigner=dict(
+        type="MaxIoUAssigner", pos_iou_thr=0.7, neg_iou_thr=0.3, min_pos_iou=0.3))))
+"""
+_COCO = """
+resize = dict(type="Resize", scale=(1333, 800), keep_ratio=True)
+train_pipeline = [dict(), dict(), resize, dict(), dict()]
+test_pipeline = [dict(), resize, dict(), dict()]
+train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+"""
 
 _YOLOV5 = re.compile(r"yolov5_([nsmlx])(-v61|-p6-v62)_syncbn(_fast|-detect)?_8xb16-300e_coco\.py")
 _YOLOV7 = re.compile(r"yolov7_(tiny|l|x|(?:w|d|e|e2e)-p6)_syncbn_fast_8x16b-300e_coco\.py")
@@ -75,6 +99,11 @@ _DERIVED = re.compile(
 )
 _YOLOV3 = re.compile(
     r"yolov3_(d53_8xb8|mobilenetv2_8xb24)-(?:amp-)?(?:ms-)?(320|416|608)-(?:273|300)e_coco\.py"
+)
+# Without a schedule in its name, it is one of the files in _base_/models.
+_WITH_FPN = re.compile(
+    r"(retinanet|(?:faster|mask|cascade|cascade-mask)-rcnn)_(?:r18|r50|r101|x101-\d+x4d)_fpn"
+    r"(_(?:1x|2x|20e)_coco)?\.py"
 )
 
 
@@ -92,9 +121,22 @@ def outline_of(reference: str) -> Outline | None:
         text = _mmyolo(7 if found[1] else 5, None, scales, 512 if found[2] else 640)
     elif found := _YOLOV3.fullmatch(name):
         text = _mmdetection(int(found[2]), is_mobile="mobile" in found[1])
+    elif found := _WITH_FPN.fullmatch(name):
+        text = _with_fpn(found[1]) + (_COCO if found[2] else "")
     else:
         return None
     return Outline(Path(reference), text)
+
+
+def _with_fpn(model: str) -> str:
+    if model == "retinanet":
+        return _RETINANET
+    head, is_cascade = {"num_classes": 80}, "cascade" in model
+    return _RCNN.format(
+        boxes=[head] * 3 if is_cascade else head,
+        masks=head if "mask" in model else None,
+        border=0 if is_cascade else -1,
+    )
 
 
 def _mmyolo(

@@ -33,7 +33,7 @@ def pipeline_problems(inherited: InheritedConfig) -> Iterator[Problem]:
         own = [transform for _, transform in variable.entries()]
         if any(inherited.distance(transform) == 0 for transform in own):
             yield variable.problem(
-                "unused_pipeline",
+                "ignored_setting",
                 "train_pipeline is not passed to the dataset of train_dataloader, so it has no "
                 "effect; the pipeline of the base file is used",
             )

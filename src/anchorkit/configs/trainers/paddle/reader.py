@@ -13,10 +13,10 @@ from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node
+from anchorkit.configs.syntax.yaml_bases import LANGUAGE
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.configs.trainers.paddle import places
-from anchorkit.configs.trainers.paddle.language import LANGUAGE
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.anchors import finest_first
 from anchorkit.detector.assigners import BestShape
@@ -49,7 +49,7 @@ _ANCHOR_FREE_PARTS = {
     "DINOHead",
     "TOODHead",
 }
-_SCALE_AND_RATIO_PARTS = {"MODEL", "RPNHead", "RetinaHead", "SSDHead", "YOLOFHead"}
+_SCALE_AND_RATIO_PARTS = {"RPNHead", "RetinaHead", "SSDHead", "YOLOFHead"}
 
 
 def read(source: ConfigText, options: ReadOptions) -> Config:

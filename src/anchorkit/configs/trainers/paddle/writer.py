@@ -10,8 +10,8 @@ from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class
 from anchorkit.configs.syntax.rewrite import plain_numbers
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node
+from anchorkit.configs.syntax.yaml_bases import LANGUAGE
 from anchorkit.configs.trainers.paddle import places
-from anchorkit.configs.trainers.paddle.language import LANGUAGE
 from anchorkit.detector.anchors import in_order_of
 
 

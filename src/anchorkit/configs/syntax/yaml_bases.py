@@ -1,4 +1,4 @@
-"""Paddle's YAML, which inherits through `_BASE_`."""
+"""YAML that inherits through `_BASE_`, as that of PaddleDetection and Detectron2 does."""
 
 from __future__ import annotations
 
