@@ -46,6 +46,13 @@ def unmatched_by_ratio(wh, levels, anchor_t=4):
     return int((np.maximum(ratios, 1 / ratios).max(axis=2).min(axis=1) >= anchor_t).sum())
 
 
+def photos(wh, image_wh):
+    rng = np.random.default_rng(0)
+    wh = np.minimum(wh, np.subtract(image_wh, 1))
+    cxcywh = np.hstack([rng.uniform(wh / 2, image_wh - wh / 2), wh])
+    return ak.Boxes.from_arrays(cxcywh, image_wh=image_wh, image_index=np.arange(len(wh)) // 4)
+
+
 def real_dataset(shared, name):
     arrays = dict(np.load(shared / "data" / "boxes" / f"{name}.npz"))
     image_wh = np.ones((arrays["img"].max() + 1, 2))

@@ -200,11 +200,11 @@ def test_size_and_classes(read):
 @pytest.mark.parametrize(
     ("text", "edit", "code", "fixed"),
     [
-        (FPN, ("min_level: 3", "min_level: 2"), "levels_differ", "] min_level: 2 max_level: 7"),
-        (FPN, in_generator("max_level: 5"), "levels_differ", "min_level: 3 max_level: 5"),
-        (SSD, in_generator("num_layers: 4"), "levels_differ", "keras' num_layers: 4"),
-        (SSD, ("keras'", "keras' num_layers: 3"), "levels_differ", "        num_layers: 3\n"),
-        (SSD, in_generator("scales: [.1, .2]"), "levels_differ", "keras' num_layers: 2"),
+        (FPN, ("min_level: 3", "min_level: 2"), "level_mismatch", "] min_level: 2 max_level: 7"),
+        (FPN, in_generator("max_level: 5"), "level_mismatch", "min_level: 3 max_level: 5"),
+        (SSD, in_generator("num_layers: 4"), "level_mismatch", "keras' num_layers: 4"),
+        (SSD, ("keras'", "keras' num_layers: 3"), "level_mismatch", "        num_layers: 3\n"),
+        (SSD, in_generator("scales: [.1, .2]"), "level_mismatch", "keras' num_layers: 2"),
         (
             FPN,
             ("force", "matched_threshold: 0.4 force"),

@@ -5,7 +5,7 @@ import pytest
 from cli_support import run, run_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tuning_support import config, dataset, real_dataset, sizes, unmatched_by_ratio
+from tuning_support import config, dataset, photos, real_dataset, sizes, unmatched_by_ratio
 
 import anchorkit as ak
 from anchorkit.cli.demo_data import write_demo
@@ -14,13 +14,6 @@ from anchorkit.tuning.planning.scene import Scene
 from anchorkit.tuning.planning.tiles import Tiling
 
 STRIDES = 8, 16, 32
-
-
-def photos(wh, image_wh):
-    rng = np.random.default_rng(0)
-    wh = np.minimum(wh, np.subtract(image_wh, 1))
-    cxcywh = np.hstack([rng.uniform(wh / 2, image_wh - wh / 2), wh])
-    return ak.Boxes.from_arrays(cxcywh, image_wh=image_wh, image_index=np.arange(len(wh)) // 4)
 
 
 @pytest.fixture(scope="module")

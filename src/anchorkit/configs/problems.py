@@ -27,7 +27,6 @@ HARMFUL_CODES = frozenset(
     {
         "unused_anchor",
         "num_mismatch",
-        "levels_differ",
         "counts_differ",
         "threshold_order",
         "wrong_coordinates",

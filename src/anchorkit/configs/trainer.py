@@ -73,6 +73,9 @@ class Trainer:
         aspect_setting: Names the setting behind `Preprocessing.max_aspect`, if there is one.
         square_input: Its model takes only square inputs.
         fixed_input: Its model takes only the input size that it has.
+        size_multiple: The sides of its model's input must be multiples of this. A YOLO's grids
+            set their own.
+        min_input_px: Its model takes no shorter side.
         size_flags: How it is given the input size, if `tune` does not write that into its config.
         command: How it is started. None if the file is not one that a trainer reads.
         advice: What the user must do for this run that the command does not do.
@@ -90,6 +93,8 @@ class Trainer:
     aspect_setting: str | None = None
     square_input: bool = False
     fixed_input: bool = False
+    size_multiple: int = 1
+    min_input_px: int = 1
     size_flags: SizeFlags | None = None
     command: Command | None = None
     advice: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from anchorkit.report.blocks import Block, Points, Table, Text, name, percent
 from anchorkit.report.datasets import dataset_words
 
 if TYPE_CHECKING:
-    from anchorkit.tuning.planning.planner import Plan
+    from anchorkit.tuning.planning.planner import Plan, PlanOption
 
 
 def plan_blocks(plan: Plan) -> Iterator[Block]:
@@ -21,28 +21,34 @@ def plan_blocks(plan: Plan) -> Iterator[Block]:
 
 
 def option_table(plan: Plan) -> Table:
-    has_tiles = any(option.tiling for option in plan.options)
-    header = ["", "input", *["tiles"] * has_tiles, "strides", "cost", "accuracy", "small", "large"]
-    rows = [
-        [
-            ">" * (option is plan.recommended) + "=" * option.is_present,
-            pairs([option.input_size], "x"),
-            *[pairs([option.tiles], "x") if option.tiling else "-"] * has_tiles,
-            pairs([option.strides]),
-            f"{option.cost:.2f}",
-            f"{option.accuracy_kept:.0%}",
-            percent(option.too_small),
-            percent(option.too_large),
-            f"{name(option.worst_class, 12)} {option.worst_class_kept:.0%}",
-        ]
-        for option in plan.options
-    ]
+    rows = [_cells(plan, option) for option in plan.options]
+    error = f"{100 * plan.accuracy_error:.0f} points"
+    hidden = [] if any(option.tiling for option in plan.options) else ["tiles"]
+    ending = f"{error}. Small, large: boxes too small or too large for the levels."
+    if plan.config.generator:
+        hidden += ["strides", "large"]
+        ending = f"{error} on YOLOv5. Small: boxes smaller than a cell."
+        ending += " Input: long limit x short side." * (plan.config.resize == "short_side")
+    header = [column for column in rows[0] if column not in hidden]
     note = (
         "> recommended, = now. Accuracy: the estimated share of the mAP at unlimited cost; its "
-        f"mean error is {100 * plan.accuracy_error:.0f} points. Small, large: boxes too small or "
-        "too large for the levels."
+        f"mean error is {ending}"
     )
-    return Table("", [*header, "worst class"], rows, names=0, note=note)
+    return Table("", header, [[row[key] for key in header] for row in rows], names=0, note=note)
+
+
+def _cells(plan: Plan, option: PlanOption) -> dict[str, str]:
+    return {
+        "": ">" * (option is plan.recommended) + "=" * option.is_present,
+        "input": pairs([option.input_size], "x"),
+        "tiles": pairs([option.tiles], "x") if option.tiling else "-",
+        "strides": pairs([option.strides]),
+        "cost": f"{option.cost:.2f}",
+        "accuracy": f"{option.accuracy_kept:.0%}",
+        "small": percent(option.too_small),
+        "large": percent(option.too_large),
+        "worst class": f"{name(option.worst_class, 12)} {option.worst_class_kept:.0%}",
+    }
 
 
 def setting(plan: Plan) -> Text:

@@ -143,7 +143,7 @@ def trade_off(plan: Plan) -> Figure:
             if option.tiling
             else "{}x{}".format(*option.input_size)
         )
-        if option.strides != plan.config.strides:
+        if len(option.strides) != len(plan.config.strides):
             text += f", strides {','.join(map(str, option.strides))}"
         offset = 0, 8 if i % 2 else -15
         axes.annotate(text, (x, y), offset, textcoords="offset points", ha="center", fontsize=8)

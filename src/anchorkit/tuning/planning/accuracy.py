@@ -26,6 +26,8 @@ _FEW_BOXES = 0.02
 
 MAX_ENLARGING = 2.0
 """No training run enlarged its images more than this, so more counts as no gain."""
+ANY_LEVELS = (_MEASURED_STRIDE, 1 << 30)
+"""Strides with which only a box's own size counts."""
 
 
 def box_scores(
@@ -47,7 +49,7 @@ def box_scores(
 
 def best_scores(wh_px: Floats, strides: Sequence[int]) -> Floats:
     """`box_scores` if cost did not matter: every image enlarged, and no box too large."""
-    return box_scores(wh_px, np.full(2, MAX_ENLARGING), (strides[0], 1 << 30))
+    return box_scores(wh_px, np.full(2, MAX_ENLARGING), (strides[0], ANY_LEVELS[-1]))
 
 
 def can_spare(own: Sequence[int], kept: Sequence[int], wh_px: Floats, weights: Floats) -> bool:

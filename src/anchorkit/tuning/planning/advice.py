@@ -14,7 +14,12 @@ from anchorkit.geometry.resize import resize_scale
 from anchorkit.tuning.planning import selection
 from anchorkit.tuning.planning.scene import Scene, some_rows
 from anchorkit.tuning.planning.variants import Variants
-from anchorkit.tuning.planning.wording import THREE_LEVELS, comparison_words, variant_words
+from anchorkit.tuning.planning.wording import (
+    OTHER_MODEL,
+    THREE_LEVELS,
+    comparison_words,
+    variant_words,
+)
 from anchorkit.tuning.recommendations import Recommendation
 
 # A larger input must gain this share of the accuracy that can be had. A smaller one may cost at
@@ -45,10 +50,11 @@ def size_advice(config: Config, boxes: Boxes, labelled: GroundTruth) -> Iterator
         default=present,
     )
     if variant != present and (code == "larger_input" or variant.cost <= _MAX_COST):
+        caveat = f" {OTHER_MODEL}" * bool(config.generator)
         yield Recommendation(
             code,
             f"Consider {variant_words(variant, variants)}. "
-            f"{comparison_words(variant, variants)} `plan` shows more options.",
+            f"{comparison_words(variant, variants)}{caveat} `plan` shows more options.",
             config.detector.with_input_size(variant.input_wh),
         )
 
@@ -78,5 +84,7 @@ def _scene(config: Config, boxes: Boxes, labelled: GroundTruth) -> Scene:
     if boxes.needs_image_sizes(config.resize):
         image_wh = boxes.image_wh[boxes.image_index[rows]].astype(float)
     scale_xy = resize_scale(image_wh, config.input_size, config.resize)
-    centre_xy = image_wh / 2 + (labelled.centre_xy[rows] - 0.5) * config.input_size / scale_xy
+    # What the centres are fractions of: the image, or else the input that has it in the middle.
+    frame_wh = config.input_size / scale_xy if labelled.image_wh is None else image_wh
+    centre_xy = image_wh / 2 + (labelled.centre_xy[rows] - 0.5) * frame_wh
     return Scene(centre_xy, labelled.wh_px[rows] / scale_xy, image_wh, *weights)

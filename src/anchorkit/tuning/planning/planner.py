@@ -33,13 +33,14 @@ class PlanOption:
     """One way to run the model.
 
     Attributes:
-        input_size: (w, h) in pixels.
+        input_size: (w, h) in pixels, or the long and the short side's limits, as in `Config`.
         tiles: The columns and rows of tiles for an image of the usual size. (1, 1) without tiles.
         cost: The operations for one image, where the config as it stands is 1.
         gflops: The same in billions of operations, or None if the layers are not known.
         accuracy_kept: The estimated share of the mAP that the model could reach at any cost.
         too_small: The share of the boxes that are smaller than a cell of the finest level.
-        too_large: The share that span more than 24 cells of the coarsest level.
+        too_large: The share that span more than 24 cells of the coarsest level. It is 0 for a model
+            with a generator, whose anchors can span any number.
         cut: The share that no tile holds whole.
         worst_class: The class that keeps least of its accuracy.
         worst_class_kept: What that class keeps.
@@ -71,7 +72,7 @@ class Plan(Displayable):
         recommended: One of `options`.
         reason: The recommendation in plain sentences, with the trainer's flags.
         advice: What else to know about the options.
-        accuracy_error: How far `accuracy_kept` was off, on average, on unseen datasets.
+        accuracy_error: How far `accuracy_kept` was off for YOLOv5, on average, on unseen datasets.
         front: (n, 2) the cost and the accuracy kept of every variant that no cheaper one beats.
     """
 
@@ -122,6 +123,10 @@ def plan(
         strides = np.array([8, 16, 32])
         config = Head("v5", anchors=np.outer(strides, [4, 4]), strides=strides.tolist(), classes=1)
     boxes, config = read_inputs(boxes, config, options, all_sizes=True)
+    if config.resize == "none":
+        raise AnchorkitError(
+            f"{config.path}: a plan compares input sizes, but this model does not resize its images"
+        )
     centre_xy, wh_px = np.hsplit(boxes.cxcywh, 2)
     image_wh = boxes.image_wh.astype(float)[boxes.image_index]
     equal = np.broadcast_to(1 / len(boxes), len(boxes))
@@ -170,15 +175,19 @@ def _described(
         scores = variants.scores(scene, variant.input_wh, variant.strides, tiling)
         kept = np.bincount(boxes.class_id, scores)[classes] / best_by_class[classes]
         columns, rows = tiling.counts(np.array(variants.scene.usual_image_wh)) if tiling else (1, 1)
+        strides = variant.strides
+        if generator := variants.config.generator:
+            # SSD spreads its cells over the input, so its strides change a little with the size.
+            strides = generator.with_input_size(variant.input_wh).strides
         yield PlanOption(
             input_size=variant.input_wh,
-            strides=variant.strides,
+            strides=strides,
             tiles=(int(columns), int(rows)),
             cost=variant.cost,
             gflops=variants.flops and variant.cost * variants.flops / 1e9,
             accuracy_kept=variant.kept,
             too_small=float(too_small(wh_px, variant.strides).mean()),
-            too_large=float(too_large(wh_px, variant.strides).mean()),
+            too_large=float(too_large(wh_px, variants.scored(strides)).mean()),
             cut=float(1 - tiling.holds(scene).mean()) if tiling else 0.0,
             worst_class=boxes.class_names[int(classes[kept.argmin()])],
             worst_class_kept=min(float(kept.min()), 1.0),

@@ -28,7 +28,7 @@ def recommended(variants: Sequence[Variant], present: Variant) -> Variant:
 
 
 def is_trusted(variant: Variant) -> bool:
-    return max(variant.input_wh) >= _MIN_LONG_SIDE_PX
+    return variant.long_side_px >= _MIN_LONG_SIDE_PX
 
 
 def front(variants: Iterable[Variant]) -> list[Variant]:

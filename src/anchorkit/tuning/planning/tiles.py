@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from anchorkit.configs import Config
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.tuning.planning.scene import Scene
 
@@ -63,10 +64,12 @@ class Tiling:
         return np.array([side - int(self.overlap * side) for side in self.tile_wh], float)
 
 
-def tilings(scene: Scene, input_wh: tuple[int, int]) -> Iterator[Tiling]:
+def tilings(scene: Scene, config: Config) -> Iterator[Tiling]:
     """More and more tiles of the input's shape, until they hold no more pixels than it does."""
-    if max(scene.usual_image_wh) < _LARGE_IMAGE_PX:
+    if max(scene.usual_image_wh) < _LARGE_IMAGE_PX and not config.trainer.fixed_input:
         return
+    is_turned = config.resize == "short_side" and scene.usual_image_wh[0] < scene.usual_image_wh[1]
+    input_wh = config.input_size[::-1] if is_turned else config.input_size
     inputs = max(np.divide(scene.usual_image_wh, input_wh))
     for n, overlap in product(_COUNTS_ALONG, _OVERLAPS):
         size = inputs / (n - (n - 1) * overlap)

@@ -10,11 +10,10 @@ import numpy as np
 from anchorkit.configs import Config
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.resize import resize_scale
-from anchorkit.tuning.planning.accuracy import MAX_ENLARGING, best_scores, box_scores, can_spare
+from anchorkit.tuning.planning.accuracy import ANY_LEVELS, best_scores, box_scores, can_spare
 from anchorkit.tuning.planning.scene import Scene
+from anchorkit.tuning.planning.sizes import input_sizes, long_side_px
 from anchorkit.tuning.planning.tiles import Tiling, tilings
-
-_LONG_SIDES_PX = (*range(160, 512, 32), *range(512, 1024, 64), *range(1024, 1537, 128))
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Variant:
     """`cost` is 1 for the config as it stands. `kept` is its share of the best accuracy."""
 
     input_wh: tuple[int, int]
+    long_side_px: int
     strides: tuple[int, ...]
     tiling: Tiling | None
     cost: float
@@ -33,7 +33,7 @@ class Variants:
 
     def __init__(self, config: Config, scene: Scene) -> None:
         self.config, self.scene, self._network = config, scene, config.network
-        self._multiple = self._network.size_multiple if self._network else config.strides[-1]
+        self._pixels = self._input_pixels(config.input_size, scene.image_wh) @ scene.shares
         self.flops = self._network.flops(config.input_size) if self._network else None
         augmentation = config.detector.preprocessing.augmentation
         self._jitter = augmentation.scales(np.random.default_rng(0), len(scene.wh_px))
@@ -42,7 +42,7 @@ class Variants:
 
     def of_sizes(self) -> list[Variant]:
         """The present one, and the same levels at other sizes and shapes."""
-        sizes = dict.fromkeys([self.config.input_size, *self._input_sizes()])
+        sizes = input_sizes(self.config, self.scene)
         return [self.weighed(input_wh, self.config.strides) for input_wh in sizes]
 
     def of_levels(self, variant: Variant) -> Iterator[Variant]:
@@ -62,22 +62,25 @@ class Variants:
 
     def of_tiles(self) -> list[Variant]:
         input_wh, strides = self.config.input_size, self.config.strides
-        return [self.weighed(input_wh, strides, each) for each in tilings(self.scene, input_wh)]
+        return [self.weighed(input_wh, strides, each) for each in tilings(self.scene, self.config)]
 
     def weighed(
         self, input_wh: tuple[int, int], strides: tuple[int, ...], tiling: Tiling | None = None
     ) -> Variant:
         flops = self._network.flops(input_wh, strides) if self._network and self.flops else None
-        if flops and self.flops:
-            cost = flops / self.flops
-        else:
-            cost = float(np.prod(input_wh) / np.prod(self.config.input_size))
+        image_wh, shares = self.scene.image_wh, self.scene.shares
+        pixels = self._input_pixels(input_wh, image_wh)
         if tiling:
-            n_tiles = tiling.counts(self.scene.image_wh).prod(axis=1) @ self.scene.shares
-            cost *= float(n_tiles) + tiling.whole_image
+            each = self._input_pixels(input_wh, np.minimum(image_wh, tiling.tile_wh))
+            pixels = each * tiling.counts(image_wh).prod(axis=1) + pixels * tiling.whole_image
+        # Rounded, so that a budget is not missed by the last digit of a sum.
+        cost = round(float(pixels @ shares / self._pixels), 12)
+        if flops and self.flops:
+            cost = flops / self.flops * (cost if tiling else 1)
         scores = self.scores(self.scene, input_wh, strides, tiling)
         return Variant(
             input_wh,
+            long_side_px(self.config, self.scene, input_wh),
             strides,
             tiling,
             cost,
@@ -100,35 +103,26 @@ class Variants:
         strides: tuple[int, ...],
         tiling: Tiling | None,
     ) -> Floats:
-        scores = box_scores(scene.wh_px, self.scales(scene, input_wh, tiling), strides)
+        scores = box_scores(scene.wh_px, self.scales(scene, input_wh, tiling), self.scored(strides))
         return scores * tiling.holds(scene) if tiling and not tiling.whole_image else scores
 
     def best_scores(self, scene: Scene) -> Floats:
         """What each box could score at any cost, which is at least what it scores now."""
         now = self.scores(scene, self.config.input_size, self.config.strides, None)
-        return np.maximum(best_scores(scene.wh_px, self.config.strides), now)
+        return np.maximum(best_scores(scene.wh_px, self.scored(self.config.strides)), now)
 
-    def _input_sizes(self) -> Iterator[tuple[int, int]]:
-        """For each long side, the shapes that hold the usual image, and nine images in ten."""
-        scene, own_px = self.scene, max(self.config.input_size)
-        image_px = max(scene.usual_image_wh)
-        longest_px = max(MAX_ENLARGING * image_px, own_px)
-        native = [image_px] * (_LONG_SIDES_PX[0] < image_px < _LONG_SIDES_PX[-1])
-        sides_px = {self._whole(side) for side in (*_LONG_SIDES_PX, own_px, *native)}
-        shapes = {(1.0, 1.0)} if self.config.trainer.square_input else set()
-        if not shapes:
-            shape_wh = scene.image_wh / np.maximum(*scene.image_wh.T)[:, None]
-            shapes.add((scene.usual_image_wh[0] / image_px, scene.usual_image_wh[1] / image_px))
-            if self.config.resize == "letterbox":
-                shapes.add(
-                    (scene.quantile(shape_wh[:, 0], 0.9), scene.quantile(shape_wh[:, 1], 0.9))
-                )
-        for side_px in sorted(sides_px):
-            if side_px <= longest_px or side_px == min(sides_px):
-                yield from (
-                    (self._whole(side_px * w), self._whole(side_px * h)) for w, h in sorted(shapes)
-                )
+    def scored(self, strides: tuple[int, ...]) -> tuple[int, ...]:
+        """The strides that limit the size of boxes.
 
-    def _whole(self, side_px: float) -> int:
-        """Rounded up to whole cells, unless it is only a little over."""
-        return max(int(np.ceil(side_px / self._multiple - 0.15)), 1) * self._multiple
+        A generator's do not: its anchors can span any number of cells, and a second stage looks at
+        each box again.
+        """
+        return ANY_LEVELS if self.config.generator else strides
+
+    def _input_pixels(self, input_wh: tuple[int, int], image_wh: Floats) -> Floats:
+        """(n,) the area of the input that each image makes."""
+        padding = self.config.detector.preprocessing.with_input_size(input_wh).padding
+        if padding is None:
+            return np.full(len(image_wh), float(np.prod(input_wh)))
+        resized_wh = image_wh * resize_scale(image_wh, input_wh, self.config.resize)
+        return padding.padded(resized_wh.round().clip(1)).prod(axis=1)

@@ -17,6 +17,10 @@ THREE_LEVELS = (
     "Stock post-processors on boards, such as Rockchip's RKNN example, expect three levels. With "
     "another number you must change that code."
 )
+OTHER_MODEL = (
+    "The estimate was measured on YOLOv5, not on this kind of model, and assumes anchors that are "
+    "tuned for each size. Cost counts pixels; a second stage costs the same at any size."
+)
 
 _ENLARGED = 1.5
 _MUCH_PADDING = 0.3
@@ -29,8 +33,8 @@ def recommendation_words(chosen: Variant, variants: Variants) -> str:
     present = variants.present
     if chosen == present:
         return (
-            f"Keep the input of {_size(chosen)}. It keeps about {chosen.kept:.0%} of the accuracy, "
-            "and no other choice gives more for its cost."
+            f"Keep the {_input(chosen, variants.config)}. It keeps about {chosen.kept:.0%} of the "
+            "accuracy, and no other choice gives more for its cost."
         )
     return (
         f"Use {variant_words(chosen, variants)}: {_flag_words(chosen, variants.config)}. "
@@ -40,9 +44,10 @@ def recommendation_words(chosen: Variant, variants: Variants) -> str:
 
 def variant_words(variant: Variant, variants: Variants) -> str:
     present, flags = variants.present, variants.config.trainer.size_flags
-    words = f"an input of {_size(variant)}"
+    named = _input(variant, variants.config)
+    words = f"{'an' if named.startswith('input') else 'a'} {named}"
     if variant.input_wh == present.input_wh:
-        words = f"the same input of {_size(variant)}"
+        words = f"the same {named}"
     elif flags and flags.rect and max(variant.input_wh) == max(present.input_wh):
         words = f"the same training size, and {words} in the export"
     if dropped := [stride for stride in present.strides if stride not in variant.strides]:
@@ -68,7 +73,7 @@ def comparison_words(variant: Variant, variants: Variants) -> str:
         words += f" At {_size(present)} the images are enlarged {enlarging:.1f} times."
     filled = (scene.image_wh * scale_xy / present.input_wh).prod(axis=1) @ scene.shares
     is_reshaped = abs(np.log(np.divide(*variant.input_wh) / np.divide(*present.input_wh))) > 0.1
-    if 1 - filled >= _MUCH_PADDING and is_reshaped:
+    if 1 - filled >= _MUCH_PADDING and is_reshaped and not variants.config.generator:
         words += f" At {_size(present)}, padding fills {1 - filled:.0%} of the input."
     return words
 
@@ -78,6 +83,10 @@ def notes(
 ) -> Iterator[str]:
     """`unlimited` is the variant that would be chosen without a budget."""
     present, config = variants.present, variants.config
+    if config.generator:
+        yield OTHER_MODEL
+    if config.trainer.fixed_input:
+        yield f"This model takes only inputs of {_size(present)}, so only tiles are weighed."
     if chosen.kept < _POOR * unlimited.kept:
         yield (
             "Within this budget the boxes are too small to detect well. They need "
@@ -118,7 +127,11 @@ def _flag_words(variant: Variant, config: Config) -> str:
     options = f"--size {max(width, height) if flags else _size(variant)}"
     if variant.strides != config.strides:
         options += f" --strides {','.join(map(str, variant.strides))}"
-    if variant.strides != config.strides or not (flags or variant.input_wh == config.input_size):
+    if config.generator and variant.tiling:
+        steps.append("run `anchorkit tune` on the tiles")
+    elif config.generator and config.origin is None:
+        steps.append(f"paste the lines of `anchorkit tune DATA CONFIG {options}`")
+    elif variant.strides != config.strides or not (flags or variant.input_wh == config.input_size):
         tune = f"run `anchorkit tune DATA CONFIG {options} --write`"
         steps.append("set that size in the config" if config.is_anchor_free else tune)
     for verb, words in (("train", flags.train), ("export", flags.export)) if flags else ():
@@ -130,6 +143,13 @@ def _flag_words(variant: Variant, config: Config) -> str:
 def _tile_words(tiling: Tiling, variants: Variants) -> str:
     columns, rows = tiling.counts(np.array(variants.scene.usual_image_wh))
     return "{:g}x{:g} tiles of {}x{} px".format(columns, rows, *tiling.tile_wh)
+
+
+def _input(variant: Variant, config: Config) -> str:
+    long, short = variant.input_wh
+    if config.resize == "short_side" and long != short:
+        return f"short side of {short} (long side at most {long})"
+    return f"input of {_size(variant)}"
 
 
 def _size(variant: Variant) -> str:

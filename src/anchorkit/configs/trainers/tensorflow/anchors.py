@@ -70,7 +70,7 @@ class GeneratorReader:
         if message.name == GridAnchors.name or not (is_stock or is_settable):
             raise message.node.error(f"{mismatch}; give the generator the extractor's levels")
         meant = extractor.levels if is_stock else own
-        self._report("levels_differ", f"{mismatch}; both are taken to have {_described(meant)}")
+        self._report("level_mismatch", f"{mismatch}; both are taken to have {_described(meant)}")
         return meant
 
     def generator(self, levels: range, preprocessing: Preprocessing) -> Generator:

@@ -68,8 +68,10 @@ def model_message(root: Message) -> Message:
 def _trainer(extractor: Extractor) -> Trainer:
     script = "model_main_tf2.py" if extractor.kind.endswith("_keras") else "model_main.py"
     return Trainer(
-        "the TensorFlow Object Detection API",
+        "TensorFlow Object Detection",
         fixed_input=extractor.kind.startswith("embedded"),
+        size_multiple=extractor.size_multiple,
+        min_input_px=extractor.min_side_px,
         command=Command(f"python {script} --pipeline_config_path {{config}} --model_dir MODEL_DIR"),
         advice=_ADVICE,
     )

@@ -23,7 +23,7 @@ from anchorkit.detector.generators.tensorflow import SsdAnchors
 
 # The reader has repaired these in the generator, so they must be written even if it is unchanged.
 _REPAIRS = {
-    "levels_differ": ("min_level", "max_level", "num_layers"),
+    "level_mismatch": ("min_level", "max_level", "num_layers"),
     "counts_differ": ("reduce_boxes_in_lowest_layer",),
 }
 
