@@ -162,6 +162,14 @@ def test_ssd_anchors_follow_the_padded_input(read):
     assert "min_dimension: 512 max_dimension: 1024" in written(larger)[1]
 
 
+def test_ssd_anchors_grow_when_a_config_gets_another_size(read):
+    config = read(SSD)
+    assert read_config(config, size=600).levels == read(SSD, size=600).levels
+    scales, *others = (tunable.values for tunable in config.generator.tunable())
+    halved = config.with_levels(config.generator.with_values([scales / 2, *others]).levels)
+    assert read_config(halved, size=600).levels[1].anchors[0] == pytest.approx([105, 105])
+
+
 def test_only_changed_numbers_are_written(read):
     config = read(SSD)
     scales, ratios, *base = (tunable.values for tunable in config.generator.tunable())

@@ -141,7 +141,11 @@ def _read_again(config: Config, options: ReadOptions) -> Config:
     else:
         again = _read_path(config.path, options)
     again = replace(again, classes=config.classes)
-    return again if again.levels == config.levels else again.with_levels(config.levels)
+    levels = config.levels
+    if config.generator:
+        # SSD's anchors can be fractions of the input, which may now have another size.
+        levels = config.generator.with_input_size(again.input_size).levels
+    return again if again.levels == levels else again.with_levels(levels)
 
 
 def _read_head(head: Head, path: Path, options: ReadOptions) -> Config:
