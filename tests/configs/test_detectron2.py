@@ -52,6 +52,7 @@ def written(path, sizes=None, ratios=None, **options):
 def test_the_defaults_are_c4(child):
     config = read_config(child("MODEL:\n  WEIGHTS: a.pkl\n", ""))
     assert (config.strides, config.input_size, config.classes) == ((16,), (1333, 800), 80)
+    assert "no _BASE_" in config.assumptions[0]
     root = 2**0.5
     first = [[32 * root, 32 / root], [32, 32], [32 / root, 32 * root], [64 * root, 64 / root]]
     np.testing.assert_allclose(config.levels[0].anchors[:4], first)

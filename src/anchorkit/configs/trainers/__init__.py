@@ -45,8 +45,8 @@ _READERS = {
     "darknet": _LINE + r"\[ *(net|network|convolutional|yolo|region) *\](?![ \t]*,)",
     "yolov5": r"^backbone *:",
     "yolox": r"^class Exp\(",
-    # Paddle's _BASE_ is always a list, and its sections are not in capitals.
-    "detectron2": r"^MODEL *:|^_BASE_ *: *[^\s\[#]|"
+    # Paddle's _BASE_ is a list of .yml files, and its sections are not in capitals.
+    "detectron2": r"^MODEL *:|^_BASE_ *: *[^\s\[#].*\.yaml|"
     r"\A(?=[\s\S]*^_BASE_ *:)[\s\S]*^(DATASETS|INPUT|SOLVER|OUTPUT_DIR) *:",
     "paddle": r"^(_BASE_|architecture|YOLOv3Head|TrainReader) *:",
     "openmmlab": rf"\A(?![\s\S]*({_DETECTRON2_PYTHON}))[\s\S]*"

@@ -85,7 +85,8 @@ def _mapped(node: Node, change: Callable[[Node], Node]) -> Any:
 def _override(own: Node, keys: Keys, value: Any) -> Splice:
     splice = yaml_bases.LANGUAGE.override(own, keys, value)
     # Between braces, YAML would split a tuple at its commas. A list is accepted too.
-    if keys[-1] == "MIN_SIZE_TRAIN" and deepest_dict(own, keys)[0].style == "block":
+    is_tuple = keys[-1] == "MIN_SIZE_TRAIN" and isinstance(value, list)
+    if is_tuple and deepest_dict(own, keys)[0].style == "block":
         return splice._replace(text=splice.text.replace(str(value), str(tuple(value))))
     return splice
 

@@ -68,6 +68,12 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     _check_framework(inherited.tree)
     tree = with_defaults(inherited.tree)
     _check_model(tree, options)
+    stated = (("_BASE_",), places.ARCHITECTURE, (*places.RPN, "IN_FEATURES"))
+    if not any(inherited.tree.get(*keys) for keys in stated):
+        options.assume(
+            "The model is Detectron2's default, C4, as this file has no _BASE_ and no IN_FEATURES. "
+            "If a script merges it over another config, name that one as its _BASE_."
+        )
     generator = read_generator(tree, options)
     own = read_resizing(tree, _padding(tree, options), options)
     preprocessing = options.resized(own, source.path)
@@ -149,7 +155,7 @@ def _per_level(
     if len(rows) not in (1, n_levels):
         raise listed.error(
             f"{name} has {len(rows)} lists, but IN_FEATURES is {features.plain()}; give one list "
-            "for each level, or one for all"
+            "for each level, or one for all" + ("" if features.text else "; or is _BASE_ missing?")
         )
     return tuple(map(read_row, rows)) * (n_levels // len(rows))
 

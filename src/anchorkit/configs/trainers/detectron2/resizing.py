@@ -20,14 +20,13 @@ def read_resizing(tree: Node, padding: Padding, options: ReadOptions) -> Preproc
         fractions = crop.need("SIZE").two_items().value
         steps = values.crop(crop.at("TYPE"), fractions, crop.need("ENABLED"), options)
     long_px = _long_limit(section.need("MAX_SIZE_TRAIN"))
-    # A short side of 0 turns resizing off.
     drawn = tuple((long_px, min(side, long_px)) for side in _training_sides(section) if side)
     if not drawn:
         return Preprocessing((1333, 800), "none", padding=padding)
     input_wh = max(drawn)
-    if section.at("MIN_SIZE_TEST") != 0:
+    if short_px := _short_side(section.need("MIN_SIZE_TEST")):
         long_px = _long_limit(section.need("MAX_SIZE_TEST"))
-        input_wh = long_px, min(values.side_px(section.need("MIN_SIZE_TEST")), long_px)
+        input_wh = long_px, min(short_px, long_px)
     return Preprocessing(
         input_wh,
         "short_side",
@@ -41,10 +40,10 @@ def size_changes(tree: Node, input_wh: tuple[int, int]) -> Iterator[tuple[Keys, 
     section, own = tree.need("INPUT"), read_resizing(tree, Padding(), ReadOptions())
     if input_wh == own.input_size:
         return
-    for axis, bound in (1, "MIN"), (0, "MAX"):
+    for axis, bound, read in (1, "MIN", _short_side), (0, "MAX", _long_limit):
         for name in f"{bound}_SIZE_TRAIN", f"{bound}_SIZE_TEST":
             node = section.need(name)
-            old = [min(item.value, values.MAX_INPUT_PX) for item in _listed(node)]
+            old = list(map(read, _listed(node)))
             new = [x and max(round(x * input_wh[axis] / own.input_size[axis]), 1) for x in old]
             if new != old:
                 yield ("INPUT", name), new if isinstance(node.value, list) else new[0]
@@ -55,6 +54,11 @@ def _listed(node: Node) -> list[Node]:
     return node.items() if isinstance(node.value, list) else [node]
 
 
+def _short_side(node: Node) -> int:
+    """0 turns resizing off."""
+    return 0 if node.value == 0 else values.side_px(node)
+
+
 def _long_limit(node: Node) -> int:
     """Some configs give a huge number, which means no limit."""
     is_huge = type(node.value) is int and node.value > values.MAX_INPUT_PX
@@ -63,7 +67,7 @@ def _long_limit(node: Node) -> int:
 
 def _training_sides(section: Node) -> list[int]:
     node, sampling = section.need("MIN_SIZE_TRAIN"), section.need("MIN_SIZE_TRAIN_SAMPLING")
-    sides = [0 if item.value == 0 else values.side_px(item) for item in _listed(node)]
+    sides = list(map(_short_side, _listed(node)))
     if sampling.value not in ("choice", "range"):
         raise sampling.unexpected("choice or range")
     if sampling.value == "choice" or not isinstance(node.value, list):
