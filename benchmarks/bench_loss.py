@@ -5,7 +5,7 @@ that its Detect layer makes of them, and the speed-up is over that, its faster t
 """
 
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -48,17 +48,22 @@ def our_step(flavour, outputs, targets, **options):
     return partial(step, YoloLoss(coco_head(flavour), **options), outputs, targets)
 
 
+def yolov5_loss(outputs):
+    """Its criterion, its Detect layer, and that layer's permuted copy of the outputs."""
+    from yolov5.utils.loss import ComputeLoss
+
+    layer = yolov5_layer(coco_head("v5")).to(outputs[0].device)
+    model = torch.nn.Linear(1, 1).to(outputs[0].device)
+    model.model, model.hyp = [layer], {**HYP, "anchor_t": 4.0}
+    permuted = [raw.detach().requires_grad_() for raw in layer(list(outputs))]
+    return ComputeLoss(model), layer, permuted
+
+
 def yolov5_steps(outputs, targets):
     """From the permuted copy, and from the convolutions' outputs."""
     if not HAS_YOLOV5:
         return []
-    from yolov5.utils.loss import ComputeLoss
-
-    layer = yolov5_layer(coco_head("v5")).to(targets.device)
-    model = torch.nn.Linear(1, 1).to(targets.device)
-    model.model, model.hyp = [layer], {**HYP, "anchor_t": 4.0}
-    criterion = ComputeLoss(model)
-    permuted = [raw.detach().requires_grad_() for raw in layer(list(outputs))]
+    criterion, layer, permuted = yolov5_loss(outputs)
     theirs, ours = (
         criterion(permuted, targets)[0],
         YoloLoss(coco_head("v5"), **HYP)(outputs, targets)[0],
@@ -112,16 +117,18 @@ def memory():
         f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from bench_loss import *"
     )
 
-    def peak_mb(code):
-        return process_cost([sys.executable, "-c", f"{start}; x, t = inputs(16, 500); {code}"], 1)[
-            1
-        ]
+    @cache
+    def peak_mb(*lines):
+        code = "; ".join([start, "x, t = inputs(16, 500)", *lines])
+        return process_cost([sys.executable, "-c", code], 1)[1]
 
-    base = peak_mb("g = [torch.zeros_like(raw) for raw in x]")
-    rows = [
-        [name, f"{peak_mb(f'our_step({name!r}, x, t)()') - base:.0f}"]
-        for name in ("v3", "v4", "v5")
-    ]
+    def row(name, run, *setup):
+        base = peak_mb(*setup, "g = [torch.zeros_like(raw) for raw in x]")
+        return [name, f"{peak_mb(*setup, run) - base:.0f}"]
+
+    rows = [row(name, f"our_step({name!r}, x, t)()") for name in ("v3", "v4", "v5")]
+    if HAS_YOLOV5:
+        rows.append(row("YOLOv5", "step(loss, p, t)", "loss, _, p = yolov5_loss(x)"))
     print_table("Memory beyond outputs and gradient: 16 x 500 boxes", ["Loss", "MB"], rows)
 
 

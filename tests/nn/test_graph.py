@@ -18,8 +18,10 @@ from layer_support_torch import (
     needs_gpu,
 )
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from anchorkit import AnchorkitError
 from anchorkit.nn import YoloLoss
 from anchorkit.nn import loss as loss_module
 
@@ -31,7 +33,9 @@ EVERY_BRANCH = [
     "v5_focal_four_levels",
 ]
 
-needs_compiler = pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling needs torch 2.13")
+needs_compiler = pytest.mark.skipif(
+    torch.__version__ < loss_module.MIN_TORCH_TO_COMPILE, reason="this torch is too old to compile"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +68,16 @@ def test_a_step_needs_no_value_on_the_host_and_sends_none(name):
     assert all(raw.grad.shape == raw.shape for raw in outputs)
 
 
+def test_only_a_torch_that_is_too_old_refuses_to_compile(monkeypatch):
+    head = golden("v5_basic").head
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0+cu128"))
+    assert YoloLoss(head, compile=True).compiled
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.3.1+cu121"))
+    assert not YoloLoss(head).compiled
+    with pytest.raises(AnchorkitError, match=r"needs torch 2\.4 or later, and this is 2\.3\.1"):
+        YoloLoss(head, compile=True)
+
+
 @needs_compiler
 @pytest.mark.parametrize("name", EVERY_BRANCH)
 def test_the_whole_call_compiles_to_one_graph(name):
@@ -91,7 +105,8 @@ def test_the_switch_takes_any_size_and_count_in_a_few_graphs(name, monkeypatch):
         got, want = evaluate(switched, outputs, targets), evaluate(eager, outputs, targets)
         np.testing.assert_allclose(got[0], want[0], rtol=1e-5)
         assert_same_gradients(got[1], want[1])
-    assert counter.frame_count <= 4
+    # Old compilers make one more graph when the longer side changes from height to width.
+    assert counter.frame_count <= (5 if torch.__version__ < "2.13" else 4)
 
 
 @needs_compiler
@@ -104,6 +119,7 @@ def test_generated_code_keeps_the_float32_cell_rule():
 
 
 @needs_gpu
+@needs_compiler
 @every_golden
 def test_goldens_in_a_cuda_graph(name):
     case = golden(name)
@@ -127,7 +143,7 @@ def test_cuda_sees_no_synchronisation(name):
     assert all(raw.grad.isfinite().all() for raw in outputs)
 
 
-@needs_compiler
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling decode is tested from torch 2.13")
 @pytest.mark.parametrize("names_size", [False, True])
 def test_decode_compiles_to_one_graph(names_size):
     case = golden("v4_diou_wide")

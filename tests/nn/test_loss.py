@@ -14,6 +14,7 @@ from layer_support_torch import assert_same_gradients, evaluate, fix_shapes, lea
 from models_support import write_yaml
 
 from anchorkit import AnchorkitError, Head, read_config
+from anchorkit.geometry.boxes import BoxPairs, corners
 from anchorkit.nn import YoloLoss, overlaps
 from anchorkit.nn.hyperparameters import DARKNET_IOU_GAIN, MAX_IOU_WEIGHT
 
@@ -94,19 +95,53 @@ def test_autocast_computes_in_float32(name, dtype, device):
 
 
 @each_flavour
-def test_channels_last_and_yolov5s_own_layout(name, device):
+def test_channels_last_yolov5s_own_layout_and_slices_of_a_wider_output(name, device):
     case = golden(name)
     criterion, want = YoloLoss(case.head), stock_result(case)
 
     def nahwc(raw):
         return raw.unflatten(1, (-1, 5 + case.head.classes)).movedim(2, -1).contiguous()
 
-    for change in (nahwc, lambda raw: raw.contiguous(memory_format=torch.channels_last)):
+    def channels_last(raw):
+        return raw.contiguous(memory_format=torch.channels_last)
+
+    def later_channels(raw):
+        return torch.cat([-raw, raw], 1)[:, raw.shape[1] :]
+
+    def without_mask_fields(raw):
+        return torch.cat([nahwc(raw), -nahwc(raw)], -1)[..., : 5 + case.head.classes]
+
+    for change in (nahwc, channels_last, later_channels, without_mask_fields):
 
         def changed(outputs, targets, change=change):
             return criterion([change(raw) for raw in outputs], targets)
 
         assert_same_result(evaluate(changed, leaves(case.raw, device), case["targets"]), want)
+
+
+def test_levels_may_differ_in_type_and_layout(device):
+    case = golden("v5_basic")
+    criterion, outputs = YoloLoss(case.head), leaves(case.raw, device)
+    outputs[0] = outputs[0].half()
+    outputs[1] = outputs[1].contiguous(memory_format=torch.channels_last)
+    got = evaluate(criterion, outputs, case["targets"])
+    want = evaluate(criterion, [raw.float().contiguous() for raw in outputs], case["targets"])
+    np.testing.assert_allclose(got[0], want[0], rtol=1e-5)
+    assert_same_gradients(got[1], want[1], rtol=0.05)
+
+
+@pytest.mark.parametrize("in_numpy", [False, True])
+def test_the_written_out_ciou_gradient_is_autograds(in_numpy):
+    """Whole numbers make many boxes share an edge, touch or be equal."""
+    rng = np.random.default_rng(0)
+    boxes = np.dstack([rng.integers(1, 6, (4, 2, 2000)), rng.uniform(0.01, 6, (4, 2, 2000))])
+    centre, size, *other = (torch.tensor(part, requires_grad=True) for part in boxes)
+    ciou = BoxPairs(corners(centre, size), corners(*other), 1e-7).measure("ciou")
+    want = [ciou.detach(), *torch.autograd.grad(ciou.sum(), [centre, size])]
+    boxes = boxes if in_numpy else torch.from_numpy(boxes)
+    got = BoxPairs(corners(*boxes[:2]), corners(*boxes[2:]), 1e-7).ciou_with_gradient()
+    for got_part, want_part in zip(got, want, strict=True):
+        np.testing.assert_allclose(got_part, want_part, atol=1e-12)
 
 
 def test_v5_balances_levels_by_stride_not_by_position():

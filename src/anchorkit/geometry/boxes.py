@@ -18,6 +18,8 @@ Corners: TypeAlias = tuple[Array, Array] | Array
 TINY = 1e-30
 """An `eps` that turns 0 / 0 into 0 and changes nothing else."""
 
+_ASPECT_SCALE = 4 / math.pi**2
+
 
 def corners(centre_xy: Array, wh: Array) -> tuple[Array, Array]:
     half_wh = wh * 0.5
@@ -29,6 +31,7 @@ class BoxPairs:
 
     def __init__(self, a: Corners, b: Corners, eps: float = TINY) -> None:
         (self._a_low, a_high), (self._b_low, b_high), self._eps = a, b, eps
+        self._a_high, self._b_high = a_high, b_high
         xp = namespace(a_high)
         self._a_wh, self._b_wh = a_high - self._a_low, b_high - self._b_low
         # Negative where the boxes lie apart.
@@ -39,8 +42,7 @@ class BoxPairs:
 
     def centre_distance(self) -> Array:
         """DIoU's penalty: the centres' squared distance over the squared enclosing diagonal."""
-        shift_xy = self._a_low - self._b_low + (self._a_wh - self._b_wh) * 0.5
-        return _squared_length(shift_xy) / (_squared_length(self._hull_wh()) + self._eps)
+        return _squared_length(self._shift_xy()) / (_squared_length(self._hull_wh()) + self._eps)
 
     def measure(self, kind: IouKind) -> Array:
         if kind == "iou":
@@ -49,11 +51,36 @@ class BoxPairs:
             hull_area = _area(self._hull_wh()) + self._eps
             return self.iou - (hull_area - self._union) / hull_area
         diou = self.iou - self.centre_distance()
-        if kind == "diou":
-            return diou
-        aspect_gap = (self._angle(self._a_wh) - self._angle(self._b_wh)) ** 2 * (4 / math.pi**2)
+        return diou if kind == "diou" else diou - self._aspect_penalty()[0]
+
+    def ciou_with_gradient(self) -> tuple[Array, Array, Array]:
+        """CIoU, and its derivatives by the centre and the size of `a`, as autograd finds them."""
+        xp = namespace(self.iou)
+        distance, (penalty, by_angle) = self.centre_distance(), self._aspect_penalty()
+        hull_wh = self._hull_wh()
+        per_hull = 2 / (_squared_length(hull_wh) + self._eps)
+        by_hull = hull_wh * (distance * per_hull)
+        by_overlap = _swapped(clip(self._shared_wh, 0.0)) * ((1 + self.iou) / self._union)
+        by_shared = by_overlap * (self._shared_wh >= 0) - by_hull
+        # 1 where an edge of `a` bounds the overlap, -1 where that of `b` does, 0 where they meet.
+        low, high = xp.sign(self._a_low - self._b_low), xp.sign(self._b_high - self._a_high)
+        by_centre = by_shared * (high - low) * 0.5 - self._shift_xy() * per_hull
+        by_size = by_shared * (high + low + 2) * 0.25 + by_hull
+        by_size = by_size - _swapped(self._a_wh) * (self.iou / self._union)
+        wh = self._a_wh + self._eps
+        turn = xp.concatenate([wh[1:], -wh[:1]]) * (by_angle / _squared_length(wh))
+        return self.iou - distance - penalty, by_centre, by_size - turn
+
+    def _aspect_penalty(self) -> tuple[Array, Array]:
+        """CIoU's penalty, and its derivative by the angle of `a`. Its weight is a constant."""
+        angle_gap = self._angle(self._a_wh) - self._angle(self._b_wh)
+        aspect_gap = angle_gap**2 * _ASPECT_SCALE
         gap = detach(aspect_gap)
-        return diou - aspect_gap * (gap / (1 - detach(self.iou) + gap + self._eps))
+        weight = gap / (1 - detach(self.iou) + gap + self._eps)
+        return aspect_gap * weight, detach(angle_gap) * weight * (2 * _ASPECT_SCALE)
+
+    def _shift_xy(self) -> Array:
+        return self._a_low - self._b_low + (self._a_wh - self._b_wh) * 0.5
 
     def _hull_wh(self) -> Array:
         return self._a_wh + self._b_wh - self._shared_wh
@@ -67,6 +94,10 @@ class BoxPairs:
 def _area(wh: Array) -> Array:
     w, h = wh
     return w * h
+
+
+def _swapped(wh: Array) -> Array:
+    return namespace(wh).concatenate([wh[1:], wh[:1]])
 
 
 def _squared_length(xy: Array) -> Array:

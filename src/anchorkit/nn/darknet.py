@@ -15,7 +15,6 @@ from torch.nn.functional import cross_entropy
 
 from anchorkit.head import BestShape, ShapeAssigner
 from anchorkit.head.coding import encode_box, small_box_weight
-from anchorkit.head.encode import match_table
 from anchorkit.nn.batch import LossBatch
 from anchorkit.nn.hyperparameters import V2Settings, V3Settings, V4Settings
 from anchorkit.nn.logistic import binary_cross_entropy, smoothed
@@ -33,7 +32,7 @@ class SlotAssignment(NamedTuple):
 
 def assign_v2(batch: LossBatch, settings: V2Settings, prior: bool) -> SlotAssignment:
     boxes, rule = decoded_boxes(batch), BestShape()
-    slot, passes = match_table(rule, batch.targets, batch.grid)
+    slot, passes = batch.match_table(rule)
     if not settings.bias_match:
         low, high = boxes[:, :, batch.targets[:, 0].long(), slot[:, 0]]
         predicted_wh = (high - low).permute(2, 1, 0)  # (T, anchors, 2)
@@ -48,7 +47,7 @@ def assign_v3(batch: LossBatch, settings: V3Settings, rule: ShapeAssigner) -> Sl
     """v4's too."""
     boxes = decoded_boxes(batch)
     taken = best_target(batch, boxes, settings.truth_thresh) if settings.truth_thresh < 1 else None
-    matched = collect_matches(batch, *match_table(rule, batch.targets, batch.grid), taken)
+    matched = collect_matches(batch, *batch.match_table(rule), taken)
     ignored = overlaps_any_target(batch, boxes, settings.ignore_thresh) & ~matched.positive
     if isinstance(settings, V4Settings):
         top_class = [level.detach()[:, :, 5:].amax(2).flatten(1) for level in batch.levels]
@@ -68,12 +67,12 @@ def v2_parts(batch: LossBatch, settings: V2Settings, prior: bool) -> list[Tensor
 
     label = matched.per_slot(iou.detach()) if settings.rescore else matched.positive.float()
     weight = torch.where(matched.positive, settings.object_scale, settings.noobject_scale)
-    obj = _squared_error(matched.dense_logits[-1].sigmoid(), label) * weight * ~ignored
+    obj = _squared_error(matched.objectness_logits.sigmoid(), label) * weight * ~ignored
 
     if batch.head.softmax:
-        cls = cross_entropy(matched.class_logits, matched.class_id, reduction="none")
+        cls = cross_entropy(matched.class_logits.T, matched.class_id, reduction="none")
     else:
-        cls = _logistic_error(matched.class_logits, _slot_classes(matched)).sum(1)
+        cls = _logistic_error(matched.class_logits, _slot_classes(matched)).sum(0)
     return [box, obj.sum(), settings.class_scale * (cls * matched.is_last).sum(), matched.mean(iou)]
 
 
@@ -81,8 +80,8 @@ def v3_parts(batch: LossBatch, settings: V3Settings) -> list[Tensor]:
     matched, ignored = assign_v3(batch, settings, BestShape())
     iou = matched.box_pairs(squared_sizes=False).iou
     box = _coordinate_error(batch, matched, squared_centre=False) * matched.is_last
-    obj = _logistic_error(matched.dense_logits[-1], matched.positive.float()) * ~ignored
-    cls = _logistic_error(matched.class_logits, _slot_classes(matched)).sum(1) * matched.is_last
+    obj = _logistic_error(matched.objectness_logits, matched.positive.float()) * ~ignored
+    cls = _logistic_error(matched.class_logits, _slot_classes(matched)).sum(0) * matched.is_last
     return [box.sum(), obj.sum(), cls.sum(), matched.mean(iou)]
 
 
@@ -95,16 +94,16 @@ def v4_parts(batch: LossBatch, settings: V4Settings, rule: ShapeAssigner) -> lis
     else:
         box = 1 - pairs.measure(settings.iou_loss)
     if settings.iou_thresh < 1:
-        box = box / classes.sum(1)[matched.last].clamp(min=1)
+        box = box / classes.sum(0)[matched.last].clamp(min=1)
 
-    obj = _logistic_error(matched.dense_logits[-1], matched.positive.float(), squared) * ~ignored
+    obj = _logistic_error(matched.objectness_logits, matched.positive.float(), squared) * ~ignored
     cls = _logistic_error(
         matched.class_logits, smoothed(classes, settings.label_smooth_eps), squared
     )
     return [
         settings.iou_normalizer * (box * matched.active).sum(),
         batch.weighted_sum(obj, settings.obj_normalizer),
-        (cls.sum(1) * matched.is_last).sum(),
+        (cls.sum(0) * matched.is_last).sum(),
         matched.mean(pairs.iou),
     ]
 
@@ -121,11 +120,11 @@ def _coordinate_error(batch: LossBatch, matched: Matched, squared_centre: bool) 
 
 
 def _slot_classes(matched: Matched) -> Tensor:
-    """(M, classes): in the row of a slot's last match, 1 for the class of each of its matches."""
-    n_rows, n_classes = matched.class_logits.shape
-    place = matched.last * n_classes + matched.class_id
+    """(classes, M): at a slot's last match, 1 for the class of each of its matches."""
+    n_classes, n_rows = matched.class_logits.shape
+    place = matched.class_id * n_rows + matched.last
     votes = matched.class_logits.new_zeros(n_rows * n_classes)
-    return votes.index_add_(0, place, matched.active.float()).clamp(max=1).view(n_rows, n_classes)
+    return votes.index_add_(0, place, matched.active.float()).clamp(max=1).view(n_classes, n_rows)
 
 
 def _logistic_error(logits: Tensor, labels: Tensor, squared: bool = False) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from anchorkit.nn import cpu
+
 
 def binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Element by element. Labels are constants to the gradient, and may lie outside 0 to 1."""
@@ -28,9 +30,12 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
         ctx.save_for_backward(logits, labels)
-        return softplus(logits).addcmul_(labels, logits, value=-1)
+        out = cpu.large_buffer(logits, logits.shape)
+        loss = softplus(logits, out=out)  # type: ignore[call-arg]
+        return loss.addcmul_(labels, logits, value=-1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         logits, labels = ctx.saved_tensors
-        return logits.sigmoid().sub_(labels).mul_(grad), None
+        out = cpu.large_buffer(logits, logits.shape)
+        return torch.sigmoid(logits, out=out).sub_(labels).mul_(grad), None

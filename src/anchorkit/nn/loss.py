@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.arrays import to_numpy
+from anchorkit.geometry.arrays import Array, namespace, to_numpy
 from anchorkit.geometry.checks import numbers
 from anchorkit.head import BestShape, Head, Ratio, ShapeAssigner
 from anchorkit.head.encode import (
@@ -22,6 +22,7 @@ from anchorkit.head.encode import (
     valid_fields,
 )
 from anchorkit.head.grid import Grid, check_channels, input_size_of, make_grid
+from anchorkit.nn import cpu
 from anchorkit.nn.batch import LossBatch
 from anchorkit.nn.darknet import v2_parts, v3_parts, v4_parts
 from anchorkit.nn.hyperparameters import (
@@ -36,6 +37,8 @@ from anchorkit.nn.v5 import v5_parts
 
 PRIOR_IMAGES = 12_800
 """Until it has seen this many images, v2 pulls every unmatched box towards its anchor."""
+
+MIN_TORCH_TO_COMPILE = "2.4"
 
 _MIN_COMPILED_ROWS = 64
 
@@ -71,7 +74,8 @@ class YoloLoss(torch.nn.Module):
         **settings: The trainer's settings, by its own names. The others take the stock values.
 
     Raises:
-        AnchorkitError: If the flavour has no such setting, or a value is out of range.
+        AnchorkitError: If the flavour has no such setting, a value is out of range, or `compile`
+            is on and torch is older than 2.4.
 
     Example:
         >>> import torch
@@ -90,6 +94,11 @@ class YoloLoss(torch.nn.Module):
             raise AnchorkitError(
                 f"head is a {type(head).__name__}; expected a Head. For a config, use "
                 "YoloLoss.from_config"
+            )
+        if compile and torch.__version__ < MIN_TORCH_TO_COMPILE:
+            raise AnchorkitError(
+                f"compile=True needs torch {MIN_TORCH_TO_COMPILE} or later, and this is "
+                f"{torch.__version__}; upgrade torch, or leave compile off"
             )
         self.head = head
         self.settings = checked_settings(head, settings)
@@ -201,17 +210,24 @@ def make_batch(
     head: Head, outputs: Sequence[Tensor], targets: Tensor, grid: Grid
 ) -> tuple[LossBatch, Tensor]:
     """The batch, and whether every row of `targets` is in range or is padding."""
-    valid = torch.stack(valid_fields(targets, head.classes, len(outputs[0]))).all(0)
-    real = is_real(targets) & valid
+    targets, real, valid = cpu.run_in_numpy(_safe_rows, targets, head.classes, len(outputs[0]))
     levels = [
-        torch.unflatten(raw.flatten(2), 1, (len(mask), -1))
+        raw.reshape(raw.shape[0], len(mask), 5 + head.classes, -1)
         if raw.ndim == 4
         else raw.flatten(2, 3).mT
         for raw, mask in zip(outputs, head.masks, strict=True)
     ]
-    safe_targets = torch.where(real[:, None], targets, 0.5)
-    batch = LossBatch(head, grid, _input_size(head, outputs), levels, safe_targets, real)
-    return batch, (valid | (targets[:, 0] == PADDING)).all()
+    input_wh = input_size_of(head, [raw.shape[2:4] for raw in outputs])
+    return LossBatch(head, grid, input_wh, levels, targets, real), valid.all()
+
+
+def _safe_rows(targets: Array, classes: int, n_images: int) -> tuple[Array, Array, Array]:
+    """Targets with a dummy box in rows that are not real, which are real, and which are valid."""
+    image_fits, class_fits, box_fits = valid_fields(targets, classes, n_images)
+    fits = image_fits & class_fits & box_fits
+    real = is_real(targets) & fits
+    safe = namespace(targets).where(real[:, None], targets, 0.5)
+    return safe, real, fits | (targets[:, 0] == PADDING)
 
 
 @cache

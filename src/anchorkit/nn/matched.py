@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from anchorkit.geometry.arrays import Array, arange, astype, clip, is_tensor, namespace, sigmoid
 from anchorkit.geometry.boxes import BoxPairs, corners
 from anchorkit.head.coding import Slots, decode_box, size_factor
 from anchorkit.head.outputs import OBJECTNESS
-from anchorkit.nn.batch import LossBatch, read_logits, shapes_may_vary
+from anchorkit.nn import cpu
+from anchorkit.nn.batch import LossBatch, split
+from anchorkit.nn.logits import read_logits
 
 NO_TARGET = -1
 _IOU_EPS = 1e-7
 
 
-class Matched(NamedTuple):
+@dataclass(frozen=True)
+class Matched:
     """M rows, level by level. Where shapes are fixed, rows that are not `active` fill the table."""
 
     counts: list[int]  # rows on each level
@@ -28,10 +31,16 @@ class Matched(NamedTuple):
     class_id: Tensor  # (M,)
     slots: Slots
     box_logits: Tensor  # (4, M)
-    class_logits: Tensor  # (M, classes)
+    class_logits: Tensor  # (classes, M)
     target_px: Tensor  # (4, M) centre and size
     positive: Tensor  # (N, S) whether a slot has a match
     dense_logits: Tensor  # (fields, N, S), objectness last
+
+    @property
+    def objectness_logits(self) -> Tensor:
+        """(N, S). The gradient of a squeeze needs no copy."""
+        dense = self.dense_logits
+        return dense.squeeze(0) if dense.shape[0] == 1 else dense[-1]
 
     def per_slot(self, values: Tensor) -> Tensor:
         """(N, S): the value of each slot's last match, and 0 for a slot without one."""
@@ -41,14 +50,18 @@ class Matched(NamedTuple):
 
     def box_pairs(self, squared_sizes: bool) -> BoxPairs:
         """Each row's decoded box against its target."""
-        centre, size = self.box_logits.chunk(2)
-        centre, size = decode_box(centre.sigmoid(), size_factor(size, squared_sizes), self.slots)
-        stride = self.slots.stride  # the trainers' epsilon is meant for cell units
-        target = corners(*(self.target_px / stride).chunk(2))
-        return BoxPairs(corners(centre / stride, size / stride), target, _IOU_EPS)
+        return box_pairs(self.box_logits, self.target_px, self.slots, squared_sizes)
 
     def mean(self, values: Tensor) -> Tensor:
         return (values.detach() * self.active).sum() / self.active.sum().clamp(min=1)
+
+
+def box_pairs(logits: Array, target_px: Array, slots: Slots, squared_sizes: bool) -> BoxPairs:
+    """In cells, the unit that the trainers' epsilon is meant for."""
+    centre, size = decode_box(sigmoid(logits[:2]), size_factor(logits[2:], squared_sizes), slots)
+    target = target_px / slots.stride
+    boxes = corners(centre / slots.stride, size / slots.stride)
+    return BoxPairs(boxes, corners(target[:2], target[2:]), _IOU_EPS)
 
 
 def collect_matches(
@@ -63,53 +76,70 @@ def collect_matches(
     `slot_target` (N, S) gives each slot a further target, or NO_TARGET, that comes before those.
     With `dense_boxes`, `dense_logits` holds the box fields as well as objectness.
     """
-    groups = _by_level(batch, slot, passes, slot_target)
-    counts = [group.shape[1] for group in groups]
-    slot, target = torch.cat(groups, 1)
-    active, target = target != NO_TARGET, target.clamp(min=0)
-    image, class_id = batch.targets[:, :2].long()[target].T
+    n_planes = [len(mask) for mask in batch.head.masks]
+    sizes = n_planes, batch.slot_counts, cpu.is_eager_cpu(slot)
+    counts, slot, target = cpu.run_in_numpy(_rows, slot, passes, batch.real, slot_target, *sizes)
     n_slots = batch.grid.slot_table.shape[1]
-    key = image * n_slots + slot
-
-    # A maximum does not depend on the order of the writes, as an assignment's winner would.
-    row = torch.arange(len(key), device=key.device)
-    last_row = key.new_full((batch.n_images * n_slots,), -1)
-    last_row = last_row.scatter_reduce(0, key, torch.where(active, row, -1), "amax")
-    last = last_row[key]
-
+    active, target, image, class_id, key, is_last, last, positive = cpu.run_in_numpy(
+        _place_rows, slot, target, batch.targets, batch.n_images, n_slots
+    )
     first_dense = 0 if dense_boxes else OBJECTNESS
-    dense_logits, logits = read_logits(batch, image, slot, counts, first_dense)
-    box_logits, _, class_logits = logits.split_with_sizes([4, 1, batch.head.classes], 1)
+    dense_logits, box_logits, class_logits = read_logits(batch, image, slot, counts, first_dense)
     return Matched(
         counts=counts,
         active=active,
-        is_last=last == row,
-        last=last.clamp(min=0),
+        is_last=is_last,
+        last=last,
         key=key,
         target=target,
         class_id=class_id,
-        slots=Slots.from_table(batch.grid.slot_table[:, slot]),
-        box_logits=box_logits.T.contiguous(),
+        slots=Slots.from_table(batch.grid.slot_table.index_select(1, slot)),
+        box_logits=box_logits,
         class_logits=class_logits,
-        target_px=batch.target_boxes_px().contiguous()[:, target],
-        positive=(last_row >= 0).view(batch.n_images, n_slots),
+        target_px=batch.target_boxes_px().contiguous().index_select(1, target),
+        positive=positive,
         dense_logits=dense_logits,
     )
 
 
-def _by_level(
-    batch: LossBatch, slot: Tensor, passes: Tensor, slot_target: Tensor | None
-) -> list[Tensor]:
-    """For each level, a (2, rows) table of slot and target, in the order that decides "last"."""
-    target = torch.arange(len(batch.targets), device=slot.device)
-    table = torch.stack([slot, torch.where(passes & batch.real, target, NO_TARGET)])
-    groups = [
-        part.flatten(1) for part in table.split_with_sizes([len(m) for m in batch.head.masks], 1)
-    ]
+def _rows(
+    slot: Array,
+    passes: Array,
+    real: Array,
+    slot_target: Array | None,
+    n_planes: list[int],
+    n_slots: list[int],
+    only_active: bool,
+) -> tuple[list[int], Array, Array]:
+    """Each level's count of rows, and the rows' slot and target, in the order of "last"."""
+    xp = namespace(slot)
+    target = xp.where(passes & real, arange(len(real), like=slot), NO_TARGET)
+    slots, targets = ([part.ravel() for part in split(each, n_planes)] for each in (slot, target))
     if slot_target is not None:
-        every_slot = torch.arange(slot_target.shape[1], device=slot.device).expand_as(slot_target)
-        earlier = torch.stack([every_slot, slot_target]).split_with_sizes(batch.slot_counts, 2)
-        groups = [torch.cat([a.flatten(1), b], 1) for a, b in zip(earlier, groups, strict=True)]
-    if shapes_may_vary(slot):
-        groups = [group[:, group[1] != NO_TARGET] for group in groups]
-    return groups
+        every_slot = xp.broadcast_to(arange(slot_target.shape[1], like=slot), slot_target.shape)
+        for rows, earlier in ((slots, every_slot), (targets, slot_target)):
+            for level, part in enumerate(split(earlier.T, n_slots)):
+                rows[level] = xp.concatenate([part.ravel(), rows[level]])
+    if only_active:
+        kept = [xp.where(each != NO_TARGET) for each in targets]
+        slots = [each[rows] for each, rows in zip(slots, kept, strict=True)]
+        targets = [each[rows] for each, rows in zip(targets, kept, strict=True)]
+    return [len(each) for each in slots], xp.concatenate(slots), xp.concatenate(targets)
+
+
+def _place_rows(
+    slot: Array, target: Array, targets: Array, n_images: int, n_slots: int
+) -> tuple[Array, ...]:
+    """`active`, `target`, the image, `class_id`, `key`, `is_last`, `last` and `positive`."""
+    xp = namespace(slot)
+    active, target = target != NO_TARGET, clip(target, 0)
+    image, class_id = (astype(targets[:, field], xp.int64)[target] for field in (0, 1))
+    key, row = image * n_slots + slot, arange(len(slot), like=slot)
+    if is_tensor(key):  # of several writes to one place, torch may keep any
+        last_row = key.new_full((n_images * n_slots,), -1)
+        last_row.scatter_reduce_(0, key, xp.where(active, row, -1), "amax")
+    else:
+        last_row = xp.full(n_images * n_slots, -1, dtype=xp.int64)
+        last_row[key[active]] = row[active]
+    last, positive = last_row[key], last_row.reshape(n_images, n_slots) >= 0
+    return active, target, image, class_id, key, last == row, clip(last, 0), positive

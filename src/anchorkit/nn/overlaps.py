@@ -9,7 +9,8 @@ from torch import Tensor
 
 from anchorkit.geometry.boxes import BoxPairs, corners
 from anchorkit.head.coding import Slots, decode_box, size_factor
-from anchorkit.nn.batch import LossBatch, shapes_may_vary
+from anchorkit.nn import cpu
+from anchorkit.nn.batch import LossBatch
 from anchorkit.nn.matched import NO_TARGET
 
 _PAIRS_AT_ONCE = 2**22  # about 300 MB of temporaries if none can be skipped
@@ -57,7 +58,7 @@ def _pairs(
     n_portions = _portions(len(rows) * n_slots)
     for first in range(n_portions):
         portion = rows[first::n_portions]
-        if shapes_may_vary(boxes):
+        if cpu.is_eager_cpu(boxes):
             slot, target = _nearby(batch, target_px, portion[batch.real[portion]], thresh)
         else:
             slot, target = torch.arange(n_slots, device=boxes.device), portion[:, None]

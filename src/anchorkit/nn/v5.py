@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from anchorkit.detector.anchors import in_order_of
+from anchorkit.geometry.arrays import Array, namespace, sigmoid
 from anchorkit.head import ShapeAssigner
-from anchorkit.head.encode import match_table
+from anchorkit.head.coding import Slots
+from anchorkit.nn import cpu
 from anchorkit.nn.batch import LossBatch
 from anchorkit.nn.hyperparameters import V5Settings
 from anchorkit.nn.logistic import binary_cross_entropy, smoothed
-from anchorkit.nn.matched import Matched, collect_matches
+from anchorkit.nn.matched import Matched, box_pairs, collect_matches
 
 _FOCAL_ALPHA = 0.25
 
@@ -21,36 +25,67 @@ def v5_parts(
     batch: LossBatch, settings: V5Settings, rule: ShapeAssigner, distributed: bool
 ) -> list[Tensor]:
     """The box, objectness and class terms, and the matches' mean IoU."""
-    matched = collect_matches(batch, *match_table(rule, batch.targets, batch.grid))
+    matched = collect_matches(batch, *batch.match_table(rule))
     gains = settings.gains(batch.head, batch.input_wh)
     weight = _match_weights(batch, matched, distributed)
-    pairs = matched.box_pairs(squared_sizes=True)
-    ciou = pairs.measure("ciou")
-    box = ((1 - ciou) * weight).sum() * gains["box"]
+    logits = matched.box_logits
+    iou, ciou, slope = cpu.run_in_numpy(
+        _overlaps, logits.detach(), matched.target_px, matched.slots
+    )
+    box = _BoxTerm.apply(logits, ciou, slope, weight * gains["box"])  # type: ignore[no-untyped-call]
 
-    label = matched.per_slot(ciou.detach().clamp(min=0))
-    obj = _cross_entropy(matched.dense_logits[-1], label, settings.obj_pw, settings.fl_gamma)
+    label = matched.per_slot(ciou.clamp(min=0))
+    obj = _cross_entropy(matched.objectness_logits, label, settings.obj_pw, settings.fl_gamma)
     levels = zip(_balance(batch.head.strides), batch.slot_counts, strict=True)
-    obj = batch.weighted_sum(obj, [balance / count for balance, count in levels]) * gains["obj"]
+    obj = batch.weighted_sum(obj, [gains["obj"] * balance / count for balance, count in levels])
 
     cls = torch.zeros_like(box)
     if batch.head.classes > 1:
-        one_hot = torch.zeros_like(matched.class_logits).scatter_(1, matched.class_id[:, None], 1.0)
+        one_hot = cpu.new_empty(box, matched.class_logits.shape).zero_()
+        one_hot.scatter_(0, matched.class_id[None], 1.0)
         labels = smoothed(one_hot, settings.label_smoothing)
         cls = _cross_entropy(matched.class_logits, labels, settings.cls_pw, settings.fl_gamma)
-        cls = (cls.sum(1) * weight).sum() * (gains["cls"] / batch.head.classes)
-    return [box, obj, cls, matched.mean(pairs.iou)]
+        cls = (cls.sum(0) * (weight * (gains["cls"] / batch.head.classes))).sum()
+    return [box, obj, cls, matched.mean(iou)]
+
+
+def _overlaps(logits: Array, target_px: Array, slots: Slots) -> tuple[Array, Array, Array]:
+    """IoU and CIoU (M,), and CIoU's derivative by the box's logits (4, M)."""
+    pairs = box_pairs(logits, target_px, slots, squared_sizes=True)
+    ciou, by_centre, by_size = pairs.ciou_with_gradient()
+    activated = sigmoid(logits)
+    centre, size = activated[:2], activated[2:]
+    # In cells, a side is (2 * size)^2 * anchor / stride.
+    by_size = by_size * size**2 * (slots.anchor_wh_px * 8 / slots.stride)
+    slope = namespace(logits).concatenate([by_centre * centre * slots.scale_x_y, by_size])
+    return pairs.iou, ciou, slope * (1 - activated)
+
+
+class _BoxTerm(torch.autograd.Function):
+    """The weighted sum of 1 - CIoU. Autograd would take a hundred small steps to find `slope`."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, ciou: Tensor, slope: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(slope, weight)
+        return ((1 - ciou) * weight).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        slope, weight = ctx.saved_tensors
+        return slope * (weight * -grad), None, None, None
 
 
 def _match_weights(batch: LossBatch, matched: Matched, distributed: bool) -> Tensor:
     """(M,): the number of images divided by the level's matches; 0 for an inactive row."""
-    levels = matched.active.float().split_with_sizes(matched.counts)
-    n_images = levels[0].new_ones(()) * batch.n_images
-    totals = torch.stack([n_images, *[active.sum() for active in levels]])
+    levels = matched.active.split_with_sizes(matched.counts)
+    n_images: int | Tensor = batch.n_images
+    totals = torch.stack([active.sum() for active in levels])
     if distributed:
+        totals = torch.cat([totals, totals.new_ones(1) * n_images])
         torch.distributed.all_reduce(totals)
-    weights = totals[0] / totals[1:].clamp(min=1)
-    return torch.cat([active * weights[level] for level, active in enumerate(levels)])
+        n_images, totals = totals[-1], totals[:-1]
+    weights = (n_images / totals.clamp(min=1).float()).unbind()
+    return torch.cat([active * weight for active, weight in zip(levels, weights, strict=True)])
 
 
 def _balance(strides: tuple[int, ...]) -> list[float]:
