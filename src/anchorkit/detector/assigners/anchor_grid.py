@@ -18,7 +18,7 @@ from anchorkit.geometry.arrays import Bools, Floats, Ints
 
 TIE = 1e-9
 """Values that differ by less than this part are equal."""
-_EDGE_CELLS = 1e-6
+_EDGE_CELLS = 2e-5
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,18 @@ class AnchorGrid:
         self.position = (boxes.centre_xy[:, None] - self.grids.origin) / self.grids.step
         """Of each box's centre, in cells: anchors are at whole numbers."""
 
-    def best_ious(self, anchor_wh: Floats | None = None) -> Floats:
-        """(K, n) each box's IoU with each shape in its best cell. `anchor_wh` is (2, K, 1)."""
+    def best_ious(self, anchor_wh: Floats | None = None, *, smooth: bool = False) -> Floats:
+        """(K, n) each box's IoU with each shape in its best cell. `anchor_wh` is (2, K, 1).
+
+        With `smooth`, a growing anchor leaves the border bit by bit and not cell by cell.
+        """
         anchor_wh = self.anchor_wh if anchor_wh is None else anchor_wh
         box_wh = self.boxes.wh[:, None]
         if self.border.rule == "clip":
             return self._best_clipped_ious(anchor_wh)
         if self.border.rule in ("none", "ignore"):
             return offset_iou(box_wh, anchor_wh, self.offset_px)
-        first, last = self.cell_range(anchor_wh)
+        first, last = self._inner_range(anchor_wh) if smooth else self.cell_range(anchor_wh)
         position = self.position[:, self.level]
         distance = np.abs(np.clip(np.rint(position), first, last) - position)
         offset_px = np.where(first <= last, distance * self._by_shape.step, np.inf)
@@ -108,17 +111,21 @@ class AnchorGrid:
         self, anchor_wh: Floats, *, after_matching: bool = False
     ) -> tuple[Floats, Floats]:
         """(2, K, n) the first and the last cell in which each shape takes part."""
-        rule, margin_px = self.border.rule, self.border.margin_px
-        last = self.last_cell[:, self.level]
+        rule, last = self.border.rule, self.last_cell[:, self.level]
         if rule not in ("drop", "prune") and not (after_matching and rule == "ignore"):
             return np.zeros_like(last), last
-        _, step, origin = self._by_shape
-        first = np.ceil((anchor_wh / 2 - margin_px - origin) / step - _EDGE_CELLS)
-        far_px = self.boxes.padded_wh if rule == "prune" else self.boxes.image_wh + margin_px
-        end = (far_px[:, None] - anchor_wh / 2 - origin) / step
+        low, high = self._inner_range(anchor_wh)
         # Only TensorFlow lets an anchor touch the far edge.
-        inside = np.floor(end + _EDGE_CELLS) if rule == "prune" else np.ceil(end - _EDGE_CELLS) - 1
-        return np.maximum(first, 0), np.minimum(inside, last)
+        high = np.floor(high + (_EDGE_CELLS if rule == "prune" else -_EDGE_CELLS))
+        return np.maximum(np.ceil(low - _EDGE_CELLS), 0), np.minimum(high, last)
+
+    def _inner_range(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
+        """The positions, in cells, at which each shape touches the near and the far border."""
+        _, step, origin = self._by_shape
+        margin_px, is_pruned = self.border.margin_px, self.border.rule == "prune"
+        far_px = self.boxes.padded_wh if is_pruned else self.boxes.image_wh + margin_px
+        low_px, high_px = anchor_wh / 2 - margin_px, far_px[:, None] - anchor_wh / 2
+        return (low_px - origin) / step, (high_px - origin) / step
 
     def pairs_above(self, shape: Ints, box: Ints, min_iou: Floats) -> Pairs:
         """For each (shape, box), the cells with an IoU of at least its `min_iou`. 0 gives all."""

@@ -109,4 +109,4 @@ def _scale_major_cell(side: float, next_side: float, ratios: Numbers) -> Floats:
 
 
 def _ratios(per_level: Sequence[Numbers]) -> list[Tunable]:
-    return [Tunable.of("ratio", ratios, free=True) for ratios in per_level]
+    return [Tunable.of("elongation", ratios, free=True) for ratios in per_level]

@@ -16,6 +16,7 @@ from anchorkit.errors import ConfigError
 from anchorkit.geometry.arrays import Floats
 
 Numbers: TypeAlias = tuple[float, ...]
+Kind: TypeAlias = Literal["size", "ratio", "elongation"]
 _G = TypeVar("_G", bound="Generator")
 
 
@@ -31,15 +32,16 @@ class Tunable(NamedTuple):
     """Some of a generator's numbers. New ones have the same order from small to large.
 
     Attributes:
+        kind: An elongation is a ratio that gives both a wide and a tall anchor.
         has_free_count: The last axis may get another length, which changes the anchors per cell.
     """
 
-    kind: Literal["size", "ratio"]
+    kind: Kind
     values: Floats
     has_free_count: bool = False
 
     @classmethod
-    def of(cls, kind: Literal["size", "ratio"], values: ArrayLike, free: bool = False) -> Tunable:
+    def of(cls, kind: Kind, values: ArrayLike, free: bool = False) -> Tunable:
         return cls(kind, np.array(values, float), free)
 
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from anchorkit.detector.generators.generator import (
     Generator,
     Grid,
@@ -45,16 +43,13 @@ class MMDetectionAnchors(Generator):
         return Grid(cells, step, origin + self.center_offset * self.base_sizes[level])
 
     def tunable(self) -> list[Tunable]:
-        """The first base size adds no freedom. With an offset, a base size also moves the grid."""
+        """With an offset the base sizes stay, because they also move the grid."""
         return [
             Tunable.of("size", self.scales, free=True),
             Tunable.of("ratio", self.ratios, free=True),
-            Tunable.of("size", () if self.center_offset else self.base_sizes[1:]),
+            Tunable.of("size", () if self.center_offset else self.base_sizes),
         ]
 
     def with_values(self, values: Sequence[Floats]) -> MMDetectionAnchors:
-        scales, ratios, bases = values
-        bases = np.concatenate([self.base_sizes[: len(self.base_sizes) - len(bases)], bases])
-        return replace(
-            self, scales=numbers(scales), ratios=numbers(ratios), base_sizes=numbers(bases)
-        )
+        scales, ratios, bases = map(numbers, values)
+        return replace(self, scales=scales, ratios=ratios, base_sizes=bases or self.base_sizes)

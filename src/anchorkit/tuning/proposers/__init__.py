@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from anchorkit.detector import AnchorList, Detector
+from anchorkit.detector import AnchorList, Detector, Generator
 from anchorkit.geometry.arrays import Floats
-from anchorkit.tuning.proposers import anchor_list
+from anchorkit.tuning.proposers import anchor_list, generator
 from anchorkit.tuning.proposers.options import ProposalOptions
 from anchorkit.tuning.sampling import Sample
 
 __all__ = ["ProposalOptions", "propose"]
 
-_PROPOSERS: dict[type, Callable[..., Any]] = {AnchorList: anchor_list.propose}
+_PROPOSERS: dict[type, Callable[..., Any]] = {
+    AnchorList: anchor_list.propose,
+    Generator: generator.propose,
+}
 
 
 def propose(
@@ -23,5 +26,6 @@ def propose(
 
     `labelled_wh_px` are the sizes of all the boxes, also those that are not in the sample.
     """
-    anchors = _PROPOSERS[type(detector.anchors)](detector, sample, labelled_wh_px, options)
+    proposer = next(each for kind, each in _PROPOSERS.items() if isinstance(detector.anchors, kind))
+    anchors = proposer(detector, sample, labelled_wh_px, options)
     return anchors and detector.with_anchors(anchors)

@@ -13,22 +13,17 @@ from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import by_area
 from anchorkit.tuning.proposers.level_fit import LevelFitter
-from anchorkit.tuning.proposers.options import ProposalOptions
+from anchorkit.tuning.proposers.options import BOOST, REFITS, ProposalOptions, allowed_iou_drop
 from anchorkit.tuning.proposers.recall_repair import RecallRepair
 from anchorkit.tuning.sampling import Sample
 
 # In a large dataset, a few labelling mistakes are not worth giving up the best anchors for.
 _OUTLIERS = 1e-4
-# The most that the mean IoU of a class may fall. A small class gets more room, because an old
-# anchor may fit it by chance: this much more for one box, falling with the root of their number.
-_IOU_DROP, _IOU_DROP_BY_CHANCE = 0.07, 0.13
 # If keeping rare sizes in reach costs more mean IoU than this, one more level must help.
 _MAX_REPAIR_COST = 0.04
 # So it must if an idle level cannot get out of the way.
 _MAX_STRAY_BATCHES = 0.25
 _MANY_MISSED = 0.1
-_REFITS = 3
-_BOOST = 4.0
 
 
 def propose(
@@ -89,7 +84,7 @@ class _Proposer:
             self._repair = RecallRepair(
                 detector, reach, sample, labelled_wh_px, options, keeps_old=keeps_old
             )
-        drop = _IOU_DROP + _IOU_DROP_BY_CHANCE / np.sqrt(sample.class_sizes.clip(1))
+        drop = allowed_iou_drop(sample.class_sizes)
         old = options.baseline or self._old
         self._min_class_iou = self._class_iou(old) - drop if options.guards_classes else None
 
@@ -101,7 +96,7 @@ class _Proposer:
         stride_sets = self.fitter.active_strides(self._sample.balanced)
         weights = self._sample.balanced
         for active in stride_sets:
-            for _ in range(_REFITS):
+            for _ in range(REFITS):
                 fitted = self.fitter.levels(weights, self._counts, active)
                 new = self._completed(fitted)
                 if active is not stride_sets[-1] and self._needs_more_levels(fitted, new):
@@ -110,7 +105,7 @@ class _Proposer:
                     if not self._trainer.would_reverse(new.levels):
                         yield new
                     break
-                weights = weights * np.where(harmed, _BOOST, 1)[self._sample.class_id]
+                weights = weights * np.where(harmed, BOOST, 1)[self._sample.class_id]
         if self._old.are_placeholders or self._counts != self._old.counts:
             return
         for part in (0.3, 0.6, 0.85):

@@ -11,6 +11,15 @@ from anchorkit.configs import Trainer
 from anchorkit.geometry.arrays import Floats
 
 MIN_SIDE_PX = 1.0
+REFITS, BOOST = 3, 4.0
+"""How often anchors that harm a class are fitted again, and how much more it then weighs."""
+
+_IOU_DROP, _IOU_DROP_BY_CHANCE = 0.07, 0.13
+
+
+def allowed_iou_drop(class_sizes: Floats) -> Floats:
+    """How far the mean IoU of each class may fall. An old anchor may fit a small one by chance."""
+    return _IOU_DROP + _IOU_DROP_BY_CHANCE / np.sqrt(class_sizes.clip(1))
 
 
 @dataclass(frozen=True)

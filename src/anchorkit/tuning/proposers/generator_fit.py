@@ -1,0 +1,134 @@
+"""The search for the numbers of a generator that score best on some weighted boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from anchorkit.detector.assigners.anchor_grid import Border, PlacedBoxes
+from anchorkit.geometry.arrays import Floats
+from anchorkit.tuning.proposers.generator_space import GeneratorSpace
+from anchorkit.tuning.proposers.grid_objective import GridObjective, blurred_boxes
+
+# Of the score, for each unit of the logarithm by which a side is out of bounds.
+_PENALTY = 0.05
+# A shorter number, or the old one, is worth this much of the score.
+_FOR_A_SHORTER_NUMBER = 6e-5
+
+
+class Budget(NamedTuple):
+    """Each start climbs on `few_boxes`. The best then jumps and climbs on `boxes`, for each jump."""
+
+    few_boxes: int
+    first_steps: int
+    boxes: int
+    last_steps: int
+    jumps: tuple[float, ...]
+
+
+THOROUGH, QUICK = Budget(500, 16, 2500, 14, (0.3, 0.1)), Budget(400, 12, 400, 0, ())
+
+
+class GeneratorFit:
+    def __init__(
+        self,
+        space: GeneratorSpace,
+        placed: PlacedBoxes,
+        weights: Floats,
+        border: Border,
+        budget: Budget = THOROUGH,
+    ) -> None:
+        self.space, self._budget = space, budget
+        counts = dict.fromkeys([budget.few_boxes, budget.boxes])
+        boxes = [blurred_boxes(placed, weights, n) for n in counts]
+        objectives = [GridObjective(each, space.generator, border) for each in boxes]
+        self._wh, self._rough, self._fine = boxes[0].wh, objectives[0], objectives[-1]
+
+    def score(self, vector: Floats) -> float:
+        """The objective, for the anchors as the framework rounds them."""
+        exact_wh = self.space.exact_wh(vector)
+        penalty = _PENALTY * np.abs(self.space.excess(exact_wh)).sum()
+        return self._fine.score(self.space.generator.finished(exact_wh)) - float(penalty)
+
+    def searched(self) -> Floats:
+        steps = self._budget.first_steps
+        climbed = (self._climbed(self._rough, start, steps, 0.12) for start in self._starts())
+        vector, steps = max(climbed, key=self.score), self._budget.last_steps
+        for jump in self._budget.jumps:
+            vector = self._jumped(vector, jump)
+            vector = max(vector, self._climbed(self._fine, vector, steps, jump / 6), key=self.score)
+        return vector
+
+    def short_numbers(self, vector: Floats) -> Floats:
+        """The values of `vector`. Each is the old one, or has as few digits as the score allows."""
+        values, score = np.exp(vector), self.score(vector)
+        for i, old in enumerate(self.space.values):
+            tried: list[tuple[float, float]] = []
+            for value in dict.fromkeys([float(f"{old:.3g}"), *_roundings(values[i])]):
+                changed = np.log(np.where(np.arange(len(values)) == i, value, values))
+                if np.allclose(self.space.allowed(changed), changed):
+                    tried.append((self.score(changed), value))
+                    if tried[-1][0] >= score - _FOR_A_SHORTER_NUMBER:
+                        break
+            score, values[i] = max(tried, default=(score, float(f"{values[i]:.3g}")))
+        return values
+
+    def _starts(self) -> Iterator[Floats]:
+        """The old anchors, with the first number alone or all of them moved to the small boxes.
+
+        That move fades from the smallest anchor to the largest: quickly, slowly or not at all.
+        """
+        size, shape = _size_and_shape(self.space.exact_wh(self.space.start).T)
+        box_size, box_shape = _size_and_shape(self._wh)
+        shape = box_shape.mean() + (shape - shape.mean()) * box_shape.std() / max(shape.std(), 0.1)
+        small = np.quantile(box_size, 0.15)
+        first_alone = self.space.start.copy()
+        first_alone[0] += min(small - size[self.space.matrix[:, 0, 0] > 0].min(), 0)
+        yield self.space.allowed(first_alone)
+        move = small - size.min()
+        height = (size - size.min()) / max(np.ptp(size), 1e-9)
+        for fade in (1 - height) ** 3, 1 - height, 1:
+            moved = size + move * fade
+            yield self.space.nearest(np.exp(np.transpose([moved + shape, moved - shape])))
+
+    def _jumped(self, vector: Floats, jump: float) -> Floats:
+        """Tries each move both ways. Slopes do not show unused anchors, or steps in the score."""
+        score = self.score(vector)
+        for move in jump * self.space.moves:
+            for tried in map(self.space.allowed, (vector + move, vector - move)):
+                if (tried_score := self.score(tried)) > score + _FOR_A_SHORTER_NUMBER:
+                    vector, score = tried, tried_score
+                    break
+        return vector
+
+    def _climbed(
+        self, objective: GridObjective, vector: Floats, n_steps: int, first_step: float
+    ) -> Floats:
+        """Rprop. It follows only the signs, so anchors that few boxes use move as fast as others."""
+        space, step, last = self.space, np.full(len(vector), first_step), np.zeros(len(vector))
+        visited = []
+        for _ in range(n_steps):
+            anchor_wh = space.exact_wh(vector)
+            (score, slopes), excess = objective.slopes(anchor_wh), space.excess(anchor_wh)
+            visited.append((score - _PENALTY * np.abs(excess).sum(), vector))
+            slopes -= _PENALTY * np.sign(excess)
+            slope = np.einsum("ka,kap->p", slopes, space.matrix)
+            sign = np.sign(slope) * (np.abs(slope) > 1e-6)
+            step = np.minimum(step * np.choose((sign * last + 1).astype(int), [0.5, 1, 1.2]), 0.3)
+            vector, last = space.allowed(vector + sign * step), sign
+        return max(visited, key=lambda pair: pair[0])[1]
+
+
+def _size_and_shape(wh: Floats) -> tuple[Floats, Floats]:
+    """Logarithms, whose sum is that of the width, and whose difference is that of the height."""
+    log_w, log_h = np.log(wh)
+    return (log_w + log_h) / 2, (log_w - log_h) / 2
+
+
+def _roundings(value: float) -> list[float]:
+    """The nearer and the farther neighbour with two digits, and the nearer one with three."""
+    unit = 10 ** (np.floor(np.log10(value)) - 1)
+    near = sorted(unit * (value // unit + np.arange(2)), key=lambda x: abs(x - value))
+    return [float(f"{x:.3g}") for x in (*near, value)]

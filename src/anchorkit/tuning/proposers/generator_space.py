@@ -1,0 +1,99 @@
+"""A generator's tunable numbers as one vector of logarithms, whatever the framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from anchorkit.detector import Generator
+from anchorkit.geometry.arrays import Floats, Ints
+
+_MAX_RATIO = 30
+_MIN_SIDE_PX = 2
+_MAX_ANCHORS_PER_CELL = 18
+_MAX_GROWTH = 1.2
+
+
+class GeneratorSpace:
+    """The anchors' sides are linear in the vector, so any generator can be searched in one way.
+
+    Attributes:
+        start: The vector of `generator` itself.
+        matrix: (K, 2, P) the change in the logarithm of each side, for each item of the vector.
+        moves: Directions to try: each group of sizes or of ratios as a whole, then each number.
+    """
+
+    def __init__(self, generator: Generator, input_px: int) -> None:
+        self.generator, self._parts = generator, generator.tunable()
+        self.values = np.concatenate([part.values.ravel() for part in self._parts])
+        self._ends = np.cumsum([part.values.size for part in self._parts])
+        self.start = np.log(self.values)
+        self._log_wh = self._exact_log_wh(self.values)
+        changed = self.values * np.exp(np.eye(len(self.values)))
+        self.matrix = np.stack([self._exact_log_wh(x) - self._log_wh for x in changed], -1).round(9)
+        longest_px = max(input_px, np.exp(self._log_wh.max()))
+        self._log_limits = np.log([_MIN_SIDE_PX, _MAX_GROWTH * longest_px])
+        kinds = np.repeat([part.kind for part in self._parts], np.diff(self._ends, prepend=0))
+        limit = np.where(kinds == "size", np.inf, np.log(_MAX_RATIO).clip(np.abs(self.start)))
+        is_elongation = kinds == "elongation"
+        self._low = np.where(is_elongation & (self.start >= 0), 0, -limit)
+        self._high = np.where(is_elongation & (self.start < 0), 0, limit)
+        self._orders = list(self._ranked_groups())
+        places = np.arange(len(self.values))
+        self.moves = np.array([*(np.isin(places, x) for x in self._orders), *np.diag(places >= 0)])
+
+    def generator_of(self, values: Floats) -> Generator:
+        """`values` are the numbers themselves, not their logarithms."""
+        pieces = zip(np.split(values, self._ends[:-1]), self._parts, strict=True)
+        return self.generator.with_values([x.reshape(part.values.shape) for x, part in pieces])
+
+    def exact_wh(self, vector: Floats) -> Floats:
+        return np.exp(self._log_wh + self.matrix @ (vector - self.start))
+
+    def nearest(self, anchor_wh: Floats) -> Floats:
+        """The vector whose anchors come closest to (K, 2) sizes."""
+        change = (np.log(anchor_wh) - self._log_wh).ravel()
+        matrix = self.matrix.reshape(len(change), -1)
+        return self.allowed(self.start + np.linalg.lstsq(matrix, change, rcond=None)[0])
+
+    def allowed(self, vector: Floats) -> Floats:
+        """Within the limits, and in the old order, so that pretrained heads keep their meaning."""
+        vector = np.minimum(np.maximum(vector, self._low), self._high)
+        for rising in self._orders:
+            vector[rising] = np.sort(vector[rising])
+        return vector
+
+    def excess(self, anchor_wh: Floats) -> Floats:
+        """(K, 2) the logarithm by which each side is too long, or with a minus too short."""
+        log_wh, (low, high) = np.log(anchor_wh), self._log_limits
+        return log_wh - np.minimum(np.maximum(log_wh, low), high)
+
+    def other_counts(self, change: int) -> Iterator[Generator]:
+        """Generators with one size or ratio more, or fewer."""
+        for i, part in enumerate(self._parts):
+            count = part.values.shape[-1]
+            if part.has_free_count and count and count + change:
+                values = [each.values for each in self._parts]
+                values[i] = np.apply_along_axis(_respaced, -1, part.values, count + change)
+                generator = self.generator.with_values(values)
+                if change < 0 or max(generator.counts) <= _MAX_ANCHORS_PER_CELL:
+                    yield generator
+
+    def _exact_log_wh(self, values: Floats) -> Floats:
+        return np.log(np.vstack(self.generator_of(values).exact_wh()))
+
+    def _ranked_groups(self) -> Iterator[Ints]:
+        """Sizes keep their order across the levels too, so that each size has one level."""
+        for part, end in zip(self._parts, self._ends, strict=True):
+            places = np.arange(end - part.values.size, end).reshape(part.values.shape)
+            for group in [places.ravel()] if part.kind == "size" else np.atleast_2d(places):
+                if len(group) > 1:
+                    yield group[self.start[group].argsort(kind="stable")]
+
+
+def _respaced(values: Floats, count: int) -> Floats:
+    """`count` rising values over about the range of `values`."""
+    logs = np.log(values)
+    middle, half = logs.mean(), max(np.ptp(logs) / 2, 0.15)
+    return np.exp(middle + half * np.linspace(-1, 1, count) * (count > 1)).round(3)
