@@ -7,8 +7,8 @@ import numpy as np
 
 import anchorkit as ak
 from anchorkit.detector import Padding, Preprocessing
-from anchorkit.detector.assigners.anchor_grid import Border
 from anchorkit.detector.assigners.atss import Atss
+from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
 from anchorkit.detector.generators.default_boxes import (
     MMDetectionDefaultBoxes,

@@ -8,7 +8,7 @@ import yaml
 from configs_support import codes
 
 from anchorkit.configs import apply_edit, looks_like_config, plan_edit, read_config
-from anchorkit.detector.assigners.anchor_grid import Border
+from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.augmentation import Window
 from anchorkit.errors import ConfigError
 

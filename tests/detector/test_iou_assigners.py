@@ -8,8 +8,8 @@ from generator_support import GENERATORS, GOLDEN, assert_matches_golden, config_
 
 import anchorkit as ak
 from anchorkit.detector.assigners import GroundTruth
-from anchorkit.detector.assigners.anchor_grid import Border
 from anchorkit.detector.assigners.atss import Atss
+from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
 
 INPUT_WH, IMAGE_WH = (224, 160), (190, 141)

@@ -158,6 +158,7 @@ def _judge(
         planned = planned.with_classes(len(boxes.class_names))
     idle = [x.stride for x in (after or before).levels if x.is_idle and not config.is_anchor_free]
     remarks = _dropped_words(sample, config) + _idle_words(idle, planned, is_new=after is not None)
+    is_listed = not (config.is_anchor_free or config.generator)
     # A config that stays is written again only to record what the user gave.
     stays = planned is config and not (config.options.size or config.options.resize)
     return TuningResult(
@@ -176,7 +177,7 @@ def _judge(
             *level_advice(config, planned, idle),
             *recommendations.dropped_boxes(sample, planned.detector),
             *recommendations.autoanchor(after or before, config.trainer),
-            *(() if config.is_anchor_free else recommendations.free_counts(choice.best, limits)),
+            *(recommendations.free_counts(choice.best, limits) if is_listed else ()),
         ),
         problems=(
             *config.problems,

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Pairs, offset_iou
+from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Pairs
+from anchorkit.detector.assigners.grid_iou import offset_iou
 from anchorkit.detector.assigners.iou import IouAssigner, Matched, best_boxes, distinct_anchors
 from anchorkit.geometry.arrays import Floats, Ints
 
@@ -32,7 +33,7 @@ class Atss(IouAssigner):
         shape, cell_xy, offset_px = (np.concatenate(x, -1) for x in zip(*levels, strict=True))
         box_wh = grid.boxes.wh[:, :, None]
         exists = np.isfinite(offset_px).all(axis=0)
-        iou = offset_iou(box_wh, grid.anchor_wh[:, shape, 0], offset_px)
+        iou = offset_iou(box_wh, grid.anchor_wh[:, shape], offset_px)
         count = exists.sum(axis=1, keepdims=True)
         mean = iou.sum(axis=1, keepdims=True) / count.clip(1)
         variance = ((iou - mean) ** 2 * exists).sum(axis=1, keepdims=True) / (count - 1).clip(1)
@@ -51,12 +52,14 @@ class Atss(IouAssigner):
         A candidate that the level lacks is infinitely far away.
         """
         k, shapes = self.topk, np.flatnonzero(grid.level == level)
-        ends = grid.cell_range(grid.anchor_wh)
-        first, last = (end[:, shapes].transpose(0, 2, 1)[..., None] for end in ends)
-        position = grid.position[:, level, :, None, None]
+        on, anchor_wh = grid.levels[level], grid.level_wh(level)
+        arrays = np.broadcast_arrays(
+            *on.cell_range(anchor_wh), on.position, on.grid.step, anchor_wh
+        )
+        first, last, position, step, _ = (array.swapaxes(1, 2)[..., None] for array in arrays)
         start = np.maximum(np.minimum(np.ceil(position - k / 2), last - k + 1), first)
         lines: Floats = start + np.arange(k)
-        distance_px = np.abs(lines - position) * grid.grids.step[:, level, :, None, None]
+        distance_px = np.abs(lines - position) * step
         distance_px[lines > last] = np.inf
         order = distance_px.argsort(axis=-1, kind="stable")
         # The i-th nearest column and the j-th nearest row have i * j - 1 cells nearer than theirs.

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from anchorkit.detector.anchors import split_by_level
-from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Border, Pairs, PlacedBoxes
+from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Pairs
 from anchorkit.detector.assigners.assigner import Assigner, Assignment, Coverage, GroundTruth
+from anchorkit.detector.assigners.grid_iou import Border, PlacedBoxes
 from anchorkit.detector.generators import Generator
 from anchorkit.geometry.arrays import Floats, Ints
 
@@ -49,8 +50,9 @@ class AnchorLabels:
     def anchors_xyxy(self) -> Floats:
         """(N, 4) in input pixels, by level, row, column and place in the cell."""
         grid, levels = self._grid, []
-        for level, wh in enumerate(split_by_level(grid.anchor_wh[..., 0].T, grid.counts.tolist())):
-            cells, step, origin = (array[:, level, 0] for array in grid.grids)
+        for i, level in enumerate(grid.levels):
+            cells, step, origin = (array[:, 0, 0] for array in level.grid)
+            wh = grid.level_wh(i)[..., 0].T
             xy = np.stack(np.meshgrid(*map(np.arange, cells)), -1)[:, :, None] * step + origin
             levels.append(np.concatenate([xy - wh / 2, xy + wh / 2], -1).reshape(-1, 4))
         xyxy = np.vstack(levels)
@@ -84,13 +86,13 @@ class IouAssigner(Assigner[Generator]):
         low, high = np.vsplit((boxes_xyxy if len(boxes_xyxy) else np.array([[0, 0, 1, 1.0]])).T, 2)
         sizes = np.array([image_wh, padded_wh], float)[:, :, None].repeat(low.shape[1], axis=2)
         grid = AnchorGrid(PlacedBoxes((low + high) / 2, high - low, *sizes), anchors, self.border)
-        box_index = _unmatched(grid, after_matching=False)
+        box_index = _unmatched(grid, at_last=False)
         best_iou: Floats = np.empty(0)
         if len(boxes_xyxy):
             pairs, best_iou = self.match(grid, np.zeros(len(boxes_xyxy), int), is_complete=True)
             box_index[pairs.anchor] = pairs.box
         if self.border.rule == "ignore":
-            box_index[_unmatched(grid, after_matching=True) == IGNORED] = IGNORED
+            box_index[_unmatched(grid, at_last=True) == IGNORED] = IGNORED
         return AnchorLabels(box_index, best_iou, grid)
 
     def assign(
@@ -152,20 +154,24 @@ def best_boxes(pairs: Pairs, number: Ints, n_anchors: int) -> tuple[Ints, Floats
     return box, top_iou
 
 
-def _unmatched(grid: AnchorGrid, *, after_matching: bool) -> Ints:
+def _unmatched(grid: AnchorGrid, *, at_last: bool) -> Ints:
     """The labels of the first box's input, if no anchor matched."""
-    cells = grid.grids.cells[..., 0].astype(int)
-    sizes = cells[0] * cells[1] * grid.counts
-    labels = np.full(sizes.sum(), NEGATIVE, np.int32)
+    shapes = [
+        (*level.grid.cells[::-1, 0, 0].astype(int), count)
+        for level, count in zip(grid.levels, grid.counts, strict=True)
+    ]
+    ends = np.cumsum([rows * columns * count for rows, columns, count in shapes])
+    labels = np.full(ends[-1], NEGATIVE, np.int32)
     if grid.border in (Border(), Border("clip")):
         return labels
-    ends = grid.cell_range(grid.anchor_wh, after_matching=after_matching)
-    first, last = (end[..., 0] for end in ends)
-    for level, part in enumerate(np.split(labels, sizes.cumsum()[:-1])):
-        lines = (np.arange(n)[:, None] for n in cells[:, level])
-        own = grid.level == level
-        x, y = ((i < first[axis, own]) | (i > last[axis, own]) for axis, i in enumerate(lines))
-        part[(y[:, None] | x).ravel()] = IGNORED
+    for i, part in enumerate(np.split(labels, ends[:-1])):
+        first, last = (
+            x[..., 0] for x in grid.levels[i].cell_range(grid.level_wh(i), at_last=at_last)
+        )
+        row, column, _ = np.ogrid[tuple(map(slice, shapes[i]))]
+        is_out = ((column < first[0]) | (column > last[0])) | ((row < first[1]) | (row > last[1]))
+        if is_out.any():
+            np.copyto(part.reshape(shapes[i]), IGNORED, where=is_out)
     return labels
 
 

@@ -13,7 +13,7 @@ from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.shapes import by_area
 from anchorkit.tuning.proposers.level_fit import LevelFitter
-from anchorkit.tuning.proposers.options import BOOST, REFITS, ProposalOptions, allowed_iou_drop
+from anchorkit.tuning.proposers.options import ProposalOptions, allowed_iou_drop
 from anchorkit.tuning.proposers.recall_repair import RecallRepair
 from anchorkit.tuning.sampling import Sample
 
@@ -24,6 +24,8 @@ _MAX_REPAIR_COST = 0.04
 # So it must if an idle level cannot get out of the way.
 _MAX_STRAY_BATCHES = 0.25
 _MANY_MISSED = 0.1
+_REFITS = 3
+_BOOST = 4.0
 
 
 def propose(
@@ -96,7 +98,7 @@ class _Proposer:
         stride_sets = self.fitter.active_strides(self._sample.balanced)
         weights = self._sample.balanced
         for active in stride_sets:
-            for _ in range(REFITS):
+            for _ in range(_REFITS):
                 fitted = self.fitter.levels(weights, self._counts, active)
                 new = self._completed(fitted)
                 if active is not stride_sets[-1] and self._needs_more_levels(fitted, new):
@@ -105,7 +107,7 @@ class _Proposer:
                     if not self._trainer.would_reverse(new.levels):
                         yield new
                     break
-                weights = weights * np.where(harmed, BOOST, 1)[self._sample.class_id]
+                weights = weights * np.where(harmed, _BOOST, 1)[self._sample.class_id]
         if self._old.are_placeholders or self._counts != self._old.counts:
             return
         for part in (0.3, 0.6, 0.85):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anchorkit.detector.assigners.anchor_grid import Border, PlacedBoxes
+from anchorkit.detector.assigners.grid_iou import Border, PlacedBoxes
 from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.proposers.generator_space import GeneratorSpace
 from anchorkit.tuning.proposers.grid_objective import GridObjective, blurred_boxes
@@ -19,7 +19,7 @@ _FOR_A_SHORTER_NUMBER = 6e-5
 
 
 class Budget(NamedTuple):
-    """Each start climbs on `few_boxes`. The best then jumps and climbs on `boxes`, for each jump."""
+    """Each start climbs on `few_boxes`. For each jump, the best jumps and climbs on `boxes`."""
 
     few_boxes: int
     first_steps: int
@@ -52,13 +52,17 @@ class GeneratorFit:
         penalty = _PENALTY * np.abs(self.space.excess(exact_wh)).sum()
         return self._fine.score(self.space.generator.finished(exact_wh)) - float(penalty)
 
-    def searched(self) -> Floats:
-        steps = self._budget.first_steps
-        climbed = (self._climbed(self._rough, start, steps, 0.12) for start in self._starts())
-        vector, steps = max(climbed, key=self.score), self._budget.last_steps
+    def rough(self) -> Floats:
+        starts = np.array(list(self._starts()))
+        return max(
+            self._climbed(self._rough, starts, self._budget.first_steps, 0.12), key=self.score
+        )
+
+    def refined(self, vector: Floats) -> Floats:
         for jump in self._budget.jumps:
             vector = self._jumped(vector, jump)
-            vector = max(vector, self._climbed(self._fine, vector, steps, jump / 6), key=self.score)
+            climbed = self._climbed(self._fine, vector[None], self._budget.last_steps, jump / 6)
+            vector = max(vector, *climbed, key=self.score)
         return vector
 
     def short_numbers(self, vector: Floats) -> Floats:
@@ -68,7 +72,7 @@ class GeneratorFit:
             tried: list[tuple[float, float]] = []
             for value in dict.fromkeys([float(f"{old:.3g}"), *_roundings(values[i])]):
                 changed = np.log(np.where(np.arange(len(values)) == i, value, values))
-                if np.allclose(self.space.allowed(changed), changed):
+                if np.abs(self.space.allowed(changed) - changed).max() < 1e-9:
                     tried.append((self.score(changed), value))
                     if tried[-1][0] >= score - _FOR_A_SHORTER_NUMBER:
                         break
@@ -104,21 +108,21 @@ class GeneratorFit:
         return vector
 
     def _climbed(
-        self, objective: GridObjective, vector: Floats, n_steps: int, first_step: float
+        self, objective: GridObjective, vectors: Floats, n_steps: int, first_step: float
     ) -> Floats:
-        """Rprop. It follows only the signs, so anchors that few boxes use move as fast as others."""
-        space, step, last = self.space, np.full(len(vector), first_step), np.zeros(len(vector))
-        visited = []
+        """Rprop from (S, P) starts. By following only signs, it also moves little-used anchors."""
+        space, best, top = self.space, vectors.copy(), np.full(len(vectors), -np.inf)
+        step, last = np.full_like(vectors, first_step), np.zeros_like(vectors)
         for _ in range(n_steps):
-            anchor_wh = space.exact_wh(vector)
-            (score, slopes), excess = objective.slopes(anchor_wh), space.excess(anchor_wh)
-            visited.append((score - _PENALTY * np.abs(excess).sum(), vector))
-            slopes -= _PENALTY * np.sign(excess)
-            slope = np.einsum("ka,kap->p", slopes, space.matrix)
+            anchor_wh = space.exact_wh(vectors)
+            (scores, slopes), excess = objective.slopes(anchor_wh), space.excess(anchor_wh)
+            scores = scores - _PENALTY * np.abs(excess).sum(axis=(1, 2))
+            best[scores > top], top = vectors[scores > top], np.maximum(scores, top)
+            slope = np.tensordot(slopes - _PENALTY * np.sign(excess), space.matrix)
             sign = np.sign(slope) * (np.abs(slope) > 1e-6)
             step = np.minimum(step * np.choose((sign * last + 1).astype(int), [0.5, 1, 1.2]), 0.3)
-            vector, last = space.allowed(vector + sign * step), sign
-        return max(visited, key=lambda pair: pair[0])[1]
+            vectors, last = space.allowed(vectors + sign * step), sign
+        return best
 
 
 def _size_and_shape(wh: Floats) -> tuple[Floats, Floats]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class GeneratorSpace:
     """
 
     def __init__(self, generator: Generator, input_px: int) -> None:
-        self.generator, self._parts = generator, generator.tunable()
+        self.generator, self._parts, self._input_px = generator, generator.tunable(), input_px
         self.values = np.concatenate([part.values.ravel() for part in self._parts])
         self._ends = np.cumsum([part.values.size for part in self._parts])
         self.start = np.log(self.values)
@@ -49,7 +50,7 @@ class GeneratorSpace:
         return self.generator.with_values([x.reshape(part.values.shape) for x, part in pieces])
 
     def exact_wh(self, vector: Floats) -> Floats:
-        return np.exp(self._log_wh + self.matrix @ (vector - self.start))
+        return np.exp(self._log_wh + np.inner(vector - self.start, self.matrix))
 
     def nearest(self, anchor_wh: Floats) -> Floats:
         """The vector whose anchors come closest to (K, 2) sizes."""
@@ -61,7 +62,7 @@ class GeneratorSpace:
         """Within the limits, and in the old order, so that pretrained heads keep their meaning."""
         vector = np.minimum(np.maximum(vector, self._low), self._high)
         for rising in self._orders:
-            vector[rising] = np.sort(vector[rising])
+            vector[..., rising] = np.sort(vector[..., rising])
         return vector
 
     def excess(self, anchor_wh: Floats) -> Floats:
@@ -69,8 +70,8 @@ class GeneratorSpace:
         log_wh, (low, high) = np.log(anchor_wh), self._log_limits
         return log_wh - np.minimum(np.maximum(log_wh, low), high)
 
-    def other_counts(self, change: int) -> Iterator[Generator]:
-        """Generators with one size or ratio more, or fewer."""
+    def other_counts(self, change: int) -> Iterator[GeneratorSpace]:
+        """The spaces with one size or ratio more, or fewer."""
         for i, part in enumerate(self._parts):
             count = part.values.shape[-1]
             if part.has_free_count and count and count + change:
@@ -78,7 +79,7 @@ class GeneratorSpace:
                 values[i] = np.apply_along_axis(_respaced, -1, part.values, count + change)
                 generator = self.generator.with_values(values)
                 if change < 0 or max(generator.counts) <= _MAX_ANCHORS_PER_CELL:
-                    yield generator
+                    yield GeneratorSpace(generator, self._input_px)
 
     def _exact_log_wh(self, values: Floats) -> Floats:
         return np.log(np.vstack(self.generator_of(values).exact_wh()))
@@ -90,6 +91,10 @@ class GeneratorSpace:
             for group in [places.ravel()] if part.kind == "size" else np.atleast_2d(places):
                 if len(group) > 1:
                     yield group[self.start[group].argsort(kind="stable")]
+
+
+generator_space = lru_cache(maxsize=8)(GeneratorSpace)
+"""Each fold of a cross-validation searches the same space."""
 
 
 def _respaced(values: Floats, count: int) -> Floats:

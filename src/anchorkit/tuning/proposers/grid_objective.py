@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from anchorkit.detector import Generator
-from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Border, PlacedBoxes
+from anchorkit.detector.anchors import consecutive_masks
+from anchorkit.detector.assigners.grid_iou import Border, BoxesOnGrid, PlacedBoxes
 from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.grids import size_px
 from anchorkit.tuning.sampling import drawn_rows
@@ -19,10 +20,13 @@ _RESERVE = 0.03
 # win every box. The last levels of SSD have so few cells that they count from a part of the input.
 _MIN_CELLS, _MAX_CELLS, _LARGE_PART = 2, 12, 0.4
 _STEP = 0.001
+# Factors on w and on h: no change, a wider anchor, and a taller one.
+_NUDGES = np.exp(_STEP * np.eye(2, 3, 1))[..., None, None]
+_MAX_KNOWN = 200
 
 
 def blurred_boxes(placed: PlacedBoxes, weights: Floats, n: int) -> PlacedBoxes:
-    """n boxes in proportion to `weights`, blurred and moved a little, with the reserve among them."""
+    """n boxes in proportion to `weights`, blurred and moved a little, with the reserve."""
     rng = np.random.default_rng(0)
     by_size = size_px(placed.wh.T).argsort()
     centre_xy, wh, image_wh, padded_wh = placed.take(by_size[drawn_rows(weights[by_size], n, rng)])
@@ -37,38 +41,54 @@ def blurred_boxes(placed: PlacedBoxes, weights: Floats, n: int) -> PlacedBoxes:
     wh = np.minimum(wh * np.exp(radius * [np.cos(angle), np.sin(angle)]), image_wh)
     # A small dataset would otherwise be fitted to where its few boxes happen to lie in their cells.
     centre_xy = np.clip(centre_xy + (uniform[2:] - 0.5) * image_wh / 8, wh / 2, image_wh - wh / 2)
-    return PlacedBoxes(centre_xy, wh, image_wh, padded_wh).astype(np.float32)
+    boxes = PlacedBoxes(centre_xy, wh, image_wh, padded_wh)
+    return boxes.take(size_px(wh.T).argsort()).astype(np.float32)
 
 
 class GridObjective:
-    """Scores (K, 2) anchor sizes on the grids of `generator`."""
+    """Scores (K, 2) anchor sizes on the grids of `generator`. The boxes come smallest first."""
 
     def __init__(self, boxes: PlacedBoxes, generator: Generator, border: Border) -> None:
-        self._grid = AnchorGrid(boxes, generator, border)
-        strides = np.array(generator.strides)[self._grid.level, None]
-        sizes_px = size_px(boxes.wh.T)
-        low = np.minimum(_MIN_CELLS * strides, _LARGE_PART * boxes.padded_wh.min(axis=0))
-        suits = (sizes_px >= low) | (strides == strides.min())
-        suits &= (sizes_px <= _MAX_CELLS * strides) | (strides == strides.max())
-        self._suits = suits.astype(np.float32)
+        sizes_px, strides = size_px(boxes.wh.T), generator.strides
+        large_px = _LARGE_PART * boxes.padded_wh.min(axis=0).mean()
+        self._n_boxes, self._levels = len(sizes_px), []
+        for i, mask in enumerate(consecutive_masks(generator.counts)):
+            low = 0 if strides[i] == strides[0] else min(_MIN_CELLS * strides[i], large_px)
+            high = np.inf if strides[i] == strides[-1] else _MAX_CELLS * strides[i]
+            rows = slice(*np.searchsorted(sizes_px, [low, high]))
+            on_grid = BoxesOnGrid.of_level(boxes.take(rows), generator, i, border)
+            self._levels.append((on_grid, slice(mask[0], mask[-1] + 1), rows))
+        self._known: dict[tuple[int, bytes], Floats] = {}
 
     def score(self, anchor_wh: Floats) -> float:
-        return float(self._ious(anchor_wh).max(axis=0).mean())
+        """Most changes leave most levels as they were, so each level's result is kept."""
+        best, wh = np.zeros(self._n_boxes, np.float32), anchor_wh.T.astype(np.float32)
+        for on_grid, shapes, rows in self._levels:
+            if (key := (shapes.start, wh[:, shapes].tobytes())) not in self._known:
+                self._known[key] = on_grid.best_ious(wh[:, shapes, None]).max(axis=0)
+            np.maximum(best[rows], self._known[key], out=best[rows])
+        if len(self._known) > _MAX_KNOWN:
+            self._known.clear()
+        return float(best.mean())
 
-    def slopes(self, anchor_wh: Floats) -> tuple[float, Floats]:
-        """The score, and (K, 2) its derivatives by the logarithms of the sides."""
-        ious = self._ious(anchor_wh, smooth=True)
-        best = ious.max(axis=0)
-        is_best = np.equal(ious, best, out=np.empty_like(ious))
-        # Any border rule can be in force, so these are differences and not formulas.
-        moved = (self._ious(anchor_wh * np.exp(step), smooth=True) for step in _STEP * np.eye(2))
-        gains = [np.einsum("kn,kn->k", each - ious, is_best) for each in moved]
-        return float(best.mean()), np.transpose(gains) / (_STEP * len(best))
+    def slopes(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
+        """For (S, K, 2) sets of anchors: the scores, and their derivatives by each side's logarithm.
 
-    def _ious(self, anchor_wh: Floats, *, smooth: bool = False) -> Floats:
-        ious = self._grid.best_ious(anchor_wh.T.astype(np.float32)[:, :, None], smooth=smooth)
-        ious *= self._suits
-        return ious
+        Any border rule can be in force, so the derivatives are differences and not formulas.
+        """
+        wh = (anchor_wh.transpose(2, 0, 1)[:, None] * _NUDGES).astype(np.float32)
+        best, found = np.zeros((len(anchor_wh), self._n_boxes), np.float32), []
+        for on_grid, shapes, rows in self._levels:
+            own_wh = wh[..., shapes]
+            ious = on_grid.best_ious(own_wh.reshape(2, -1, 1), smooth=True)
+            found.append(ious.reshape(*own_wh.shape[1:], -1))
+            np.maximum(best[:, rows], found[-1][0].max(axis=1), out=best[:, rows])
+        gains = []
+        for ious, (_, _, rows) in zip(found, self._levels, strict=True):
+            ious[1:] -= ious[0]
+            is_best = np.equal(ious[0], best[:, None, rows], out=ious[0])
+            gains.append(np.einsum("xsan,san->sax", ious[1:], is_best))
+        return best.mean(axis=1), np.hstack(gains) / (_STEP * self._n_boxes)
 
 
 def _even_points(n: int, dimensions: int) -> Floats:

@@ -11,8 +11,6 @@ from anchorkit.configs import Trainer
 from anchorkit.geometry.arrays import Floats
 
 MIN_SIDE_PX = 1.0
-REFITS, BOOST = 3, 4.0
-"""How often anchors that harm a class are fitted again, and how much more it then weighs."""
 
 _IOU_DROP, _IOU_DROP_BY_CHANCE = 0.07, 0.13
 

@@ -19,7 +19,7 @@ from anchorkit.configs.trainers.detectron2 import places
 from anchorkit.configs.trainers.detectron2.language import LANGUAGE, with_defaults
 from anchorkit.configs.trainers.detectron2.resizing import read_resizing
 from anchorkit.detector import Detector, Padding
-from anchorkit.detector.assigners.anchor_grid import Border
+from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
 from anchorkit.detector.generators.generator import Numbers
 from anchorkit.detector.generators.per_level import Detectron2Anchors

@@ -21,7 +21,7 @@ from anchorkit.configs.trainers.tensorflow.preprocessing import (
     with_training,
 )
 from anchorkit.detector import Detector, Preprocessing
-from anchorkit.detector.assigners.anchor_grid import Border
+from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
 from anchorkit.detector.generators.tensorflow import SsdAnchors
 from anchorkit.errors import Problem, argument

@@ -1,0 +1,154 @@
+"""The highest IoU that an anchor shape reaches with a box, in any cell of a grid.
+
+An overlap is a product of one along x and one along y, and each falls with the distance between
+the centres. So the best cell is the nearest one, and no other needs to be tried. The first axis of
+every array is x and y, and the other axes broadcast.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from anchorkit.detector.generators import Generator, Grid
+from anchorkit.geometry.arrays import Floats
+
+EDGE_CELLS = 2e-5
+"""A position this near to a whole number of cells is on it."""
+
+
+@dataclass(frozen=True)
+class Border:
+    """What a trainer does with anchors that cross the edge.
+
+    Attributes:
+        rule: `drop` leaves out those that are not inside the image, and `ignore` does so after
+            matching. `prune` leaves out those that cross the padded input, and `clip` cuts them.
+        margin_px: How far an anchor may cross under `drop` and `ignore`.
+        pad_multiple: Cells beyond the image, padded to this multiple, take no part.
+    """
+
+    rule: Literal["none", "drop", "ignore", "prune", "clip"] = "none"
+    margin_px: float = 0
+    pad_multiple: int | None = None
+
+
+class PlacedBoxes(NamedTuple):
+    """In pixels. Each image lies in the top left corner of its padded input."""
+
+    centre_xy: Floats
+    wh: Floats
+    image_wh: Floats
+    padded_wh: Floats
+
+    def take(self, rows: Any) -> PlacedBoxes:
+        return PlacedBoxes(*(array[:, rows] for array in self))
+
+    def astype(self, dtype: Any) -> PlacedBoxes:
+        return PlacedBoxes(*(np.ascontiguousarray(array, dtype) for array in self))
+
+
+@dataclass(frozen=True)
+class BoxesOnGrid:
+    boxes: PlacedBoxes
+    grid: Grid
+    border: Border
+
+    @classmethod
+    def of_level(
+        cls, boxes: PlacedBoxes, generator: Generator, level: int, border: Border
+    ) -> BoxesOnGrid:
+        """(2, n) boxes as (2, 1, n), for anchors (2, A, 1)."""
+        grid = Grid(*(array[:, None] for array in generator.grid(level, boxes.padded_wh)))
+        return cls(boxes.take(None), grid, border)
+
+    @cached_property
+    def position(self) -> Floats:
+        """Of each box's centre, in cells: anchors are at whole numbers."""
+        return (self.boxes.centre_xy - self.grid.origin) / self.grid.step
+
+    @cached_property
+    def last_cell(self) -> Floats:
+        if (multiple := self.border.pad_multiple) is None:
+            return self.grid.cells - 1
+        own_padded_wh = np.ceil(self.boxes.image_wh / multiple) * multiple
+        return np.minimum(self.grid.cells, np.ceil(own_padded_wh / self.grid.step)) - 1
+
+    def best_ious(self, anchor_wh: Floats, *, smooth: bool = False) -> Floats:
+        """With `smooth`, a growing anchor leaves the border bit by bit and not cell by cell."""
+        if self.border.rule == "clip":
+            return self._best_clipped_ious(anchor_wh)
+        if self.border.rule in ("none", "ignore"):
+            return offset_iou(self.boxes.wh, anchor_wh, self._nearest_px)
+        first, last = self._inner_range(anchor_wh) if smooth else self.cell_range(anchor_wh)
+        offset_px = np.where(first <= last, self._distance_px(first, last), np.inf)
+        return offset_iou(self.boxes.wh, anchor_wh, offset_px)
+
+    def cell_range(self, anchor_wh: Floats, *, at_last: bool = False) -> tuple[Floats, Floats]:
+        """The first and the last cell that take part in matching, or `at_last` in training."""
+        rule = self.border.rule
+        if rule not in ("drop", "prune") and not (at_last and rule == "ignore"):
+            return np.zeros_like(self.last_cell), self.last_cell
+        low, high = self._inner_range(anchor_wh)
+        # Only TensorFlow lets an anchor touch the far edge.
+        high = np.floor(high + (EDGE_CELLS if rule == "prune" else -EDGE_CELLS))
+        return np.maximum(np.ceil(low - EDGE_CELLS), 0), np.minimum(high, self.last_cell)
+
+    @cached_property
+    def _nearest_px(self) -> Floats:
+        return self._distance_px(0, self.last_cell)
+
+    def _distance_px(self, first: Floats | int, last: Floats) -> Floats:
+        nearest = np.minimum(np.maximum(np.rint(self.position), first), last)
+        return np.abs(nearest - self.position) * self.grid.step
+
+    def _inner_range(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
+        """The positions at which an anchor touches the near and the far border."""
+        _, step, origin = self.grid
+        margin_px, is_pruned = self.border.margin_px, self.border.rule == "prune"
+        far_px = self.boxes.padded_wh if is_pruned else self.boxes.image_wh + margin_px
+        return (anchor_wh / 2 - margin_px - origin) / step, (far_px - origin - anchor_wh / 2) / step
+
+    def _best_clipped_ious(self, anchor_wh: Floats) -> Floats:
+        """Clipping shrinks an anchor, so its best cell has one of its edges next to the box's."""
+        boxes, step, position = self.boxes, self.grid.step, self.position
+        slack, tried = (anchor_wh - boxes.wh) / (2 * step), []
+        for before in np.floor(position - slack), np.floor(position + slack):
+            for cell in before, before + 1:
+                shift_px = (np.minimum(np.maximum(cell, 0), self.last_cell) - position) * step
+                tried.append(clipped_overlap(boxes, shift_px, anchor_wh))
+        # The IoU rises with this part of the two areas, which takes fewer steps to find.
+        best, box_area = np.zeros_like(slack[0]), boxes.wh[0] * boxes.wh[1]
+        for (overlap_x, _), (width, _) in tried:
+            for (_, overlap_y), (_, height) in tried:
+                np.maximum(best, overlap_x * overlap_y / (width * height + box_area), out=best)
+        return best / (1 - best)
+
+
+def offset_iou(box_wh: Floats, anchor_wh: Floats, offset_px: Floats) -> Floats:
+    """The IoU of a box and an anchor whose centres are `offset_px` apart."""
+    shared, overlap_y = overlap(box_wh, anchor_wh, offset_px)
+    shared *= overlap_y
+    union = np.add(box_wh[0] * box_wh[1], anchor_wh[0] * anchor_wh[1], out=overlap_y)
+    union -= shared
+    return np.divide(shared, union, out=shared)
+
+
+def overlap(box_px: Floats, anchor_px: Floats, offset_px: Floats) -> Floats:
+    shared_px = box_px / 2 - offset_px + anchor_px / 2
+    np.minimum(shared_px, box_px, out=shared_px)
+    np.minimum(shared_px, anchor_px, out=shared_px)
+    return np.maximum(shared_px, 0, out=shared_px)
+
+
+def clipped_overlap(
+    boxes: PlacedBoxes, shift_px: Floats, anchor_px: Floats
+) -> tuple[Floats, Floats]:
+    """The overlap and the anchor's side, once it is cut to the input. It lies `shift_px` away."""
+    low = np.maximum(shift_px - anchor_px / 2, -boxes.centre_xy)
+    high = np.minimum(shift_px + anchor_px / 2, boxes.padded_wh - boxes.centre_xy)
+    shared_px = np.minimum(high, boxes.wh / 2) - np.maximum(low, boxes.wh / -2)
+    return np.maximum(shared_px, 0), np.maximum(high - low, 0)
