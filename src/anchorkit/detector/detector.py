@@ -51,6 +51,14 @@ class Preprocessing:
     padding: Padding | None = None
     training_sizes: tuple[tuple[int, int], ...] = ()
 
+    @property
+    def augmentation_words(self) -> str:
+        steps = list(map(str, self.augmentation.steps))
+        if short_sides := sorted({min(size) for size in self.training_sizes}):
+            low, high = short_sides[0], short_sides[-1]
+            steps.append(f"short side {low}" + f" to {high}" * (high > low) + " in training")
+        return ", ".join(steps) or "none"
+
     def with_input_size(self, input_wh: tuple[int, int]) -> Preprocessing:
         """The training sizes and the size that is padded to change in proportion."""
         if input_wh == self.input_size:

@@ -114,7 +114,7 @@ def config_payload(config: Config) -> Payload:
         "flavour": config.head and config.head.flavour,
         "input_size": config.input_size,
         "resize": config.resize,
-        "augmentation": str(config.detector.preprocessing.augmentation),
+        "augmentation": config.detector.preprocessing.augmentation_words,
         "classes": config.classes,
         "levels": config.levels,
         **_generator(config),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from anchorkit.detector.anchors import level_name
 from anchorkit.export.wording import input_words, pairs
 from anchorkit.report.blocks import Block, Code, Points, Table, Text, counted, name, percent
-from anchorkit.report.configs import trainer_words
+from anchorkit.report.configs import generator_rows, trainer_words
 from anchorkit.report.datasets import dataset_words
 from anchorkit.tuning.metrics import METRICS
 
@@ -53,6 +53,8 @@ def _changed_lines(diff: str) -> str:
 
 
 def anchor_table(result: TuningResult) -> Table:
+    if result.config.generator:
+        return _generator_table(result)
     # Placeholders are never trained with, so their figures would mislead.
     before = None if result.config.placeholders and result.after else result.before
     named = {"anchors now": before, "new anchors": result.after}
@@ -69,6 +71,14 @@ def anchor_table(result: TuningResult) -> Table:
     if all(limit is not None for limit in limits):
         rows.append(["can detect sizes (px)", *map(_range_words, limits)])
     return Table("", ["", *(title for title, side in named.items() if side)], rows, names=3)
+
+
+def _generator_table(result: TuningResult) -> Table:
+    configs = [result.config, *[result.planned] * bool(result.after)]
+    columns = [generator_rows(each.generator) for each in configs if each and each.generator]
+    rows = [[title, *(column[title] for column in columns)] for title in columns[0]]
+    header = ["", *["anchors now", "new anchors"][: len(columns)]]
+    return Table("", header, [*rows, *_metric_rows(result)], names=3)
 
 
 def _level_words(side: Evaluation, stride: int) -> str:
@@ -104,14 +114,19 @@ def diff_blocks(diff: str) -> list[Code]:
 def comparison(result: TuningResult) -> Table:
     sides = [side for side in (result.before, result.after) if side]
     header = ["", *["now", "new"][: len(sides)]]
-    rows = [
-        [METRICS[metric].label, *(percent(side.troubles[metric]) for side in sides)]
-        for metric in result.before.troubles
-    ]
+    rows = _metric_rows(result)
     rows.append(["as labelled: never trained", *(f"{side.untrained:,}" for side in sides)])
     if result.before.mean_iou is not None:
         rows.append(["as labelled: mean IoU", *(f"{side.mean_iou:.3f}" for side in sides)])
     return Table("As the trainer sees the boxes", header, rows)
+
+
+def _metric_rows(result: TuningResult) -> list[list[str]]:
+    sides = [side for side in (result.before, result.after) if side]
+    return [
+        [METRICS[metric].label, *(percent(side.troubles[metric]) for side in sides)]
+        for metric in result.before.troubles
+    ]
 
 
 def level_tables(result: TuningResult) -> Iterator[Table]:
@@ -119,16 +134,18 @@ def level_tables(result: TuningResult) -> Iterator[Table]:
         rows = [[level_name(level.stride), percent(level.share)] for level in result.before.levels]
         yield Table("Levels", ["level", "boxes with a candidate cell"], rows)
         return
-    yield _level_table("Anchors now", result.before)
+    # A generator's sides are results, not numbers that anyone wrote.
+    decimals = 0 if result.config.generator else 3
+    yield _level_table("Anchors now", result.before, decimals)
     if result.after:
-        yield _level_table("New anchors", result.after)
+        yield _level_table("New anchors", result.after, decimals)
 
 
-def _level_table(title: str, evaluation: Evaluation) -> Table:
+def _level_table(title: str, evaluation: Evaluation, decimals: int) -> Table:
     rows = [
         [
             level_name(level.stride),
-            _anchor_words(level),
+            _anchor_words(level, decimals),
             percent(level.share),
             percent(level.coarse_share),
         ]
@@ -139,8 +156,8 @@ def _level_table(title: str, evaluation: Evaluation) -> Table:
     return Table(title, ["level", "anchors", "boxes", "under a cell"], rows, 2, note)
 
 
-def _anchor_words(level: LevelUse) -> str:
-    marked = zip(level.anchors.round(3), level.idle_anchors, strict=True)
+def _anchor_words(level: LevelUse, decimals: int) -> str:
+    marked = zip(level.anchors.round(decimals), level.idle_anchors, strict=True)
     return "  ".join(pairs([wh]) + "*" * idle for wh, idle in marked)
 
 
@@ -157,6 +174,8 @@ def group_tables(result: TuningResult, max_classes: int) -> Iterator[Table]:
 
 
 def breakdown_tables(breakdown: Breakdown, max_classes: int, suffix: str = "") -> Iterator[Table]:
+    if breakdown.by_level:
+        yield _group_table(f"By the level of the best anchor{suffix}", "level", breakdown.by_level)
     yield _group_table(f"By size{suffix}", "size", breakdown.by_size)
     classes, note = breakdown.by_class, ""
     if len(classes) > max_classes:

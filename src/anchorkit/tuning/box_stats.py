@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.datasets import Boxes
+from anchorkit.detector.anchors import level_name
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.tuning.grids import size_px
 
@@ -37,10 +38,14 @@ class Group:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Groups that have boxes: classes by falling count, sizes from small to large."""
+    """Groups that have boxes: classes by falling count, sizes from small to large.
+
+    Under an assigner by IoU, `by_level` groups the boxes by the level of their best anchor.
+    """
 
     by_class: tuple[Group, ...]
     by_size: tuple[Group, ...]
+    by_level: tuple[Group, ...] | None = None
 
     def worst_classes(self, count: int) -> list[Group]:
         return sorted(self.by_class, key=_how_well_served)[:count]
@@ -71,10 +76,20 @@ def worst_boxes(boxes: Boxes, wh_px: Floats, iou: Floats) -> list[ServedBox]:
     ]
 
 
-def break_down(boxes: Boxes, wh_px: Floats, measures: Mapping[str, Measure]) -> Breakdown:
+def break_down(
+    boxes: Boxes,
+    wh_px: Floats,
+    measures: Mapping[str, Measure],
+    level: Ints | None = None,
+    strides: Sequence[int] = (),
+) -> Breakdown:
     by_class = _groups(boxes.class_id, boxes.class_names, measures)
     by_size = _groups(np.digitize(size_px(wh_px), _EDGES_PX), _SIZE_NAMES, measures)
-    return Breakdown(tuple(sorted(by_class, key=lambda group: -group.boxes)), tuple(by_size))
+    return Breakdown(
+        tuple(sorted(by_class, key=lambda group: -group.boxes)),
+        tuple(by_size),
+        None if level is None else tuple(_groups(level, list(map(level_name, strides)), measures)),
+    )
 
 
 def _how_well_served(group: Group) -> tuple[float, float]:

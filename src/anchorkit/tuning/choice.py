@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anchorkit.configs import Config
+from anchorkit.detector import Generator
 from anchorkit.detector.anchors import level_names
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.config_fixes import out_of_bounds, problems_to_fix, with_problems_fixed
 from anchorkit.tuning.cross_validation import CrossValidation, cross_validate, gain
-from anchorkit.tuning.decision import Decision, decide, without_anchors
+from anchorkit.tuning.decision import Decision, decide, nothing_to_tune
 from anchorkit.tuning.expectation import Expectation, expect
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
@@ -22,6 +23,7 @@ from anchorkit.tuning.sampling import Sample
 # The anchors that are written must themselves gain nearly what held-out images promise.
 _REAL_GAIN = 0.75
 _MAX_ROUNDS = 3
+ADAPTS = "ATSS sets a threshold for each box, so the sizes of its anchors matter little"
 _OUT_OF_BOUNDS = (
     "the anchors of {} are far outside the sizes of any box, which can ruin an int8 export or stop "
     "a program that reads whole pixels"
@@ -51,9 +53,13 @@ def choose(
     from_scratch: bool,
 ) -> Choice:
     """Anchors are judged after the config's problems are fixed, so a fix keeps good anchors."""
-    if config.is_anchor_free:
+    if config.is_anchor_free or config.detector.assigner.adapts_to_boxes:
+        why = "This model is anchor-free" if config.is_anchor_free else ADAPTS
+        decision = nothing_to_tune(present, why)
+        for problem in config.harmful_problems[: not config.is_anchor_free]:
+            decision = _with_problem(problem, None)
         expectation = Expectation("Only the input size and the levels can change these shares.")
-        return Choice(without_anchors(present), expectation, None, config, present, present)
+        return Choice(decision, expectation, None, config, present, present)
     sample, to_fix = present.boxes, problems_to_fix(config, present)
     fixed = with_problems_fixed(config, to_fix)
     if fixed and (strides := out_of_bounds(fixed)):
@@ -127,6 +133,8 @@ def _with_new_levels(
 
 def _is_same_fit(old: Trial, new: Trial) -> bool:
     """Whether `old` came from this very fit, and differs only in how rare sizes were kept."""
+    if isinstance(old.detector.anchors, Generator):
+        return old.levels == new.levels
     old_wh, new_wh = (np.vstack([level.anchors for level in x.levels]) for x in (old, new))
     n_same = (new_wh[:, None] == old_wh).all(axis=2).any(axis=1).sum()
     return [len(x.anchors) for x in old.levels] == [

@@ -31,7 +31,7 @@ def out_of_bounds(config: Config) -> list[int]:
     """The strides of levels that are disabled by equal anchors, either huge or under a pixel."""
     return [
         level.stride
-        for level in config.levels
+        for level in (() if config.generator else config.levels)
         if level.is_disabled(config.input_size) and np.ptp(level.anchors) == 0
         if not 1 <= level.anchors[0, 0] <= max(config.input_size)
     ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from anchorkit.fitting.folds import image_folds
 from anchorkit.geometry.arrays import Floats
-from anchorkit.tuning.metrics import METRICS, Trial
+from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
 from anchorkit.tuning.sampling import Sample
 
@@ -81,7 +81,7 @@ def gain(old: Trial, new: Trial | None) -> float:
 
 def _gains(falls: Floats, trial: Trial) -> tuple[Floats, Floats]:
     """Each box's gain from the fall in each metric, and the weights under which it is largest."""
-    gains = np.array([1 / METRICS[name].threshold for name in trial.values]) @ falls
+    gains = np.array(list(trial.worth.values())) @ falls
     return gains, max(trial.boxes.shares, trial.boxes.balanced, key=lambda weights: gains @ weights)
 
 

@@ -49,6 +49,8 @@ class Evaluation:
     """How well one set of anchors serves a dataset.
 
     For an anchor-free model, a box's candidate cells take the place of the anchors that it matches.
+    For a model with a generator, IoUs are those on the grid, and a box matches the anchor shapes
+    that reach 0.5 in some cell. A box without a match can still be trained, by the fallback.
 
     Attributes:
         untrained: The number of boxes that are never trained at their labelled size. They match no
@@ -78,7 +80,7 @@ class Evaluation:
 def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
     detector, sample = trial.detector, trial.boxes
     coverage = detector.assigner.coverage(labelled, detector.anchors, detector.input_size)
-    n_matches, is_trained, iou = coverage
+    n_matches, is_trained, iou, best_level = coverage
     is_untrained = ~is_trained | too_long(labelled.wh_px, detector.preprocessing)
     if iou is None:
         anchor_wh = np.vstack([level.anchors for level in detector.levels])
@@ -100,7 +102,7 @@ def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
         mean_iou=float(iou.mean()) if len(iou) else None,
         troubles=trial.means,
         levels=uses,
-        breakdown=break_down(boxes, labelled.wh_px, measures),
+        breakdown=break_down(boxes, labelled.wh_px, measures, best_level, detector.strides),
         iou=iou,
     )
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from anchorkit.detector.assigners.iou import GOOD_IOU
 from anchorkit.errors import argument
 from anchorkit.tuning.decision import Decision
 from anchorkit.tuning.metrics import Trial
@@ -30,6 +31,8 @@ class Expectation:
 
 def expect(decision: Decision, old: Trial, new: Trial, *, from_scratch: bool) -> Expectation:
     way = "From scratch" if from_scratch else "When fine-tuning"
+    if old.detector.assigner.positive_iou is not None:
+        return _by_iou(decision, old, from_scratch=from_scratch)
     # YOLOv5's kind of loss is the only one that was measured in fine-tuning.
     is_like_v5 = old.detector.assigner.averages_per_level
     if decision.verdict == "keep" and (is_like_v5 or from_scratch or not old.has_small_objects):
@@ -57,3 +60,18 @@ def expect(decision: Decision, old: Trial, new: Trial, *, from_scratch: bool) ->
         + f" To try them, run `tune` with {argument('force', True)}."
         * (decision.verdict == "keep")
     )
+
+
+def _by_iou(decision: Decision, old: Trial, *, from_scratch: bool) -> Expectation:
+    """The runs are of a small network with RetinaNet's head and matcher, from scratch."""
+    if decision.verdict == "keep" and not old.worth["low_iou"]:
+        return Expectation(
+            "On such data, fitted anchors trained worse than the stock ones.", (-7, 0)
+        )
+    if decision.verdict == "keep":
+        return Expectation("New anchors would probably gain little.")
+    text = "Such changes gave a small RetinaNet 2 to 8 mAP points from scratch, and 33 on text."
+    if from_scratch and old.detector.assigner.positive_iou == GOOD_IOU:
+        return Expectation(text, (2, 33))
+    unmeasured = "Two-stage detectors were" if from_scratch else "Fine-tuning was"
+    return Expectation(f"{text} {unmeasured} not measured: expect less.")

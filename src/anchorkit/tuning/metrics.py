@@ -23,6 +23,9 @@ from anchorkit.tuning.sampling import Sample
 # In logarithms, this is half of the factor of 4 that YOLOv5's decoding cannot pass.
 _NEAR_FACTOR = 2
 _MOST = 0.75
+_POOR_IOU = 0.3
+# In training, new anchors lost where the old ones missed 10% of the boxes, and gained at 15%.
+_FEW_MISSED = 0.125
 
 
 class Trial:
@@ -61,6 +64,14 @@ class Trial:
         return {name: float(values @ self.boxes.shares) for name, values in self.values.items()}
 
     @cached_property
+    def worth(self) -> dict[str, float]:
+        """What a fall in each metric is worth, from these anchors. 1 is just worth a change."""
+        return {
+            name: (mean >= METRICS[name].harmless_below) / METRICS[name].threshold
+            for name, mean in self.means.items()
+        }
+
+    @cached_property
     def iou(self) -> Floats:
         """Each box's best IoU on the grid, or else its best shape IoU at its labelled size."""
         if self.assignment.best_iou is not None:
@@ -83,6 +94,7 @@ class Metric:
         wording: The words after a percentage in a sentence.
         threshold: New anchors are worth a change if they lower its mean by this much.
         measure: A value for each box.
+        harmless_below: If the old anchors' mean is lower, new anchors gain nothing by lowering it.
     """
 
     label: str
@@ -90,6 +102,7 @@ class Metric:
     wording: str
     threshold: float
     measure: Callable[[Trial], NDArray[Any]]
+    harmless_below: float = 0.0
 
 
 def _coarse_loss(trial: Trial) -> Floats:
@@ -168,6 +181,16 @@ METRICS = {
         wording=f"of the boxes reach no anchor with an IoU of {GOOD_IOU:g}",
         threshold=0.10,
         measure=lambda trial: trial.iou < GOOD_IOU,
+        harmless_below=_FEW_MISSED,
+    ),
+    # Boxes that are much smaller than a cell cannot reach 0.5, but they can come nearer to it.
+    "very_low_iou": Metric(
+        label=f"boxes under an IoU of {_POOR_IOU:g}",
+        column="",
+        wording=f"of the boxes reach no anchor with an IoU of {_POOR_IOU:g}",
+        threshold=0.15,
+        measure=lambda trial: trial.iou < _POOR_IOU,
+        harmless_below=_FEW_MISSED,
     ),
     # It is only shown: under an RPN's threshold of 0.7, most boxes of any dataset are among them.
     "fallback": Metric(

@@ -20,6 +20,8 @@ _CLASSES_NAMED = 3
 # A class is badly served if this share of its boxes is never trained, or has no near anchor.
 _BADLY_SERVED = {
     "untrained": (0.05, "never trained"),
+    "no_positive": (0.2, "without a positive"),
+    "low_iou": (0.5, "under an IoU of 0.5"),
     "far": (0.5, "far from every anchor"),
 }
 _CLOSER_IOU = 0.03

@@ -14,7 +14,7 @@ from anchorkit.detector.anchors import level_names
 from anchorkit.errors import ConfigError, DatasetError, argument
 from anchorkit.fitting.sizes import checked_seed
 from anchorkit.tuning import label_problems, recommendations
-from anchorkit.tuning.choice import choose
+from anchorkit.tuning.choice import ADAPTS, choose
 from anchorkit.tuning.evaluation import evaluate
 from anchorkit.tuning.inputs import DataLike, InputOptions, read_inputs
 from anchorkit.tuning.metrics import Trial
@@ -83,7 +83,8 @@ def tune(
         config: As for `check`.
         force: Give new anchors even if the verdict is keep.
         strides: Also drop or add levels, so that the model has these strides.
-        free_counts: Let each level have any number of anchors, with the same total.
+        free_counts: Let each level have any number of anchors, with the same total. For a model
+            with a generator, let the number of anchors per cell change.
         decimals: Give sides under 10 px a decimal. Some programs cannot read such anchors.
         classes_from_data: Also set the config's number of classes to the dataset's.
         from_scratch: As for `check`.
@@ -91,8 +92,8 @@ def tune(
         options: As for `check`.
 
     Raises:
-        AnchorkitError: As for `check`, or if the model is anchor-free, or the trainer does not
-            allow `free_counts`.
+        AnchorkitError: As for `check`, or if the model is anchor-free or uses ATSS, or the trainer
+            does not allow `free_counts`.
 
     Example:
         >>> result = ak.tune("demo/labels", "demo/model.yaml")
@@ -103,6 +104,8 @@ def tune(
     seed = checked_seed(seed)
     boxes, config = read_inputs(boxes, config, options)
     config.require_anchors()
+    if config.detector.assigner.adapts_to_boxes:
+        raise ConfigError(f"{config.path}: {ADAPTS}, and they are not tuned. Use `check` or `plan`")
     return _judge(
         boxes,
         config,
@@ -156,9 +159,9 @@ def _judge(
     after = evaluate(choice.trial, boxes, labelled) if planned.levels != config.levels else None
     if classes_from_data or too_few:
         planned = planned.with_classes(len(boxes.class_names))
-    idle = [x.stride for x in (after or before).levels if x.is_idle and not config.is_anchor_free]
-    remarks = _dropped_words(sample, config) + _idle_words(idle, planned, is_new=after is not None)
     is_listed = not (config.is_anchor_free or config.generator)
+    idle = [x.stride for x in (after or before).levels if x.is_idle and is_listed]
+    remarks = _dropped_words(sample, config) + _idle_words(idle, planned, is_new=after is not None)
     # A config that stays is written again only to record what the user gave.
     stays = planned is config and not (config.options.size or config.options.resize)
     return TuningResult(
@@ -196,7 +199,7 @@ def _proposal_options(
     config: Config, free_counts: bool, decimals: bool, seed: int
 ) -> ProposalOptions:
     trainer = config.trainer
-    if free_counts and (trainer.equal_counts or trainer.fixed_counts):
+    if free_counts and not config.generator and (trainer.equal_counts or trainer.fixed_counts):
         raise ConfigError(
             f"{config.path}: {trainer.name} does not let levels have any number of anchors, "
             f"so {argument('free_counts', True)} cannot be used"

@@ -64,7 +64,7 @@ class AnchorGrid:
         box_wh, min_iou = on.boxes.wh, min_iou * (1 - TIE)
         box_area, is_clipped = box_wh[0] * box_wh[1], self.border.rule == "clip"
         areas = box_area + anchor_wh[0] * anchor_wh[1]
-        # The cells lie in a window, as the overlap along the other axis is at most the shorter side.
+        # The cells lie in a window: along the other axis, the overlap is at most the shorter side.
         min_area = min_iou * (box_area if is_clipped else areas / (1 + min_iou))
         reach_px = (box_wh + anchor_wh) / 2 - min_area / np.minimum(box_wh, anchor_wh)[::-1]
         reach = np.where(min_iou > 0, reach_px / on.grid.step + EDGE_CELLS, np.inf)

@@ -55,11 +55,15 @@ class Assignment:
 
 
 class Coverage(NamedTuple):
-    """For each of n boxes, taken alone: the anchors that it matches, and whether it is trained."""
+    """For each of n boxes, taken alone: the anchors that it matches, and whether it is trained.
+
+    An assigner by IoU adds the best IoU on the grid, and the index of that anchor's level.
+    """
 
     n_matches: Ints
     is_trained: Bools
     best_iou: Floats | None = None
+    best_level: Ints | None = None
 
     @classmethod
     def of_matches(cls, n_matches: Ints) -> Coverage:

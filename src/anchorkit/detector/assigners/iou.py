@@ -118,14 +118,19 @@ class IouAssigner(Assigner[Generator]):
         self, boxes: GroundTruth, anchors: Generator, input_wh: tuple[int, int]
     ) -> Coverage:
         """A match is an anchor shape that reaches `GOOD_IOU` in some cell."""
-        placed = place(boxes, input_wh).astype(np.float32)
-        n_matches, best_iou = np.empty(len(boxes), np.int32), np.empty(len(boxes))
-        for start in range(0, len(boxes), 2 * _CHUNK_BOXES):
-            rows = slice(start, start + 2 * _CHUNK_BOXES)
-            ious = AnchorGrid(placed.take(rows), anchors, self.border).best_ious()
-            n_matches[rows] = (ious >= GOOD_IOU).view(np.uint8).sum(axis=0, dtype=np.uint16)
-            best_iou[rows] = ious.max(axis=0)
-        return Coverage(n_matches, (best_iou > 0) & (best_iou >= self.min_trained_iou), best_iou)
+        placed, best_iou = place(boxes, input_wh), np.zeros(len(boxes))
+        n_matches, best_level = np.zeros((2, len(boxes)), np.int16)
+        for start in range(0, len(boxes), 3 * _CHUNK_BOXES):
+            rows = slice(start, start + 3 * _CHUNK_BOXES)
+            grid = AnchorGrid(placed.take(rows).astype(np.float32), anchors, self.border)
+            for i, level in enumerate(grid.levels):
+                ious = level.best_ious(grid.level_wh(i))
+                n_matches[rows] += (ious >= GOOD_IOU).sum(axis=0, dtype=np.int16)
+                top = ious.max(axis=0)
+                best_level[rows][top > best_iou[rows]] = i
+                np.maximum(best_iou[rows], top, out=best_iou[rows])
+        is_trained = (best_iou > 0) & (best_iou >= self.min_trained_iou)
+        return Coverage(n_matches, is_trained, best_iou, best_level)
 
 
 def place(boxes: GroundTruth, input_wh: tuple[int, int]) -> PlacedBoxes:

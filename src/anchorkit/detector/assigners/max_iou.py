@@ -41,7 +41,7 @@ class MaxIou(IouAssigner):
     """Each anchor takes its best box. It is a positive from an IoU of `positive`, a negative below
     `negative`, and ignored between them."""
 
-    metrics = ("low_iou", "fallback", "no_positive")
+    metrics = ("low_iou", "very_low_iou", "fallback", "no_positive")
 
     positive: float
     negative: float

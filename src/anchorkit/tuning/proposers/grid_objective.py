@@ -72,7 +72,7 @@ class GridObjective:
         return float(best.mean())
 
     def slopes(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
-        """For (S, K, 2) sets of anchors: the scores, and their derivatives by each side's logarithm.
+        """The scores of (S, K, 2) sets of anchors, and their derivatives by each log side.
 
         Any border rule can be in force, so the derivatives are differences and not formulas.
         """
