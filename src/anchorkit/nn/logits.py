@@ -71,9 +71,8 @@ class _Read(torch.autograd.Function):
         ctx: Any, dense_grad: Tensor, box_grad: Tensor, class_grad: Tensor
     ) -> tuple[Tensor | None, ...]:
         parts = [box_grad, torch.zeros_like(box_grad[:1]), class_grad]
-        out = cpu.large_buffer(box_grad, (_FIRST_CLASS + class_grad.shape[0], box_grad.shape[1]))
         counts = [address.shape[0] for address in ctx.saved_tensors]
-        rows = torch.cat(parts, out=out).split_with_sizes(counts, 1)
+        rows = zip(*[part.split_with_sizes(counts, 1) for part in parts], strict=True)
         dense = dense_grad.split_with_sizes([shape[1] * shape[3] for shape, *_ in ctx.layouts], 2)
         levels = zip(dense, rows, ctx.saved_tensors, ctx.layouts, strict=True)
         grads = [_gradient(ctx.first, *level) for level in levels]
@@ -99,14 +98,17 @@ def _take(levels: Sequence[Tensor], addresses: Sequence[Tensor]) -> Tensor:
     return rows
 
 
-def _gradient(first: int, dense: Tensor, rows: Tensor, address: Tensor, layout: _Layout) -> Tensor:
-    """One level's, from those of its dense fields (fields, N, slots) and its rows (fields, M)."""
+def _gradient(
+    first: int, dense: Tensor, parts: tuple[Tensor, ...], address: Tensor, layout: _Layout
+) -> Tensor:
+    """One level's, from those of its dense fields (fields, N, slots) and parts of its rows."""
     shape, order, dtype = layout
     n_images, n_anchors, n_fields, n_cells = shape
     memory = cpu.new_empty(dense, [math.prod(shape)], dtype).zero_()
     grad = memory.view([shape[axis] for axis in order]).movedim((0, 1, 2, 3), order)
     grad[:, :, first:_FIRST_CLASS] = dense.reshape(-1, n_images, n_anchors, n_cells).movedim(0, 2)
-    rows, step = rows.to(dtype), _steps(shape, order)[2]
+    out = cpu.large_buffer(dense, (n_fields, address.shape[0]))
+    rows, step = torch.cat(parts, out=out).to(dtype), _steps(shape, order)[2]
     if _takes_windows(memory):
         _windows(memory, n_fields, step).scatter_add_(1, address.expand_as(rows), rows)
     else:  # on CUDA this is one kernel, where index_put_ would check, sort and copy
