@@ -50,19 +50,17 @@ class Sizes:
 
     def distinct(self) -> Sizes:
         """Each size that has any weight, once, in an order that does not depend on the rows'."""
-        keys, weights = [], []
-        for wh, weight in self.chunks(1 << 20, np.float64):
-            part_keys, part_weights = _merge(wh[:, 0] + 1j * wh[:, 1], weight)
-            keys.append(part_keys)
-            weights.append(part_weights)
-        key, weight = _merge(np.concatenate(keys), np.concatenate(weights))
-        return Sizes(np.array([key.real, key.imag]).T, weight)
+        parts = [_merged(Sizes(*chunk)) for chunk in self.chunks(1 << 20, np.float64)]
+        return parts[0] if len(parts) == 1 else _merged(Sizes.joined(parts))
 
 
-def _merge(keys: NDArray[Any], weights: Floats) -> tuple[NDArray[Any], Floats]:
-    unique, row = np.unique(keys, return_inverse=True)
-    totals = np.bincount(row, weights)
-    return unique[totals > 0], totals[totals > 0].astype(np.float64)
+def _merged(sizes: Sizes) -> Sizes:
+    # Three sorts of plain numbers are quicker than one of pairs.
+    (widths, column), (heights, row) = (np.unique(side, return_inverse=True) for side in sizes.wh.T)
+    pairs, pair_of = np.unique(column * len(heights) + row, return_inverse=True)
+    totals = np.bincount(pair_of, sizes.weights)
+    column, row = np.divmod(pairs[totals > 0], len(heights))
+    return Sizes(np.array([widths[column], heights[row]]).T, totals[totals > 0].astype(np.float64))
 
 
 def checked_sizes(wh: ArrayLike, weights: ArrayLike | None = None, name: str = "boxes") -> Sizes:
