@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import anchorkit as ak
 from anchorkit.fitting.branch_and_bound import highest_surplus
 from anchorkit.fitting.sizes import Sizes
+from anchorkit.fitting.spreading import spread
 
 
 @given(few_boxes, st.integers(1, 3))
@@ -36,3 +37,34 @@ def test_weights_count_as_boxes():
 def test_the_bound_lies_just_above_the_fit():
     wh = cloud(600)
     assert 0 <= ak.upper_bound(wh, 6) - ak.fit(wh, 6).mean_iou < 0.003
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("k", [1, 3])
+def test_no_anchors_gain_more_than_the_excess_of_spreading(k, seed):
+    # Tight clumps put a sharp peak between two lines, which is the worst case.
+    rng = np.random.default_rng(seed)
+    wh = np.vstack([cloud(300, seed), cloud(k, seed).repeat(300, axis=0)])
+    wh *= rng.uniform(1, 1.001, wh.shape)
+    nodes, excess = spread(Sizes(wh, np.full(len(wh), 1 / len(wh))), k, 0.05)
+    assert len(nodes) < len(wh) / 2
+    assert nodes.weights.sum() == pytest.approx(1)
+    assert excess < 0.06
+    for anchors in [wh[300::300], *(rng.choice(wh, k) for _ in range(30))]:
+        on_nodes = iou_table(nodes.wh, anchors).max(axis=1) @ nodes.weights
+        assert iou_table(wh, anchors).max(axis=1).mean() <= on_nodes + excess
+
+
+def test_spreading_by_hand():
+    # Half of the boxes lie midway between widths 1 and 4, where an anchor scores 1/2 on the nodes.
+    wh = np.array([[1.0, 5], [4, 5], *[[2, 5]] * 8])
+    nodes, excess = spread(Sizes(wh, np.array([1 / 4, 1 / 4, *[1 / 16] * 8])), 1, 1.0)
+    np.testing.assert_allclose(nodes.wh, [[1, 5], [4, 5]])
+    np.testing.assert_allclose(nodes.weights, [0.5, 0.5])
+    assert excess == pytest.approx((2 * np.log(4) + np.log(4) ** 2 / 54) / 8)
+    assert ak.mean_iou(wh[:3], [[2, 5]], weights=[1, 1, 2]) <= 0.5 + excess
+
+
+def test_the_bound_of_very_many_boxes_lies_just_above_the_fit():
+    wh = cloud(60_000, spread=0.3)
+    assert 0 <= ak.upper_bound(wh, 2) - ak.fit(wh, 2).mean_iou < 0.002

@@ -6,7 +6,8 @@ A box's IoU is at most its price plus its surplus under its best anchor. So, wha
     mean IoU of k anchors <= mean(v) + k * (the highest surplus of any anchor).
 
 This module looks for prices that make that small; they need not be the best. The proof is in
-`branch_and_bound.py`, which bounds the surplus of every possible anchor on the true boxes.
+`branch_and_bound.py`, which bounds the surplus of every possible anchor, and in `spreading.py`,
+which first replaces very many boxes by fewer.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ from numpy.typing import ArrayLike
 from anchorkit.fitting.binning import cell_means, partitions
 from anchorkit.fitting.branch_and_bound import highest_surplus
 from anchorkit.fitting.fitter import fit
-from anchorkit.fitting.objectives import IOU
+from anchorkit.fitting.objectives import BLOCK_PAIRS, IOU
 from anchorkit.fitting.sizes import Sizes, checked_count, checked_sizes
+from anchorkit.fitting.spreading import spread
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.shapes import shape_iou
 
@@ -29,7 +31,7 @@ _STEPS = 200
 _SOFTNESS, _RATE = 0.02, 0.01
 _MOMENTUM = 0.9
 # What the search for the highest surplus may add to the bound. Its time is proportional to the
-# number of boxes divided by the slack, so very many boxes get more.
+# number of boxes divided by the slack, so very many boxes get more. Spreading may add half as much.
 _SLACK, _SLACK_PER_BOX, _MAX_SLACK = 3e-4, 4e-9, 2e-3
 
 
@@ -51,17 +53,21 @@ def upper_bound(wh: ArrayLike, k: int = 9, *, weights: ArrayLike | None = None) 
         True
     """
     k, sizes = checked_count(k), checked_sizes(wh, weights).distinct()
+    sizes = Sizes(sizes.wh, sizes.weights / sizes.weights.sum())
+    sizes, excess = spread(sizes, k, _slack(sizes) / 2)
     if len(sizes) <= k:
         return 1.0
-    sizes = Sizes(sizes.wh, sizes.weights / sizes.weights.sum())
     (cell,) = partitions(sizes, [_PRICE_CELLS])
     summary = cell_means(sizes, cell)
     anchor_wh = fit(sizes.wh, k, weights=sizes.weights).anchors.astype(np.float32)
     prices, reached = _prices(summary, anchor_wh)
     box_prices = prices[cell]
-    slack = min(_SLACK + _SLACK_PER_BOX * len(sizes), _MAX_SLACK)
-    surplus = highest_surplus(sizes, box_prices, reached, slack / k)
-    return min(float((box_prices * sizes.weights).sum() + k * surplus), 1.0)
+    surplus = highest_surplus(sizes, box_prices, reached, _slack(sizes) / k)
+    return min(float((box_prices * sizes.weights).sum() + k * surplus) + excess, 1.0)
+
+
+def _slack(sizes: Sizes) -> float:
+    return min(_SLACK + _SLACK_PER_BOX * len(sizes), _MAX_SLACK)
 
 
 def _prices(sizes: Sizes, anchor_wh: Floats) -> tuple[Floats, Floats]:
@@ -76,10 +82,10 @@ def _prices(sizes: Sizes, anchor_wh: Floats) -> tuple[Floats, Floats]:
     shortfall = max(1 - float((covered * sizes.shares).sum()), 1e-4)
     prices = np.maximum(covered - shortfall / 2, 0)
     best = (np.inf, prices, anchor_wh[0])
-    velocity, paid = np.zeros_like(prices), np.empty_like(iou)
+    velocity, blocks = np.zeros_like(prices), np.array_split(iou, 1 + iou.size // BLOCK_PAIRS)
     for heat in np.geomspace(1, 0.02, _STEPS).tolist():
         # Prices plus surplus, for each candidate.
-        totals = np.maximum(iou, prices, out=paid) @ sizes.shares
+        totals = np.hstack([np.maximum(block, prices) @ sizes.shares for block in blocks])
         bound = k * totals.max() - (k - 1) * (prices @ sizes.shares)
         if bound < best[0]:
             best = (bound, prices, candidate_wh[totals.argmax()])

@@ -18,7 +18,7 @@ from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.shapes import shape_iou
 
-_ABOVE_CHORD = 1 / 216
+MAX_CURVATURE = 1 / 27
 # More than float32 can lose in a box's sides, its IoU and a pairwise sum of surpluses.
 _ROUNDING = 5e-6
 # Halving must stop while float32 still has numbers between the ends.
@@ -44,7 +44,7 @@ def highest_surplus(sizes: Sizes, prices: Floats, guess_wh: Floats, slack: float
         gains = shape_iou(box_wh, nearest_wh) > boxes[2]
         boxes = boxes.compress(gains, axis=1)
         bound = _best_corner(boxes, low_wh, high_wh)
-        bound += _ABOVE_CHORD * float(lengths @ lengths) * float(boxes[3].sum())
+        bound += MAX_CURVATURE / 8 * float(lengths @ lengths) * float(boxes[3].sum())
         middle_wh = np.sqrt(low_wh * high_wh)
         if bound > reached + slack:
             reached = max(reached, _surplus(boxes, middle_wh))
@@ -65,7 +65,7 @@ def _surplus(boxes: Floats, anchor_wh: Floats) -> float:
 
 def _best_corner(boxes: Floats, low_wh: Floats, high_wh: Floats) -> float:
     sides, ends = boxes[:2], np.array([low_wh, high_wh])[..., None]
-    ends = np.where((sides >= ends[0]) & (sides <= ends[1]), sides, ends)
-    # The two diagonals: (low, low) and (high, high), then (low, high) and (high, low).
-    crossed = np.stack([ends[:, 0], ends[::-1, 1]], axis=1)
-    return max(_surplus(boxes, corners.transpose(0, 2, 1)) for corners in (ends, crossed))
+    corners = np.empty((2, 2, *sides.shape), np.float32)
+    corners[:, :, 0], corners[:, :, 1] = ends[:, None, 0], ends[:, 1]
+    np.copyto(corners, sides, where=(sides >= ends[0]) & (sides <= ends[1]))
+    return _surplus(boxes, corners.swapaxes(2, 3))
