@@ -48,14 +48,25 @@ def yolo9000_table(setting: Setting) -> None:
 
 
 def against_peers(setting: Setting) -> None:
+    rng, kitti = np.random.default_rng(0), setting.sizes_at_640("kitti")
+    sets = {name: setting.sizes_at_640(name) for name in ("raccoon", "bccd", "voc2007_trainval")}
+    sets |= {f"{n:,} boxes of kitti": rng.choice(kitti, n, replace=False) for n in (50, 500, 2000)}
+    _compare(setting, sets)
+
+
+def against_peers_on_coco(setting: Setting) -> None:
+    """A part of its own, because YOLOv5 takes minutes."""
+    _compare(setting, {"coco2017_train": setting.sizes_at_640("coco2017_train")})
+
+
+def _compare(setting: Setting, sets: dict[str, np.ndarray]) -> None:
     rows = []
-    for name in ("raccoon", "bccd", "voc2007_trainval", "coco2017_train"):
-        wh = setting.sizes_at_640(name)
-        ours_s = best_seconds(lambda wh=wh: ak.fit(wh), 7)
+    for name, wh in sets.items():
+        ours_s = best_seconds(lambda wh=wh: ak.fit(wh), 15)
         row = [name, f"{ours_s:.3f} s, {ak.fit(wh).mean_iou:.4f}", "-", "-"]
         if setting.peers:
             peer_s, anchors = setting.kmean_anchors(wh, repeats=1 if len(wh) > 1e5 else 3)
-            row[2] = f"{peer_s:.2f} s ({peer_s / ours_s:,.0f}x), {ak.mean_iou(wh, anchors):.4f}"
+            row[2] = f"{peer_s:.2f} s ({peer_s / ours_s:,.1f}x), {ak.mean_iou(wh, anchors):.4f}"
         if len(wh) < CLASSIC_MAX_BOXES:
             # Its time depends on the start, so take the middle one of three.
             loop_s = median(
@@ -130,7 +141,10 @@ def other_calls(setting: Setting) -> None:
     print_table("Seconds for each call", ["Set", *calls], rows)
 
 
-PARTS = (scores, yolo9000_table, against_peers, whole_commands, many_boxes, other_calls)
+PARTS = (
+    *(scores, yolo9000_table, against_peers, against_peers_on_coco),
+    *(whole_commands, many_boxes, other_calls),
+)
 
 if __name__ == "__main__":
     run(PARTS, __doc__)

@@ -37,11 +37,17 @@ def binned(sizes: Sizes) -> Sizes:
     column_of, row_of = _grid_lines(tick_weights)
     rows = row_of.max() + 1
 
-    sums = np.zeros((3, (column_of.max() + 1) * rows))
+    n_cells = (column_of.max() + 1) * rows
+    # Few boxes, which make one chunk, number their own cells: quicker than clearing the whole grid.
+    are_few = len(sizes) < n_cells // 2
+    sums = np.zeros((3, len(sizes) if are_few else n_cells))
     for wh, weights in sizes.chunks(_CHUNK_ROWS, np.float32):
         w_ticks, h_ticks = _ticks(wh.T) - first
         cell = column_of.take(w_ticks) * rows + row_of.take(h_ticks)
-        sums += _cell_sums(cell, (weights, *(wh.T * weights)), sums.shape[1])
+        if are_few:
+            _, cell = np.unique(cell, return_inverse=True)
+        for total, column in zip(sums, (weights, *(wh.T * weights)), strict=True):
+            total += np.bincount(cell, column, len(total))
     return _means(sums.take(np.flatnonzero(sums[0] > 0), axis=1))
 
 
@@ -74,7 +80,8 @@ def partitions(sizes: Sizes, counts: Sequence[int]) -> Iterator[Ints]:
             halved = np.argsort(-spread * sums[0] ** 2 * divisible, kind="stable")[:n_halved]
             upper_half = np.arange(n_cells)
             upper_half[halved] = n_cells + np.arange(n_halved)
-            cut = np.where(variance.argmax(axis=0) == [[0], [1]], mean, np.inf)
+            is_wide = variance[0] >= variance[1]
+            cut = np.where([is_wide, ~is_wide], mean, np.inf)
             above = (log_wh[0] > cut[0].take(cell)) | (log_wh[1] > cut[1].take(cell))
             cell = np.where(above, upper_half.take(cell), cell)
             n_cells += n_halved

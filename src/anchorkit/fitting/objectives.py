@@ -34,21 +34,21 @@ class Objective:
     def nearest(self, box_wh: Floats, anchor_wh: Floats) -> tuple[Floats, Ints]:
         """Each box's best similarity, and to which anchor. The lowest index wins a tie.
 
-        Takes (n, 2) boxes and (..., k, 2) anchors; both results are (..., n).
+        Takes (n, 2) boxes and (k, 2) or (sets, k, 2) anchors; both results are (n,) or (sets, n).
         """
-        return best_anchor(self.similarity(box_wh, anchor_wh[..., None, :]))
+        return best_anchor(self.similarity(box_wh, anchor_wh.swapaxes(0, -2)[..., None, :]))
 
 
 def best_anchor(similarity: Floats) -> tuple[Floats, Ints]:
-    """Max and argmax over the k axis of a positive (..., k, n) array, which is overwritten."""
-    k = similarity.shape[-2]
+    """Max and argmax over the first axis of a positive (k, ...) array, which is overwritten."""
+    k = len(similarity)
     # argmax over a short axis is many times slower than max. Positive floats order as their bits
     # do, so the index can be stored in the last few bits.
     bits = similarity.view(f"i{similarity.itemsize}")
     index_mask = (1 << (k - 1).bit_length()) - 1
     bits |= index_mask
-    bits -= np.arange(k, dtype=bits.dtype)[:, None]
-    best = bits.max(axis=-2)
+    bits -= np.arange(k, dtype=bits.dtype).reshape(k, *[1] * (bits.ndim - 1))
+    best = bits.max(axis=0)
     return (best & ~index_mask).view(similarity.dtype), ~best & index_mask
 
 

@@ -1,7 +1,8 @@
 """Maximise the score itself: many sets of anchors are optimised on finer and finer summaries.
 
-A climb finds only the nearest peak. So the search starts many sets, retries the best ones with one
-anchor moved to poorly covered boxes, and passes the best on to a finer summary.
+A climb finds only the nearest peak. So the search starts many sets, retries the best ones with the
+most promising moves of one anchor to poorly covered boxes, and passes the best on to a finer
+summary.
 """
 
 from __future__ import annotations
@@ -19,9 +20,14 @@ from anchorkit.geometry.arrays import Floats
 _USUAL_K = 9
 # More anchors get more sizes and rounds, up to this factor, and beyond it fewer sets.
 _MAX_GROWTH = 4
-_PLACES_TRIED = 5
+# A search's effort rises where a bin holds more boxes than this.
+_USUAL_BOXES_PER_BIN = 1.5
+# The places that a new anchor is chosen from: in a new set, and in a set that has climbed.
+_SEEDS_TRIED, _PLACES_TRIED = 5, 48
+_MAX_PARENTS = 7
 # Sets are on one peak if no anchor differs by more than this share of the boxes' mean shortfall.
-_SAME_PEAK = 0.3
+_SAME_PEAK = 0.2
+_ROUNDING = 1e-6
 
 
 class AnchorSearch:
@@ -30,7 +36,12 @@ class AnchorSearch:
     def __init__(
         self, sizes: Sizes, max_k: int, objective: Objective, budget: SearchBudget
     ) -> None:
-        counts = [max(int(stage.sizes * _growth(max_k)), 4 * max_k) for stage in budget.stages]
+        # Full bins mean whole-pixel labels, which make the score bumpy, or very many boxes, which
+        # take longer to read than to search.
+        crowding = max(float(sizes.weights.mean()) / _USUAL_BOXES_PER_BIN, 1)
+        self._effort = min(crowding**0.4, budget.max_effort)
+        scale = self._effort * _growth(max_k)
+        counts = [max(int(stage.sizes * scale), 4 * max_k) for stage in budget.stages]
         self._stages = list(zip(budget.stages, coarsened(sizes, counts), strict=True))
         self._sizes, self._objective, self._polish = sizes, objective, budget.polish
 
@@ -42,18 +53,19 @@ class AnchorSearch:
         for stage, sizes in self._stages:
             # Few boxes make a rougher score, and leave time for more sets.
             spare_time = min(max(stage.sizes / len(sizes), 1), 2)
-            n_sets = max(1, int(stage.sets * spare_time * min(_USUAL_K * _MAX_GROWTH / k, 1) ** 2))
+            scale = self._effort * spare_time * min(_USUAL_K * _MAX_GROWTH / k, 1) ** 2
+            n_sets = max(1, int(stage.sets * scale))
             if len(sets_wh):
-                sets_wh = _best_distinct(sets_wh, scores, n_sets, objective)
+                sets_wh = _best_distinct(sets_wh, scores, n_sets)
             else:
                 starts = [np.empty((0, 2))] + ([] if start_wh is None else [start_wh])
                 each = max(1, n_sets // len(starts))
                 sets_wh = np.vstack([_seeded(sizes, s, each, k, objective, rng) for s in starts])
-            sets_wh, scores = climb(sizes, sets_wh, objective, stage.steps, stage.reach)
+            sets_wh, scores = climb(sizes, sets_wh, objective, stage)
             for _ in range(round(stage.rounds * _growth(k))):
-                parents_wh = _best_distinct(sets_wh, scores, 1 + n_sets // 4, objective)
-                tries_wh = _relocated(sizes, np.resize(parents_wh, (n_sets, k, 2)), objective, rng)
-                tries_wh, try_scores = climb(sizes, tries_wh, objective, stage.steps, stage.reach)
+                parents_wh = _best_distinct(sets_wh, scores, min(1 + n_sets // 2, _MAX_PARENTS))
+                tries_wh = _relocated(sizes, parents_wh, n_sets, objective, rng)
+                tries_wh, try_scores = climb(sizes, tries_wh, objective, stage)
                 sets_wh, scores = np.vstack([sets_wh, tries_wh]), np.hstack([scores, try_scores])
         best_wh = sets_wh[scores.argmax()]
         return polish(self._sizes, best_wh, objective) if self._polish else best_wh
@@ -77,50 +89,60 @@ def _seeded(
     scores = objective.score(objective.similarity(sizes.wh, sets_wh[0, : len(start_wh), None]))
     covered = np.tile(scores.max(axis=0, initial=0), (n_sets, 1))
     for i in range(len(start_wh), k):
-        sets_wh[:, i], covered = _new_anchor(sizes, covered, covered, objective, rng)
+        places_wh = _poorly_covered(sizes, covered, _SEEDS_TRIED, rng)
+        scores = objective.score(objective.similarity(sizes.wh, places_wh[:, :, None]))
+        scores = np.maximum(scores, covered[:, None])
+        best = np.arange(n_sets), (scores * sizes.shares).sum(axis=2).argmax(axis=1)
+        sets_wh[:, i], covered = places_wh[best], scores[best]
     return sets_wh
 
 
 def _relocated(
-    sizes: Sizes, sets_wh: Floats, objective: Objective, rng: np.random.Generator
+    sizes: Sizes, sets_wh: Floats, count: int, objective: Objective, rng: np.random.Generator
 ) -> Floats:
-    """Each set with one random anchor moved to a poorly covered box."""
-    n_sets, k, _ = sets_wh.shape
-    moved = np.arange(n_sets), rng.integers(k, size=n_sets)
+    """The `count` sets that lose least by moving one anchor to a poorly covered box.
+
+    As in k-medoids, each box's best and second-best scores give the worth of all moves at once.
+    """
+    k = sets_wh.shape[1]
+    anchors = np.arange(k)[:, None]
     scores = objective.score(objective.similarity(sizes.wh, sets_wh[:, :, None]))
-    covered_by_all = scores.max(axis=1)
-    scores[moved] = 0
-    tries_wh = sets_wh.copy()
-    tries_wh[moved], _ = _new_anchor(sizes, covered_by_all, scores.max(axis=1), objective, rng)
+    covered = scores.max(axis=1, keepdims=True)
+    owns = scores == covered
+    second = (scores * ~owns).max(axis=1, keepdims=True)
+    (places_wh,) = _poorly_covered(sizes, covered.mean(axis=0), _PLACES_TRIED, rng)
+    added = objective.score(objective.similarity(sizes.wh, places_wh[:, None]))
+    won = np.maximum(added, covered)
+    lost = np.maximum(added, second)
+    lost -= won
+    won -= covered
+    # By set, anchor and place.
+    gains = (won @ sizes.shares)[:, None] + (owns * sizes.shares) @ lost.swapaxes(1, 2)
+    # An anchor that stays in its own cluster would mostly climb back.
+    _, host = objective.nearest(places_wh, sets_wh)
+    gains[(host[:, None] == anchors) & (gains <= _ROUNDING)] = -1
+    ranking = np.argsort(-gains, axis=None)[: count * _PLACES_TRIED // 4]
+    parent, anchor, place = np.unravel_index(ranking, gains.shape)
+    # Moves of one anchor into one cluster would climb to one peak.
+    _, first = np.unique((parent * k + anchor) * k + host[parent, place], return_index=True)
+    chosen = np.sort(first)[:count]
+    tries_wh = sets_wh[parent[chosen]]
+    tries_wh[np.arange(len(chosen)), anchor[chosen]] = places_wh[place[chosen]]
     return tries_wh
 
 
-def _new_anchor(
-    sizes: Sizes, drawn_by: Floats, covered: Floats, objective: Objective, rng: np.random.Generator
-) -> tuple[Floats, Floats]:
-    """For each set, the box that adds most to `covered` among a few, and the scores with it added.
-
-    `covered` and `drawn_by` are (sets, n) scores of the boxes. The few are drawn in proportion to
-    their shortfall in `drawn_by`.
-    """
-    n_sets = len(covered)
-    odds = np.cumsum(np.maximum(1 - drawn_by, 0) * sizes.shares, axis=1)
-    draws = rng.random((n_sets, _PLACES_TRIED), np.float32) * odds[:, -1:]
-    places_wh = sizes.wh[(odds[:, None] >= draws[..., None]).argmax(axis=2)]
-    scores = objective.score(objective.similarity(sizes.wh, places_wh[:, :, None]))
-    scores = np.maximum(scores, covered[:, None])
-    best = np.arange(n_sets), (scores * sizes.shares).sum(axis=2).argmax(axis=1)
-    return places_wh[best], scores[best]
+def _poorly_covered(sizes: Sizes, covered: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """(sets, count, 2) boxes, drawn in proportion to their shortfall in the (sets, n) `covered`."""
+    odds = np.cumsum(np.maximum(1 - covered, 0) * sizes.shares, axis=1)
+    draws = rng.random((len(covered), count), np.float32) * odds[:, -1:]
+    return sizes.wh[(odds[:, None] >= draws[..., None]).argmax(axis=2)]
 
 
-def _best_distinct(sets_wh: Floats, scores: Floats, count: int, objective: Objective) -> Floats:
+def _best_distinct(sets_wh: Floats, scores: Floats, count: int) -> Floats:
     """The best sets, one from each peak, so that copies of the best do not displace the others."""
-    alike = 1 - _SAME_PEAK * (1 - scores.max())
-    waiting_wh = sets_wh[np.argsort(-scores, kind="stable")]
-    leaders_wh: list[Floats] = []
-    while len(waiting_wh) and len(leaders_wh) < count:
-        leader_wh, waiting_wh = waiting_wh[0], waiting_wh[1:]
-        leaders_wh.append(leader_wh)
-        likeness = objective.similarity(leader_wh[:, None, None], waiting_wh).max(axis=2)
-        waiting_wh = waiting_wh[likeness.min(axis=0) < alike]
-    return np.stack(leaders_wh)
+    sets_wh = sets_wh[np.argsort(-scores, kind="stable")]
+    # Sorted widths and sorted heights compare two sets without pairing their anchors.
+    sides = np.log(np.sort(sets_wh, axis=1)).reshape(len(sets_wh), -1).T.copy()
+    apart = np.abs(sides[:, None] - sides[..., None]).max(axis=0)
+    alike = apart <= _SAME_PEAK * max(1 - scores.max(), 0)
+    return sets_wh[alike.argmax(axis=0) == np.arange(len(sets_wh))][:count]
