@@ -36,8 +36,8 @@ class SearchBudget:
 
 THOROUGH = SearchBudget(
     (
-        Stage(sizes=300, sets=14, rounds=1, steps=8, reach=0.3, halved_after=(4,)),
-        Stage(sizes=800, sets=7, rounds=2, steps=10, reach=0.16, halved_after=(3, 7)),
+        Stage(sizes=300, sets=14, rounds=1, steps=8, reach=0.35, halved_after=(4,)),
+        Stage(sizes=800, sets=7, rounds=2, steps=10, reach=0.2, halved_after=(4, 7)),
         Stage(sizes=2200, sets=3, rounds=0, steps=12, reach=0.05, halved_after=(4, 8)),
     ),
     polish=True,
