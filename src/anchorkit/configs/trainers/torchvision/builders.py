@@ -82,7 +82,7 @@ BUILDERS = {
     "ssd300_vgg16": _ssd(
         "SSDHead",
         TorchvisionDefaultBoxes(
-            feature_strides=(8, 16, 32, 64, 100, 300),
+            feature_strides=(8, 16, 32, 64, 128, 512),  # for grids of 38, 19, 10, 5, 3 and 1
             input_wh=(300, 300),
             aspect_ratios=((2,), (2, 3), (2, 3), (2, 3), (2,), (2,)),
             scales=(0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05),
