@@ -14,6 +14,7 @@ import torch
 from evaluation import mean_average_precision
 from image_data import ImageData, as_tensor, read_images
 from torchvision.models.detection import RetinaNet, retinanet_resnet50_fpn
+from train import run_command
 
 import anchorkit as ak
 
@@ -65,7 +66,7 @@ def example(data: ImageData, index: int, device: str, mirror: bool = False) -> t
     return image, {"boxes": boxes, "labels": rows[:, 0].long() + 1}
 
 
-def train(model: RetinaNet, data: ImageData, args: argparse.Namespace, device: str) -> None:
+def fine_tune(model: RetinaNet, data: ImageData, args: argparse.Namespace, device: str) -> None:
     rng = np.random.default_rng(args.seed)
     optimiser = torch.optim.AdamW(p for p in model.train().parameters() if p.requires_grad)
     for step in range(args.steps):
@@ -109,12 +110,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.size < 64 or args.batch_size < 1:
         parser.error("--size must be at least 64, and --batch-size at least 1")
-    if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
-        parser.error(f"--save is {args.save}; expected a file in a folder that exists")
-    try:
-        run(args)
-    except ak.AnchorkitError as error:
-        parser.exit(2, f"error: {error}\n")
+    run_command(run, parser, args)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -123,7 +119,7 @@ def run(args: argparse.Namespace) -> None:
     model, lines = fitted_model(training, from_scratch=args.from_scratch, stock=args.stock_anchors)
     print(lines)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    train(model.to(device), training, args, device)
+    fine_tune(model.to(device), training, args, device)
     if args.save:
         # The weights hold no anchors, so the lines are kept with them.
         torch.save({"state_dict": model.state_dict(), "lines": lines}, args.save)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -155,6 +156,11 @@ def main() -> None:
         parser.error(f"--size is {args.size}; expected a multiple of 32, from 64")
     if args.batch_size < int(os.environ.get("WORLD_SIZE", 1)):
         parser.error("--batch-size must give every process an image")
+    run_command(run, parser, args)
+
+
+def run_command(run: Callable, parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Refuses a bad `--save` before any training, and shows bad input without a traceback."""
     if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
         parser.error(f"--save is {args.save}; expected a file in a folder that exists")
     try:

@@ -1,10 +1,11 @@
 """`torchvision:NAME`, without torch. `test_real_torchvision.py` runs the lines."""
 
+import html
 import subprocess
 import sys
 
 import pytest
-from cli_support import run, run_json
+from cli_support import run, run_json, write_voc
 from generator_support import GENERATORS, assert_matches_golden
 
 import anchorkit as ak
@@ -92,6 +93,7 @@ def test_the_lines_for_an_ssd_with_other_classes():
     config = ak.read_config(SSD, classes=4)
     assert config.code.lines(config, from_scratch=False).splitlines()[4:] == [
         'model = ssd300_vgg16(weights="DEFAULT")',
+        "# Checkpoints hold no anchors: run these lines before load_state_dict too.",
         "model.anchor_generator = DefaultBoxGenerator(",
         "    aspect_ratios=[[2], [2, 3], [2, 3], [2, 3], [2], [2]],",
         "    scales=[0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05],",
@@ -102,3 +104,32 @@ def test_the_lines_for_an_ssd_with_other_classes():
         "new = SSDHead(channels, [4, 6, 6, 6, 4, 4], num_classes)",
         "model.head.classification_head = new.classification_head",
     ]
+
+
+@pytest.fixture(scope="module")
+def text_lines(tmp_path_factory):
+    sizes = [(80 + 3 * i, 8 + i % 7) for i in range(60)]
+    return write_voc(tmp_path_factory.mktemp("torchvision") / "labels", sizes)
+
+
+def test_tune_gives_the_same_lines_everywhere(text_lines, tmp_path):
+    arguments = "tune", text_lines, RETINANET, "--size", "600", "--classes-from-data"
+    found = run_json(*arguments)
+    lines = found["lines"]
+    assert (found["verdict"], found["written"], found["command"]) == ("change", None, None)
+    assert "min_size=(600,), max_size=1000" in lines and "num_classes = 2 " in lines
+    assert lines == ak.tune(text_lines, RETINANET, size=600, classes_from_data=True).lines
+
+    shown = run(*arguments, "--report", tmp_path / "report.html").stdout
+    page = html.unescape((tmp_path / "report.html").read_text("utf-8"))
+    for text in (shown, page):
+        assert lines.strip() in text and "--write" not in text
+    assert "checkpoint holds no anchors" in " ".join(found["steps"])
+
+
+def test_check_and_plan_never_ask_to_write(text_lines):
+    checked = run("check", text_lines, RETINANET)
+    assert checked.exit_code == 1 and "lines to paste" in " ".join(checked.stdout.split())
+    planned = run("plan", text_lines, RETINANET, "--max-cost", "0.5")
+    assert planned.exit_code == 0
+    assert "--write" not in checked.stdout + planned.stdout

@@ -164,6 +164,7 @@ class Shifted(AnchorGenerator):
         (lambda: build(anchor_generator=Shifted(SIZES, RATIOS)), "its own grid_anchors"),
         (lambda: edited(build(), "transform", nn.Identity()), "GeneralizedRCNNTransform"),
         (lambda: edited(build(), "backbone", nn.Linear(7, 7)), "gives no feature maps"),
+        (lambda: edited(build(), "backbone", nn.LazyConv2d(8, 3)), "run the model once"),
         (lambda: nn.Sequential(build(), build()), "2 detectors"),
     ],
 )

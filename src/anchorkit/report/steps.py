@@ -32,6 +32,8 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
         yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
     if edit and (result.after or result.config.options.size):
         yield from edit.config.trainer.advice
+    elif result.planned and result.planned.code:
+        yield from result.planned.trainer.advice
     if not result.after:
         if result.verdict == "keep":
             yield "Train with the anchors that you have."
@@ -39,7 +41,7 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
     if result.verdict == "keep":
         yield "The new anchors are there only because of `--force`."
     if result.config.code:
-        yield "Weights that were trained with the old anchors must be trained again."
+        yield "Weights that were trained with the old anchors need fine-tuning with the new ones."
         return
     if not edit:
         yield "To write these anchors, name the trainer's config in place of the model."
@@ -53,11 +55,9 @@ def _first_steps(result: TuningResult) -> Iterator[str]:
 
 
 def paste_blocks(result: TuningResult) -> list[Block]:
-    """The change to a model that has no file, and what goes with it."""
-    if not (result.planned and result.lines):
-        return []
-    advice = " ".join(result.planned.trainer.advice)
-    return [Code("Paste into your program", result.lines.rstrip()), Text(advice, "warning")]
+    """The change to a model that has no file."""
+    lines = result.planned and result.lines
+    return [Code("Paste into your program", lines.rstrip())] if lines else []
 
 
 def closing_blocks(written: Written | None, command: str | None, *, pending: bool) -> list[Block]:

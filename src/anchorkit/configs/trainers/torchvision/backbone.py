@@ -24,6 +24,8 @@ class Strides(NamedTuple):
 
 def backbone_strides(backbone: Any, input_wh: tuple[int, int], *, is_fixed: bool) -> Strides:
     """In the order of its feature maps. `is_fixed` says that it gets no other input."""
+    if any(map(torch.nn.parameter.is_lazy, [*backbone.parameters(), *backbone.buffers()])):
+        raise ConfigError("its backbone has lazy layers without weights; run the model once first")
     if not is_fixed:
         try:
             cells = _grids(backbone, _QUICK_WH)

@@ -88,6 +88,7 @@ def lines_for(target: Target, own: Preprocessing, config: Config, from_scratch: 
         body += [f"{model}.transform.{name} = {value}" for name, value in sizes.items()]
         layers += [f"{model}.to(next({model}.parameters()).device)"] * bool(layers)
     owner = f"{model}.rpn" if target.family is Family.RCNN else model
+    body.append("# Checkpoints hold no anchors: run these lines before load_state_dict too.")
     body += [*_generator(owner, config.generator), *layers]
 
     words = set(re.findall(r"\w+", "\n".join(body)))

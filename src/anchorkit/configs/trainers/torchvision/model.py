@@ -18,8 +18,8 @@ MATCHER_FALLBACK = Fallback("all", "own_best")
 SSD_FALLBACK = Fallback("first", "last_box")
 
 _ADVICE = (
-    "A checkpoint holds neither anchors nor input size: run these lines also wherever you load "
-    "it, before `load_state_dict`."
+    "Paste the lines into your training program, and also wherever you load the trained model: "
+    "its checkpoint holds no anchors."
 )
 
 
