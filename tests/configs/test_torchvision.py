@@ -1,9 +1,9 @@
 """`torchvision:NAME`, without torch. `test_real_torchvision.py` runs the lines."""
 
-import html
 import subprocess
 import sys
 
+import lxml.html
 import pytest
 from cli_support import run, run_json, write_voc
 from generator_support import GENERATORS, assert_matches_golden
@@ -121,7 +121,7 @@ def test_tune_gives_the_same_lines_everywhere(text_lines, tmp_path):
     assert lines == ak.tune(text_lines, RETINANET, size=600, classes_from_data=True).lines
 
     shown = run(*arguments, "--report", tmp_path / "report.html").stdout
-    page = html.unescape((tmp_path / "report.html").read_text("utf-8"))
+    page = lxml.html.parse(tmp_path / "report.html").getroot().text_content()
     for text in (shown, page):
         assert lines.strip() in text and "--write" not in text
     assert "checkpoint holds no anchors" in " ".join(found["steps"])

@@ -6,6 +6,7 @@ import pytest
 
 pytest.importorskip("torchvision")
 
+import numpy as np
 import torch
 from torch import nn
 from torchvision.models.detection import FasterRCNN, RetinaNet
@@ -81,6 +82,20 @@ def test_the_lines_change_a_wrapped_model(name, classes, recounted):
     assert_trains_with_the_anchors_of(config, model)
     again = ak.read_config(model)
     assert (again.detector, again.classes, again.problems) == (config.detector, classes or 2, ())
+
+
+@pytest.mark.parametrize("free_counts", [False, True])
+@pytest.mark.parametrize("name", ["retinanet", "one level", "ssd"])
+def test_from_boxes_to_a_training_step(name, free_counts):
+    wh = np.random.default_rng(0).lognormal(np.log([90, 12]), 0.2, (200, 2))
+    boxes = ak.Boxes.from_arrays(np.hstack([np.full_like(wh, 100), wh]), image_wh=(300, 200))
+    model = MODELS[name]()
+    assert ak.plan(boxes, model).options
+    result = ak.tune(boxes, model, force=True, free_counts=free_counts, classes_from_data=True)
+    exec(result.lines, {"model": model})
+    assert_trains_with_the_anchors_of(result.planned, model)
+    assert ak.read_config(model).levels == result.levels != result.config.levels
+    assert ak.check(boxes, model).verdict == "keep"
 
 
 @pytest.mark.skipif(not hasattr(torch, "compile"), reason="needs PyTorch 2")

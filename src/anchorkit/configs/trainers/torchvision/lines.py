@@ -16,6 +16,7 @@ from typing import Any
 from anchorkit.configs.config import Config
 from anchorkit.detector import Generator, Preprocessing
 
+_MAX_LITERAL_CHARS = 70
 _PACKAGE = "torchvision.models.detection"
 _MODULES = {
     "partial": "functools",
@@ -124,7 +125,10 @@ def _literal(values: tuple[Any, ...], as_lists: bool) -> str:
     items = [sequence(map(kind, row)) if is_nested else kind(row[0]) for row in rows]
     if is_nested and len(set(rows)) == 1 < len(rows):
         return f"{sequence(items[:1])} * {len(rows)}"
-    return str(sequence(items))
+    text = str(sequence(items))
+    if is_nested and len(text) > _MAX_LITERAL_CHARS:
+        return text[0] + "".join(f"\n        {item}," for item in items) + f"\n    {text[-1]}"
+    return text
 
 
 def _new_layers(
