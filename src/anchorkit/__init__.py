@@ -1,4 +1,4 @@
-"""Fits a YOLO detector to a dataset: its input size, levels and anchors."""
+"""Fits an object detector to a dataset: its input size, levels and anchors."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def read_config(
         >>> config.strides, config.input_size
         ((8, 16, 32), (320, 320))
     """
-    expected = "the path of a config or a model, a Model, a Head or a torchvision model"
+    expected = "the path of a config or a model, a torchvision model, a Model or a Head"
     require_type("the config", path, str | PathLike | Config | Model | Head | TorchModule, expected)
     config = _read(path, ReadOptions.checked(hyp, size, resize, model_strides))
     return config if classes is None else config.with_classes(classes)

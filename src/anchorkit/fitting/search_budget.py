@@ -41,7 +41,7 @@ THOROUGH = SearchBudget(
         Stage(sizes=2200, sets=3, rounds=0, steps=12, reach=0.05, halved_after=(4, 8)),
     ),
     polish=True,
-    max_effort=1.7,
+    max_effort=2.5,
 )
 # Enough when the best set of k - 1 anchors is the start.
 ONWARD = SearchBudget(

@@ -70,7 +70,7 @@ def _by_iou(decision: Decision, old: Trial, *, from_scratch: bool) -> Expectatio
         )
     if decision.verdict == "keep":
         return Expectation("New anchors would probably gain little.")
-    text = "Such changes gave a small RetinaNet 2 to 8 mAP points from scratch, and 33 on text."
+    text = "From scratch, a small RetinaNet gained 2 to 8 mAP points, and 33 on lines of text."
     if from_scratch and old.detector.assigner.positive_iou == GOOD_IOU:
         return Expectation(text, (2, 33))
     unmeasured = "Two-stage detectors were" if from_scratch else "Fine-tuning was"

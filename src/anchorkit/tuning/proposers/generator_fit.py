@@ -14,6 +14,7 @@ from anchorkit.tuning.proposers.grid_objective import GridObjective, blurred_box
 
 # Of the score, for each unit of the logarithm by which a side is out of bounds.
 _PENALTY = 0.05
+_ROUNDING = 0.02
 # A shorter number, or the old one, is worth this much of the score.
 _FOR_A_SHORTER_NUMBER = 6e-5
 
@@ -28,7 +29,7 @@ class Budget(NamedTuple):
     jumps: tuple[float, ...]
 
 
-THOROUGH, QUICK = Budget(500, 16, 2500, 14, (0.3, 0.1)), Budget(400, 12, 400, 0, ())
+THOROUGH, QUICK = Budget(500, 16, 2500, 14, (0.9, 0.3, 0.1)), Budget(400, 12, 400, 0, ())
 
 
 class GeneratorFit:
@@ -61,7 +62,9 @@ class GeneratorFit:
     def refined(self, vector: Floats) -> Floats:
         for jump in self._budget.jumps:
             vector = self._jumped(vector, jump)
-            climbed = self._climbed(self._fine, vector[None], self._budget.last_steps, jump / 6)
+            climbed = self._climbed(
+                self._fine, vector[None], self._budget.last_steps, min(jump / 6, 0.06)
+            )
             vector = max(vector, *climbed, key=self.score)
         return vector
 
@@ -72,7 +75,7 @@ class GeneratorFit:
             tried: list[tuple[float, float]] = []
             for value in dict.fromkeys([float(f"{old:.3g}"), *_roundings(values[i])]):
                 changed = np.log(np.where(np.arange(len(values)) == i, value, values))
-                if np.abs(self.space.allowed(changed) - changed).max() < 1e-9:
+                if np.abs(self.space.allowed(changed) - changed).max() < _ROUNDING:
                     tried.append((self.score(changed), value))
                     if tried[-1][0] >= score - _FOR_A_SHORTER_NUMBER:
                         break

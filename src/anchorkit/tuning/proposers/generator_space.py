@@ -13,7 +13,7 @@ from anchorkit.geometry.arrays import Floats, Ints
 _MAX_RATIO = 30
 _MIN_SIDE_PX = 2
 _MAX_ANCHORS_PER_CELL = 18
-_MAX_GROWTH = 1.2
+_MAX_GROWTH = 3
 
 
 class GeneratorSpace:
@@ -41,6 +41,7 @@ class GeneratorSpace:
         self._low = np.where(is_elongation & (self.start >= 0), 0, -limit)
         self._high = np.where(is_elongation & (self.start < 0), 0, limit)
         self._orders = list(self._ranked_groups())
+        self._ramps = [np.arange(len(x)) * np.diff(self.start[x]).min() / 2 for x in self._orders]
         places = np.arange(len(self.values))
         self.moves = np.array([*(np.isin(places, x) for x in self._orders), *np.diag(places >= 0)])
 
@@ -59,10 +60,14 @@ class GeneratorSpace:
         return self.allowed(self.start + np.linalg.lstsq(matrix, change, rcond=None)[0])
 
     def allowed(self, vector: Floats) -> Floats:
-        """Within the limits, and in the old order, so that pretrained heads keep their meaning."""
+        """Within the limits, and in the old order, so that pretrained heads keep their meaning.
+
+        Neighbours stay half as far apart as the nearest two were, so that none become twins.
+        """
         vector = np.minimum(np.maximum(vector, self._low), self._high)
-        for rising in self._orders:
-            vector[..., rising] = np.sort(vector[..., rising])
+        for rising, ramp in zip(self._orders, self._ramps, strict=True):
+            spare = np.sort(vector[..., rising]) - ramp
+            vector[..., rising] = np.maximum.accumulate(spare, axis=-1) + ramp
         return vector
 
     def excess(self, anchor_wh: Floats) -> Floats:
