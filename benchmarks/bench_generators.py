@@ -12,9 +12,8 @@ from setting import ANCHORKIT, Setting, run
 from timing import best_seconds, print_table, process_cost
 
 import anchorkit as ak
-from anchorkit.detector.assigners.iou import place
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.proposers.generator_fit import GeneratorFit
+from anchorkit.tuning.proposers.generator_fit import GeneratorFit, ServedBoxes
 from anchorkit.tuning.proposers.generator_space import GeneratorSpace
 from anchorkit.tuning.sampling import as_labelled, draw_sample
 
@@ -148,8 +147,7 @@ def search_quality(setting: Setting) -> None:
         for config in configs[0], other:
             sample, detector = draw_sample(*_labelled(boxes, config)), config.detector
             space = GeneratorSpace(detector.anchors, max(detector.input_size))
-            placed = place(sample, detector.input_size)
-            fit = GeneratorFit(space, placed, sample.balanced, detector.assigner.border)
+            fit = GeneratorFit(space, ServedBoxes.of(detector, sample), sample.balanced)
             ours = fit.score(np.log(fit.short_numbers(fit.refined(fit.rough()))))
             gap = evolved_score(fit.score, space) - ours
             cells.append(f"{fit.score(space.start):.3f} to {ours:.3f} ({gap:+.4f})")

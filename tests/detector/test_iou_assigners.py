@@ -1,16 +1,18 @@
 """Generators and IoU assigners, against the real frameworks' outputs and a dense matcher."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from generator_support import GENERATORS, GOLDEN, assert_matches_golden, config_of
+from generator_support import GENERATORS, GOLDEN, P2_P6, assert_matches_golden, config_of, per_level
 
 import anchorkit as ak
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.detector.assigners.atss import Atss
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
+from anchorkit.detector.generators.per_level import Detectron2Anchors
 
 INPUT_WH, IMAGE_WH = (224, 160), (190, 141)
 FALLBACKS = [
@@ -136,6 +138,20 @@ def test_many_images_at_once_are_assigned_as_each_alone(name):
     np.testing.assert_array_equal(batch.has_slot[whole], has_positive[whole])
     coverage = detector.assigner.coverage(truth, detector.anchors, INPUT_WH)
     np.testing.assert_allclose(coverage.best_iou, best_iou, atol=1e-4)
+
+
+def test_memory_is_bounded_where_boxes_tie_with_very_many_anchors():
+    huge = per_level(Detectron2Anchors, P2_P6, [(1000,)] * 5)
+    config, rng = config_of("detectron2_rpn_fpn", huge), np.random.default_rng(0)
+    truth = GroundTruth(np.arange(40) // 20, rng.random((40, 2)), rng.uniform(4, 9, (40, 2)))
+    tracemalloc.start()
+    found = config.detector.assigner.assign(truth, huge, (800, 800))
+    peak_mb = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    assert peak_mb < 250
+    np.testing.assert_allclose(found.best_iou, truth.wh_px.prod(axis=1) / 1e6)
+    with pytest.raises(ak.AnchorkitError, match="the limit is"):
+        config.assign([[400, 400, 404, 404]] * 500, input_size=800)
 
 
 def test_cells_beyond_the_images_own_padding_take_no_part():

@@ -51,10 +51,23 @@ def test_the_seed_changes_nothing_and_forcing_twice_changes_nothing_more():
 
 
 def test_anchors_that_reach_nine_boxes_in_ten_are_kept_and_the_missed_class_is_named():
-    result = ak.check(dataset(sizes(900, 70), sizes(80, 10)), RETINANET)
+    result = ak.check(dataset(sizes(700, 70), sizes(80, 10), sizes(200, 150)), RETINANET)
     assert result.verdict == "keep"
     assert "already reach" in result.reason
     assert any("Badly served classes: 1 " in line for line in result.advice)
+
+
+def test_anchors_that_miss_most_classes_are_changed_however_few_boxes_those_have():
+    boxes = dataset(sizes(900, 70), sizes(40, 12), sizes(40, 1) * [120, 9])
+    assert ak.check(boxes, RETINANET).verdict == "change"
+
+
+def test_large_boxes_stay_covered_when_most_boxes_are_tiny():
+    rng = np.random.default_rng(0)
+    larger = np.exp(rng.uniform(np.log(30), np.log(200), (200, 1))) * sizes(200, 1, 0.05)
+    result = ak.tune(dataset(np.vstack([sizes(3000, 11), larger])), RPN)
+    assert result.verdict == "change"
+    assert (result.after.iou[3000:] < 0.5).mean() < 0.2
 
 
 def test_force_gives_new_anchors_after_keep():
@@ -168,6 +181,8 @@ def test_augmented_boxes_stay_inside_their_image(scale):
         ("tt100k", RETINANET, "change"),
         ("tt100k", RPN, "change"),
         ("sroie", "mmdetection/retinanet/retinanet_r50_fpn_1x_coco.py", "change"),
+        ("widerface", "torchvision:ssd300_vgg16", "change"),
+        ("widerface", "mmdetection/ssd/ssdlite_*.py", "change"),
         ("widerface", "tf-object-detection/ssd_mobilenet_v2_fpnlite_*.config", "change"),
     ],
 )

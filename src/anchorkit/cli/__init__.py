@@ -72,7 +72,7 @@ class _Group(click.Group):
 )
 @click.version_option(__version__)
 def main() -> None:
-    """The input size, levels and anchors for a YOLO detector. Start with `anchorkit demo`."""
+    """The input size, levels and anchors for an object detector. Start with `anchorkit demo`."""
     # Nothing here is large enough for BLAS threads, and starting them slows NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

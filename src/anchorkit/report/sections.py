@@ -97,11 +97,13 @@ def _tuning_sections(
 def _anchor_sections(result: TuningResult, thumbnails: bool) -> Iterator[Block]:
     sides = {"old": result.before, "new": result.after} if result.after else {"": result.before}
     panels = {title: _groups(side) for title, side in sides.items()}
-    yield from _plots(main_plot(result), panels, {title: s.iou for title, s in sides.items()})
+    series, is_on_grid = {title: s.iou for title, s in sides.items()}, bool(result.config.generator)
+    yield from _plots(main_plot(result), panels, series, is_on_grid=is_on_grid)
     yield from tuning.level_tables(result)
     yield from tuning.group_tables(result, _MAX_CLASSES)
     yield tuning.comparison(result)
-    yield replace(tuning.anchor_table(result), title="Recall")
+    if not is_on_grid:
+        yield replace(tuning.anchor_table(result), title="Recall")
     yield from _worst_boxes(result, thumbnails)
     yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
     if result.config.origin:
@@ -124,12 +126,17 @@ def _groups(evaluation: Evaluation) -> plots.Groups:
 
 
 def _plots(
-    main: Figure, panels: dict[str, plots.Groups], series: dict[str, Floats]
+    main: Figure,
+    panels: dict[str, plots.Groups],
+    series: dict[str, Floats],
+    *,
+    is_on_grid: bool = False,
 ) -> Iterator[Plot]:
     yield _density(main)
     scale_note = "Coloured by level."
     yield Plot("The anchors, to scale", plots.encoded(plots.to_scale(panels)), scale_note)
     spread_note = "Shape only: each box and its best anchor share a centre."
+    spread_note = "Each box with its best anchor on the grid." if is_on_grid else spread_note
     yield Plot("How well boxes fit", plots.encoded(plots.iou_spread(series)), spread_note)
 
 

@@ -72,6 +72,10 @@ def decide(
         return Decision(
             "keep", f"{comparison}, but on {evidence.images:,} images that may be chance."
         )
+    if evidence.gain >= 1:
+        return Decision(
+            "keep", f"New anchors that harm no class would gain too little. {comparison}."
+        )
     if evidence.gain >= _NOTICEABLE_GAIN:
         return Decision("keep", f"New anchors would gain too little. {comparison}.")
     return Decision("keep", "New anchors do not serve these boxes noticeably better.")
@@ -91,7 +95,8 @@ def _main_comparison(old: Trial, new: Trial, class_names: Sequence[str]) -> tupl
         name: np.subtract(old.values[name], new.values[name], dtype=float) for name in old.values
     }
     best = {name: max(gain @ sample.shares, gain @ sample.balanced) for name, gain in gains.items()}
-    name = max(best, key=lambda name: best[name] * old.worth[name])
+    counted = [name for name in best if old.worth[name]]
+    name = max(counted, key=lambda name: best[name] * old.worth[name])
     before, after, where = old.means[name], new.means[name], ""
     if before - after < best[name] / 2:
         class_id = int(np.bincount(sample.class_id, gains[name] * sample.balanced).argmax())

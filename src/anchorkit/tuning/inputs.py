@@ -56,8 +56,8 @@ def read_inputs(
         *["classes"] * isinstance(options.get("classes"), int),
     )
     config = read_config(config, **{name: reading.pop(name, None) for name in names})
-    # An image that is not resized makes an input of its own size.
-    all_sizes |= bool(config.detector.preprocessing.padding) and config.resize == "none"
+    # Unless it is stretched, such an image makes an input of its own shape.
+    all_sizes |= bool(config.detector.preprocessing.padding) and config.resize != "stretch"
     resize = None if all_sizes else config.resize
     return read_dataset(data, **reading).sized_for(resize, reading.get("progress")), config
 

@@ -24,8 +24,9 @@ from anchorkit.tuning.sampling import Sample
 _NEAR_FACTOR = 2
 _MOST = 0.75
 _POOR_IOU = 0.3
-# In training, new anchors lost where the old ones missed 10% of the boxes, and gained at 15%.
-_FEW_MISSED = 0.125
+# In training, new anchors lost where the old ones missed 10% of the boxes, even if those were most
+# of one class in three. They gained at 15%.
+_FEW_MISSED = (0.125, 0.4)
 
 
 class Trial:
@@ -66,10 +67,12 @@ class Trial:
     @cached_property
     def worth(self) -> dict[str, float]:
         """What a fall in each metric is worth, from these anchors. 1 is just worth a change."""
-        return {
-            name: (mean >= METRICS[name].harmless_below) / METRICS[name].threshold
-            for name, mean in self.means.items()
-        }
+        worth = {}
+        for name, values in self.values.items():
+            of_boxes, of_classes = METRICS[name].harmless_below
+            matters = self.means[name] >= of_boxes or values @ self.boxes.balanced >= of_classes
+            worth[name] = matters / METRICS[name].threshold
+        return worth
 
     @cached_property
     def iou(self) -> Floats:
@@ -94,7 +97,8 @@ class Metric:
         wording: The words after a percentage in a sentence.
         threshold: New anchors are worth a change if they lower its mean by this much.
         measure: A value for each box.
-        harmless_below: If the old anchors' mean is lower, new anchors gain nothing by lowering it.
+        harmless_below: New anchors gain nothing by lowering it if the old ones' mean is under both
+            of these: with every box equal, and with every class equal.
     """
 
     label: str
@@ -102,7 +106,7 @@ class Metric:
     wording: str
     threshold: float
     measure: Callable[[Trial], NDArray[Any]]
-    harmless_below: float = 0.0
+    harmless_below: tuple[float, float] = (0, 0)
 
 
 def _coarse_loss(trial: Trial) -> Floats:

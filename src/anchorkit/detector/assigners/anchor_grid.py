@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,10 +17,15 @@ from anchorkit.detector.assigners.grid_iou import (
     overlap,
 )
 from anchorkit.detector.generators import Generator, Grid
+from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
 TIE = 1e-9
 """IoUs that differ by less than this part are equal."""
+
+
+class TooManyPairs(AnchorkitError):
+    """The boxes meet more anchors than was allowed."""
 
 
 class Pairs(NamedTuple):
@@ -42,7 +48,10 @@ class AnchorGrid:
         anchor_wh: (2, K).
     """
 
-    def __init__(self, boxes: PlacedBoxes, generator: Generator, border: Border) -> None:
+    def __init__(
+        self, boxes: PlacedBoxes, generator: Generator, border: Border, max_pairs: float = math.inf
+    ) -> None:
+        self._max_pairs = max_pairs
         self.boxes, self.border, self.counts = boxes, border, np.array(generator.counts)
         self.level = np.repeat(np.arange(len(self.counts)), self.counts)
         self.anchor_wh = np.hstack([x.anchors.T for x in generator.levels]).astype(boxes.wh.dtype)
@@ -72,6 +81,11 @@ class AnchorGrid:
         first = np.maximum(np.ceil(on.position - reach), low)
         last = np.minimum(np.floor(on.position + reach), high)
         lengths = np.maximum(last - first + 1, 0).astype(np.intp)
+        if (n_pairs := lengths[0] @ lengths[1]) > self._max_pairs:
+            raise TooManyPairs(
+                f"these boxes compete for anchors in {n_pairs:,} pairs, and the limit is "
+                f"{self._max_pairs:,}; assign fewer boxes at a time"
+            )
 
         # The columns of all windows, and then their rows, as one list.
         window, cell = _expanded(lengths.ravel(), first.astype(np.intp).ravel())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anchorkit.detector.anchors import split_by_level
-from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Pairs
+from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Pairs, TooManyPairs
 from anchorkit.detector.assigners.assigner import Assigner, Assignment, Coverage, GroundTruth
 from anchorkit.detector.assigners.grid_iou import Border, PlacedBoxes
 from anchorkit.detector.generators import Generator
@@ -23,6 +24,8 @@ GOOD_IOU = 0.5
 """A box is well covered from this IoU on. An RPN asks for 0.7, which most boxes never reach."""
 
 _CHUNK_BOXES = 1024
+# Small boxes tie with every large anchor around them. A pair takes about 100 bytes.
+_CHUNK_PAIRS, _MAX_PAIRS = 1_500_000, 20_000_000
 
 
 class Matched(NamedTuple):
@@ -85,7 +88,9 @@ class IouAssigner(Assigner[Generator]):
         # The grids are laid out for each box, so an image without boxes needs a stand-in.
         low, high = np.vsplit((boxes_xyxy if len(boxes_xyxy) else np.array([[0, 0, 1, 1.0]])).T, 2)
         sizes = np.array([image_wh, padded_wh], float)[:, :, None].repeat(low.shape[1], axis=2)
-        grid = AnchorGrid(PlacedBoxes((low + high) / 2, high - low, *sizes), anchors, self.border)
+        grid = AnchorGrid(
+            PlacedBoxes((low + high) / 2, high - low, *sizes), anchors, self.border, _MAX_PAIRS
+        )
         box_index = _unmatched(grid, at_last=False)
         best_iou: Floats = np.empty(0)
         if len(boxes_xyxy):
@@ -101,10 +106,17 @@ class IouAssigner(Assigner[Generator]):
         placed = place(boxes, input_wh)
         positives = np.zeros((len(boxes), sum(anchors.counts)), bool)
         best_iou = np.empty(len(boxes))
-        for rows in _whole_views(boxes.view):
-            grid = AnchorGrid(placed.take(rows), anchors, self.border)
+        parts = list(_whole_views(boxes.view))
+        while parts:
+            rows = parts.pop()
+            limit = _CHUNK_PAIRS if len(rows) > 1 else math.inf
+            grid = AnchorGrid(placed.take(rows), anchors, self.border, limit)
             view = np.cumsum(np.diff(boxes.view[rows], prepend=boxes.view[rows[0]]) != 0)
-            pairs, best_iou[rows] = self.match(grid, view, is_complete=False)
+            try:
+                pairs, best_iou[rows] = self.match(grid, view, is_complete=False)
+            except TooManyPairs:
+                parts += _halves(rows, view, grid.boxes.centre_xy)
+                continue
             if self.border.rule == "ignore":
                 pairs = pairs.take(grid.is_inside(pairs))
             positives[rows[pairs.box], pairs.shape] = True
@@ -185,3 +197,11 @@ def _whole_views(view: Ints) -> Iterator[Ints]:
     order = view.argsort(kind="stable")
     starts = np.unique(np.searchsorted(view[order], view[order[::_CHUNK_BOXES]]))
     return (order[start:end] for start, end in pairwise([*starts, len(view)]))
+
+
+def _halves(rows: Ints, view: Ints, centre_xy: Floats) -> list[Ints]:
+    """Whole inputs if there are several. Else two sides of one, which then do not compete."""
+    is_first = view <= view[-1] // 2 if view[-1] else np.zeros(len(rows), bool)
+    if not view[-1]:
+        is_first[centre_xy[np.ptp(centre_xy, axis=1).argmax()].argsort()[: len(rows) // 2]] = True
+    return [rows[is_first], rows[~is_first]]

@@ -7,20 +7,21 @@ from collections.abc import Callable
 import numpy as np
 
 from anchorkit.detector import Detector, Generator
-from anchorkit.detector.assigners.iou import GOOD_IOU, IouAssigner, place
+from anchorkit.detector.assigners.iou import GOOD_IOU
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.tuning.grids import size_px
-from anchorkit.tuning.proposers.generator_fit import QUICK, THOROUGH, GeneratorFit
+from anchorkit.tuning.proposers.generator_fit import QUICK, THOROUGH, GeneratorFit, ServedBoxes
 from anchorkit.tuning.proposers.generator_space import GeneratorSpace, generator_space
+from anchorkit.tuning.proposers.grid_objective import octave
 from anchorkit.tuning.proposers.options import ProposalOptions, allowed_iou_drop
 from anchorkit.tuning.sampling import Sample
 
 # Anchors that score no more than this above the old ones are the same fit, found again.
-_SAME_SCORE = 0.004
+_SAME_SCORE = 0.006
 # One more size or ratio must gain this much, and one fewer must lose less than a third of it.
 _WORTH_A_COUNT = 0.015
 _REFITS, _RETREATS = 5, 3
-_WELL_COVERED = GOOD_IOU + 0.03
+_WELL_COVERED, _TRAINABLE = GOOD_IOU + 0.03, 0.4
 # An old anchor may fit a few boxes by chance, in place as well as in size.
 _BY_CHANCE = 0.25
 
@@ -29,17 +30,15 @@ def propose(
     detector: Detector[Generator], sample: Sample, labelled_wh_px: Floats, options: ProposalOptions
 ) -> Generator | None:
     """The search has no random part, so the seed changes nothing."""
-    assigner, old = detector.assigner, detector.anchors
-    assert isinstance(assigner, IouAssigner)
-    placed = place(sample, detector.input_size)
+    old, boxes = detector.anchors, ServedBoxes.of(detector, sample)
     budget = THOROUGH if options.guards_classes else QUICK
 
     def fit_of(space: GeneratorSpace, weights: Floats = sample.balanced) -> GeneratorFit:
-        return GeneratorFit(space, placed, weights, assigner.border, budget)
+        return GeneratorFit(space, boxes, weights, budget)
 
     fit = fit_of(generator_space(old, max(detector.input_size)))
     vector, old_score = fit.rough(), fit.score(fit.space.start)
-    if not options.free_counts and fit.score(vector) - old_score < _SAME_SCORE / 2:
+    if not options.free_counts and fit.score(vector) - old_score < _SAME_SCORE / 6:
         return old
     vector = fit.refined(vector)
     if options.free_counts:
@@ -48,12 +47,13 @@ def propose(
     if not options.guards_classes:
         return space.generator_of(np.exp(vector))
 
-    guard, weights, refit = _Guard(detector, sample), sample.balanced, fit
+    guard, weights, refit = _Guard(sample, boxes.iou), sample.balanced, fit
     for attempt in range(_REFITS + _RETREATS):
         if space.generator == old and fit.score(vector) - old_score < _SAME_SCORE:
             return None if attempt else old
         new = space.generator_of(refit.short_numbers(vector))
-        if not (is_harmed := guard.harmed_rows(new)).any():
+        is_harmed = guard.harmed_rows(ServedBoxes.of(detector.with_anchors(new), sample).iou)
+        if not is_harmed.any():
             return new
         if attempt < _REFITS:
             # However rare they are, the harmed boxes get enough weight to move an anchor.
@@ -81,30 +81,20 @@ def _with_best_counts(
 
 
 class _Guard:
-    """A class keeps nearly its mean IoU. So does each octave of sizes, unless it stays covered."""
+    """A class keeps nearly its mean IoU. So does an octave of sizes, unless it stays trainable."""
 
-    def __init__(self, detector: Detector[Generator], sample: Sample) -> None:
-        self._detector, self._sample = detector, sample
-        octave = np.log2(size_px(sample.wh_px).clip(1)).astype(int)
-        self._groups = sample.class_id, octave
+    def __init__(self, sample: Sample, old_iou: Floats) -> None:
+        self._weight, self._groups = sample.weight, (sample.class_id, octave(size_px(sample.wh_px)))
         self._sizes = [np.bincount(group, sample.weight).astype(float) for group in self._groups]
-        by_class, by_size = (
-            means - allowed_iou_drop(sizes)
-            for means, sizes in zip(self._means(detector.anchors), self._sizes, strict=True)
-        )
-        if_covered = by_class - _BY_CHANCE / np.sqrt(self._sizes[0].clip(1))
-        self._floors = (
-            np.minimum(by_class, if_covered.clip(_WELL_COVERED)),
-            np.minimum(by_size, _WELL_COVERED),
-        )
+        pairs = zip(self._means(old_iou), self._sizes, strict=True)
+        by_class, by_size = (means - allowed_iou_drop(sizes) for means, sizes in pairs)
+        if_covered = (by_class - _BY_CHANCE / np.sqrt(self._sizes[0].clip(1))).clip(_WELL_COVERED)
+        self._floors = np.minimum(by_class, if_covered), np.minimum(by_size, _TRAINABLE)
 
-    def harmed_rows(self, new: Generator) -> Bools:
-        rows = zip(self._means(new), self._floors, self._groups, strict=True)
+    def harmed_rows(self, new_iou: Floats) -> Bools:
+        rows = zip(self._means(new_iou), self._floors, self._groups, strict=True)
         return np.logical_or.reduce([(means < floor)[group] for means, floor, group in rows])
 
-    def _means(self, anchors: Generator) -> list[Floats]:
-        sample, detector = self._sample, self._detector
-        iou = detector.assigner.coverage(sample, anchors, detector.input_size).best_iou
-        assert iou is not None
+    def _means(self, iou: Floats) -> list[Floats]:
         pairs = zip(self._groups, self._sizes, strict=True)
-        return [np.bincount(group, sample.weight * iou) / n.clip(1e-30) for group, n in pairs]
+        return [np.bincount(group, self._weight * iou) / n.clip(1e-30) for group, n in pairs]

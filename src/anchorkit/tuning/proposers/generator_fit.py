@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anchorkit.detector import Detector, Generator
+from anchorkit.detector.assigners import GroundTruth
 from anchorkit.detector.assigners.grid_iou import Border, PlacedBoxes
+from anchorkit.detector.assigners.iou import IouAssigner, place
 from anchorkit.geometry.arrays import Floats
 from anchorkit.tuning.proposers.generator_space import GeneratorSpace
-from anchorkit.tuning.proposers.grid_objective import GridObjective, blurred_boxes
+from anchorkit.tuning.proposers.grid_objective import GridObjective, draw_targets
 
 # Of the score, for each unit of the logarithm by which a side is out of bounds.
 _PENALTY = 0.05
 _ROUNDING = 0.02
-# A shorter number, or the old one, is worth this much of the score.
-_FOR_A_SHORTER_NUMBER = 6e-5
+# To keep an old number, or to have a shorter one, is worth this much of the score.
+_FOR_AN_OLD_NUMBER, _FOR_A_SHORTER_NUMBER = 2e-4, 6e-5
 
 
 class Budget(NamedTuple):
@@ -32,20 +35,33 @@ class Budget(NamedTuple):
 THOROUGH, QUICK = Budget(500, 16, 2500, 14, (0.9, 0.3, 0.1)), Budget(400, 12, 400, 0, ())
 
 
+class ServedBoxes(NamedTuple):
+    """Boxes, with the best IoU that the old anchors give each under the trainer's border rule."""
+
+    placed: PlacedBoxes
+    border: Border
+    iou: Floats
+
+    @classmethod
+    def of(cls, detector: Detector[Generator], boxes: GroundTruth) -> ServedBoxes:
+        assigner, input_wh = detector.assigner, detector.input_size
+        iou = assigner.coverage(boxes, detector.anchors, input_wh).best_iou
+        assert isinstance(assigner, IouAssigner) and iou is not None
+        return cls(place(boxes, input_wh), assigner.border, iou)
+
+
 class GeneratorFit:
+    """Searches `space` for anchors for `boxes`, whose rows count by `weights`."""
+
     def __init__(
-        self,
-        space: GeneratorSpace,
-        placed: PlacedBoxes,
-        weights: Floats,
-        border: Border,
-        budget: Budget = THOROUGH,
+        self, space: GeneratorSpace, boxes: ServedBoxes, weights: Floats, budget: Budget = THOROUGH
     ) -> None:
         self.space, self._budget = space, budget
         counts = dict.fromkeys([budget.few_boxes, budget.boxes])
-        boxes = [blurred_boxes(placed, weights, n) for n in counts]
-        objectives = [GridObjective(each, space.generator, border) for each in boxes]
-        self._wh, self._rough, self._fine = boxes[0].wh, objectives[0], objectives[-1]
+        targets = [draw_targets(boxes.placed, weights, boxes.iou, n) for n in counts]
+        objectives = [GridObjective(each, space.generator, boxes.border) for each in targets]
+        self._wh = targets[0].boxes.wh[:, targets[0].cap == 1]
+        self._rough, self._fine = objectives[0], objectives[-1]
 
     def score(self, vector: Floats) -> float:
         """The objective, for the anchors as the framework rounds them."""
@@ -73,11 +89,13 @@ class GeneratorFit:
         values, score = np.exp(vector), self.score(vector)
         for i, old in enumerate(self.space.values):
             tried: list[tuple[float, float]] = []
-            for value in dict.fromkeys([float(f"{old:.3g}"), *_roundings(values[i])]):
+            worth = dict.fromkeys(_roundings(values[i]), _FOR_A_SHORTER_NUMBER)
+            for value, allowance in ({float(f"{old:.3g}"): _FOR_AN_OLD_NUMBER} | worth).items():
                 changed = np.log(np.where(np.arange(len(values)) == i, value, values))
                 if np.abs(self.space.allowed(changed) - changed).max() < _ROUNDING:
                     tried.append((self.score(changed), value))
-                    if tried[-1][0] >= score - _FOR_A_SHORTER_NUMBER:
+                    if tried[-1][0] >= score - allowance:
+                        del tried[:-1]
                         break
             score, values[i] = max(tried, default=(score, float(f"{values[i]:.3g}")))
         return values

@@ -10,7 +10,7 @@ import numpy as np
 from anchorkit.detector import Generator
 from anchorkit.geometry.arrays import Floats, Ints
 
-_MAX_RATIO = 30
+_MIN_ELONGATION, _MAX_RATIO = 1.25, 30
 _MIN_SIDE_PX = 2
 _MAX_ANCHORS_PER_CELL = 18
 _MAX_GROWTH = 3
@@ -38,8 +38,9 @@ class GeneratorSpace:
         kinds = np.repeat([part.kind for part in self._parts], np.diff(self._ends, prepend=0))
         limit = np.where(kinds == "size", np.inf, np.log(_MAX_RATIO).clip(np.abs(self.start)))
         is_elongation = kinds == "elongation"
-        self._low = np.where(is_elongation & (self.start >= 0), 0, -limit)
-        self._high = np.where(is_elongation & (self.start < 0), 0, limit)
+        least = np.minimum(np.log(_MIN_ELONGATION), np.abs(self.start))
+        self._low = np.where(is_elongation & (self.start >= 0), least, -limit)
+        self._high = np.where(is_elongation & (self.start < 0), -least, limit)
         self._orders = list(self._ranked_groups())
         self._ramps = [np.arange(len(x)) * np.diff(self.start[x]).min() / 2 for x in self._orders]
         places = np.arange(len(self.values))

@@ -1,13 +1,19 @@
-"""What a generator's anchors are fitted to: the mean of the boxes' best IoU on the grid."""
+"""What a generator's anchors are fitted to.
+
+The score is the mean of the boxes' best IoU on the grid, less a charge for each size of box that
+the old anchors covered and the new ones do not.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from anchorkit.detector import Generator
 from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.detector.assigners.grid_iou import Border, BoxesOnGrid, PlacedBoxes
-from anchorkit.geometry.arrays import Floats
+from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.tuning.grids import size_px
 from anchorkit.tuning.sampling import drawn_rows
 
@@ -19,17 +25,51 @@ _RESERVE = 0.03
 # A box counts on the levels where it spans this many cells. Without a limit the finest grid would
 # win every box. The last levels of SSD have so few cells that they count from a part of the input.
 _MIN_CELLS, _MAX_CELLS, _LARGE_PART = 2, 12, 0.4
+# An octave of sizes, however rare, is charged this part of the IoU that it loses below this one.
+_PER_OCTAVE, _COVERED_IOU = 0.8, 0.55
+_BOXES_PER_WATCHED, _FEW_BOXES = 40, 2
 _STEP = 0.001
 # Factors on w and on h: no change, a wider anchor, and a taller one.
 _NUDGES = np.exp(_STEP * np.eye(2, 3, 1))[..., None, None]
 _MAX_KNOWN = 200
 
 
-def blurred_boxes(placed: PlacedBoxes, weights: Floats, n: int) -> PlacedBoxes:
-    """n boxes in proportion to `weights`, blurred and moved a little, with the reserve."""
-    rng = np.random.default_rng(0)
-    by_size = size_px(placed.wh.T).argsort()
-    centre_xy, wh, image_wh, padded_wh = placed.take(by_size[drawn_rows(weights[by_size], n, rng)])
+class Targets(NamedTuple):
+    """Boxes, smallest first. Each adds `weight` times its best IoU, up to its `cap`, to a score."""
+
+    boxes: PlacedBoxes
+    weight: Floats
+    cap: Floats
+
+
+def draw_targets(placed: PlacedBoxes, weights: Floats, old_iou: Floats, n: int) -> Targets:
+    """n blurred boxes, in proportion to `weights`, and some boxes of each size as they are."""
+    sizes_px = size_px(placed.wh.T)
+    by_size = sizes_px.argsort()
+    fitted = _blurred(
+        placed.take(by_size[drawn_rows(weights[by_size], n, np.random.default_rng(0))])
+    )
+    _, first, count = np.unique(octave(sizes_px[by_size]), return_index=True, return_counts=True)
+    places = (np.arange(each := n // _BOXES_PER_WATCHED) + 0.5) / each
+    watched = by_size[(first[:, None] + count[:, None] * places).astype(int).ravel()]
+    # The labels of a size that is very rare may be mistakes.
+    watch_weight = np.repeat(_PER_OCTAVE * count / (count + _FEW_BOXES) / each, each)
+
+    boxes = PlacedBoxes(*map(np.hstack, zip(fitted, placed.take(watched), strict=True)))
+    order = size_px(boxes.wh.T).argsort()
+    weight = np.hstack([np.full(n, 1 / n), watch_weight])[order]
+    cap = np.hstack([np.ones(n), old_iou[watched].clip(max=_COVERED_IOU)])[order]
+    return Targets(boxes.take(order).astype(np.float32), *np.array([weight, cap], np.float32))
+
+
+def octave(sizes_px: Floats) -> Ints:
+    return np.log2(sizes_px.clip(1)).astype(int)
+
+
+def _blurred(boxes: PlacedBoxes) -> PlacedBoxes:
+    """`boxes` come smallest first. Some become the reserve, and all are blurred and moved."""
+    centre_xy, wh, image_wh, padded_wh = boxes
+    n = wh.shape[1]
     median_px = size_px(wh[:, n // 2])
     reserve = np.arange(0.5 / _RESERVE, n, 1 / _RESERVE).astype(int)
     growth = (image_wh[:, reserve].min(axis=0) / median_px).clip(1)
@@ -41,14 +81,15 @@ def blurred_boxes(placed: PlacedBoxes, weights: Floats, n: int) -> PlacedBoxes:
     wh = np.minimum(wh * np.exp(radius * [np.cos(angle), np.sin(angle)]), image_wh)
     # A small dataset would otherwise be fitted to where its few boxes happen to lie in their cells.
     centre_xy = np.clip(centre_xy + (uniform[2:] - 0.5) * image_wh / 8, wh / 2, image_wh - wh / 2)
-    boxes = PlacedBoxes(centre_xy, wh, image_wh, padded_wh)
-    return boxes.take(size_px(wh.T).argsort()).astype(np.float32)
+    return PlacedBoxes(centre_xy, wh, image_wh, padded_wh)
 
 
 class GridObjective:
-    """Scores (K, 2) anchor sizes on the grids of `generator`. The boxes come smallest first."""
+    """Scores (K, 2) anchor sizes on the grids of `generator`."""
 
-    def __init__(self, boxes: PlacedBoxes, generator: Generator, border: Border) -> None:
+    def __init__(self, targets: Targets, generator: Generator, border: Border) -> None:
+        boxes, self._weight, self._cap = targets
+        self._uncharged = float(self._weight @ (self._cap * (self._cap < 1)))
         sizes_px, strides = size_px(boxes.wh.T), generator.strides
         large_px = _LARGE_PART * boxes.padded_wh.min(axis=0).mean()
         self._n_boxes, self._levels = len(sizes_px), []
@@ -69,7 +110,7 @@ class GridObjective:
             np.maximum(best[rows], self._known[key], out=best[rows])
         if len(self._known) > _MAX_KNOWN:
             self._known.clear()
-        return float(best.mean())
+        return float(np.minimum(best, self._cap) @ self._weight) - self._uncharged
 
     def slopes(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
         """The scores of (S, K, 2) sets of anchors, and their derivatives by each log side.
@@ -83,12 +124,15 @@ class GridObjective:
             ious = on_grid.best_ious(own_wh.reshape(2, -1, 1), smooth=True)
             found.append(ious.reshape(*own_wh.shape[1:], -1))
             np.maximum(best[:, rows], found[-1][0].max(axis=1), out=best[:, rows])
-        gains = []
+        gains, weight = [], self._weight * (best < self._cap)
         for ious, (_, _, rows) in zip(found, self._levels, strict=True):
             ious[1:] -= ious[0]
             is_best = np.equal(ious[0], best[:, None, rows], out=ious[0])
+            is_best *= weight[:, None, rows]
             gains.append(np.einsum("xsan,san->sax", ious[1:], is_best))
-        return best.mean(axis=1), np.hstack(gains) / (_STEP * self._n_boxes)
+        return np.minimum(best, self._cap) @ self._weight - self._uncharged, np.hstack(
+            gains
+        ) / _STEP
 
 
 def _even_points(n: int, dimensions: int) -> Floats:
