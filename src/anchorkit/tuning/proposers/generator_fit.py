@@ -18,6 +18,7 @@ from anchorkit.tuning.proposers.grid_objective import GridObjective, draw_target
 # Of the score, for each unit of the logarithm by which a side is out of bounds.
 _PENALTY = 0.05
 _ROUNDING = 0.02
+_HOP = 0.5
 # To keep an old number, or to have a shorter one, is worth this much of the score.
 _FOR_AN_OLD_NUMBER, _FOR_A_SHORTER_NUMBER = 2e-4, 6e-5
 
@@ -32,7 +33,7 @@ class Budget(NamedTuple):
     jumps: tuple[float, ...]
 
 
-THOROUGH, QUICK = Budget(500, 16, 2500, 14, (0.9, 0.3, 0.1)), Budget(400, 12, 400, 0, ())
+THOROUGH, QUICK = Budget(800, 20, 2500, 14, (0.9, 0.3, 0.1)), Budget(400, 12, 400, 0, ())
 
 
 class ServedBoxes(NamedTuple):
@@ -76,6 +77,15 @@ class GeneratorFit:
         )
 
     def refined(self, vector: Floats) -> Floats:
+        if self._budget.jumps:
+            # Another peak often has the same ratios or sizes, all shifted by one place.
+            hops = _HOP * np.vstack([self.space.groups, -1 * self.space.groups, 0 * vector])
+            starts = self.space.allowed(vector + hops)
+            vector = max(
+                vector,
+                *self._climbed(self._rough, starts, self._budget.last_steps, 0.1),
+                key=self.score,
+            )
         for jump in self._budget.jumps:
             vector = self._jumped(vector, jump)
             climbed = self._climbed(
@@ -89,8 +99,10 @@ class GeneratorFit:
         values, score = np.exp(vector), self.score(vector)
         for i, old in enumerate(self.space.values):
             tried: list[tuple[float, float]] = []
-            worth = dict.fromkeys(_roundings(values[i]), _FOR_A_SHORTER_NUMBER)
-            for value, allowance in ({float(f"{old:.3g}"): _FOR_AN_OLD_NUMBER} | worth).items():
+            allowances = {float(f"{old:.3g}"): _FOR_AN_OLD_NUMBER}
+            for value in _roundings(values[i]):
+                allowances.setdefault(value, _FOR_A_SHORTER_NUMBER)
+            for value, allowance in allowances.items():
                 changed = np.log(np.where(np.arange(len(values)) == i, value, values))
                 if np.abs(self.space.allowed(changed) - changed).max() < _ROUNDING:
                     tried.append((self.score(changed), value))
@@ -119,9 +131,9 @@ class GeneratorFit:
             yield self.space.nearest(np.exp(np.transpose([moved + shape, moved - shape])))
 
     def _jumped(self, vector: Floats, jump: float) -> Floats:
-        """Tries each move both ways. Slopes do not show unused anchors, or steps in the score."""
+        """Moves each list and each number both ways. Slopes miss unused anchors, and steps."""
         score = self.score(vector)
-        for move in jump * self.space.moves:
+        for move in jump * np.vstack([self.space.groups, np.eye(len(vector))]):
             for tried in map(self.space.allowed, (vector + move, vector - move)):
                 if (tried_score := self.score(tried)) > score + _FOR_A_SHORTER_NUMBER:
                     vector, score = tried, tried_score

@@ -22,7 +22,7 @@ class GeneratorSpace:
     Attributes:
         start: The vector of `generator` itself.
         matrix: (K, 2, P) the change in the logarithm of each side, for each item of the vector.
-        moves: Directions to try: each group of sizes or of ratios as a whole, then each number.
+        groups: (G, P) which items belong to each list of sizes or of ratios.
     """
 
     def __init__(self, generator: Generator, input_px: int) -> None:
@@ -44,7 +44,7 @@ class GeneratorSpace:
         self._orders = list(self._ranked_groups())
         self._ramps = [np.arange(len(x)) * np.diff(self.start[x]).min() / 2 for x in self._orders]
         places = np.arange(len(self.values))
-        self.moves = np.array([*(np.isin(places, x) for x in self._orders), *np.diag(places >= 0)])
+        self.groups = np.reshape([np.isin(places, x) for x in self._orders], (-1, len(places)))
 
     def generator_of(self, values: Floats) -> Generator:
         """`values` are the numbers themselves, not their logarithms."""
