@@ -39,7 +39,9 @@ def test_tuned_anchors_fit_better_keep_their_order_and_are_final(name):
         assert (np.diff(tuned.values.ravel()[old.values.ravel().argsort()]) >= 0).all()
         assert all(float(f"{value:.3g}") == value for value in tuned.values.ravel())
     old_wh, new_wh = (np.vstack([x.anchors for x in each.levels]) for each in (config, new))
-    assert 1 <= new_wh.min() < new_wh.max() <= 3.1 * max(old_wh.max(), *config.input_size)
+    old_px, new_px = (np.sqrt(wh.prod(axis=1).max()) for wh in (old_wh, new_wh))
+    assert new_wh.min() >= 1
+    assert new_px <= 1.3 * max(old_px, *config.input_size)
     again = ak.tune(LINES, new)
     assert (again.verdict, again.after) == ("keep", None)
 

@@ -17,7 +17,7 @@ from anchorkit.tuning.proposers.options import ProposalOptions, allowed_iou_drop
 from anchorkit.tuning.sampling import Sample
 
 # Anchors that score no more than this above the old ones are the same fit, found again.
-_SAME_SCORE = 0.006
+_SAME_SCORE = 0.004
 # One more size or ratio must gain this much, and one fewer must lose less than a third of it.
 _WORTH_A_COUNT = 0.015
 _REFITS, _RETREATS = 5, 3
@@ -37,10 +37,7 @@ def propose(
         return GeneratorFit(space, boxes, weights, budget)
 
     fit = fit_of(generator_space(old, max(detector.input_size)))
-    vector, old_score = fit.rough(), fit.score(fit.space.start)
-    if not options.free_counts and fit.score(vector) - old_score < _SAME_SCORE / 6:
-        return old
-    vector = fit.refined(vector)
+    vector, old_score = fit.refined(fit.rough()), fit.score(fit.space.start)
     if options.free_counts:
         fit, vector = _with_best_counts(fit, vector, fit_of)
     space = fit.space

@@ -17,10 +17,11 @@ from anchorkit.tuning.proposers.grid_objective import GridObjective, draw_target
 
 # Of the score, for each unit of the logarithm by which a side is out of bounds.
 _PENALTY = 0.05
-_ROUNDING = 0.02
-_HOP = 0.5
-# To keep an old number, or to have a shorter one, is worth this much of the score.
-_FOR_AN_OLD_NUMBER, _FOR_A_SHORTER_NUMBER = 2e-4, 6e-5
+# The same for each number's distance from the old one. It keeps idle levels as they are.
+_INERTIA = 0.001
+_ROUNDING, _HOP = 0.02, 0.5
+# A shorter number, or the old one, is worth this much of the score.
+_FOR_A_SHORTER_NUMBER = 6e-5
 
 
 class Budget(NamedTuple):
@@ -61,13 +62,13 @@ class GeneratorFit:
         counts = dict.fromkeys([budget.few_boxes, budget.boxes])
         targets = [draw_targets(boxes.placed, weights, boxes.iou, n) for n in counts]
         objectives = [GridObjective(each, space.generator, boxes.border) for each in targets]
-        self._wh = targets[0].boxes.wh[:, targets[0].cap == 1]
+        self._wh = targets[0].boxes.wh[:, targets[0].weight > 0]
         self._rough, self._fine = objectives[0], objectives[-1]
 
     def score(self, vector: Floats) -> float:
         """The objective, for the anchors as the framework rounds them."""
         exact_wh = self.space.exact_wh(vector)
-        penalty = _PENALTY * np.abs(self.space.excess(exact_wh)).sum()
+        penalty, _ = self._penalty(vector, exact_wh)
         return self._fine.score(self.space.generator.finished(exact_wh)) - float(penalty)
 
     def rough(self) -> Floats:
@@ -99,18 +100,22 @@ class GeneratorFit:
         values, score = np.exp(vector), self.score(vector)
         for i, old in enumerate(self.space.values):
             tried: list[tuple[float, float]] = []
-            allowances = {float(f"{old:.3g}"): _FOR_AN_OLD_NUMBER}
-            for value in _roundings(values[i]):
-                allowances.setdefault(value, _FOR_A_SHORTER_NUMBER)
-            for value, allowance in allowances.items():
+            for value in dict.fromkeys([float(f"{old:.3g}"), *_roundings(values[i])]):
                 changed = np.log(np.where(np.arange(len(values)) == i, value, values))
                 if np.abs(self.space.allowed(changed) - changed).max() < _ROUNDING:
                     tried.append((self.score(changed), value))
-                    if tried[-1][0] >= score - allowance:
+                    if tried[-1][0] >= score - _FOR_A_SHORTER_NUMBER:
                         del tried[:-1]
                         break
             score, values[i] = max(tried, default=(score, float(f"{values[i]:.3g}")))
         return values
+
+    def _penalty(self, vectors: Floats, anchor_wh: Floats) -> tuple[Floats, Floats]:
+        """For sides out of bounds and for moved numbers; and its derivatives by the numbers."""
+        excess, moved = self.space.excess(anchor_wh), (vectors - self.space.start).round(9)
+        value = _PENALTY * np.abs(excess).sum(axis=(-2, -1)) + _INERTIA * np.abs(moved).sum(axis=-1)
+        slope = _PENALTY * np.tensordot(np.sign(excess), self.space.matrix)
+        return value, slope + _INERTIA * np.sign(moved)
 
     def _starts(self) -> Iterator[Floats]:
         """The old anchors, with the first number alone or all of them moved to the small boxes.
@@ -148,10 +153,11 @@ class GeneratorFit:
         step, last = np.full_like(vectors, first_step), np.zeros_like(vectors)
         for _ in range(n_steps):
             anchor_wh = space.exact_wh(vectors)
-            (scores, slopes), excess = objective.slopes(anchor_wh), space.excess(anchor_wh)
-            scores = scores - _PENALTY * np.abs(excess).sum(axis=(1, 2))
+            scores, slopes = objective.slopes(anchor_wh)
+            penalty, penalty_slope = self._penalty(vectors, anchor_wh)
+            scores = scores - penalty
             best[scores > top], top = vectors[scores > top], np.maximum(scores, top)
-            slope = np.tensordot(slopes - _PENALTY * np.sign(excess), space.matrix)
+            slope = np.tensordot(slopes, space.matrix) - penalty_slope
             sign = np.sign(slope) * (np.abs(slope) > 1e-6)
             step = np.minimum(step * np.choose((sign * last + 1).astype(int), [0.5, 1, 1.2]), 0.3)
             vectors, last = space.allowed(vectors + sign * step), sign

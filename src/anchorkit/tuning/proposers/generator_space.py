@@ -13,7 +13,7 @@ from anchorkit.geometry.arrays import Floats, Ints
 _MIN_ELONGATION, _MAX_RATIO = 1.25, 30
 _MIN_SIDE_PX = 2
 _MAX_ANCHORS_PER_CELL = 18
-_MAX_GROWTH = 3
+_MAX_GROWTH = 1.25
 
 
 class GeneratorSpace:
@@ -33,8 +33,8 @@ class GeneratorSpace:
         self._log_wh = self._exact_log_wh(self.values)
         changed = self.values * np.exp(np.eye(len(self.values)))
         self.matrix = np.stack([self._exact_log_wh(x) - self._log_wh for x in changed], -1).round(9)
-        longest_px = max(input_px, np.exp(self._log_wh.max()))
-        self._log_limits = np.log([_MIN_SIDE_PX, _MAX_GROWTH * longest_px])
+        largest_px = max(input_px, np.exp(self._log_wh.mean(axis=1).max()))
+        self._log_max_size = np.log(_MAX_GROWTH * largest_px)
         kinds = np.repeat([part.kind for part in self._parts], np.diff(self._ends, prepend=0))
         limit = np.where(kinds == "size", np.inf, np.log(_MAX_RATIO).clip(np.abs(self.start)))
         is_elongation = kinds == "elongation"
@@ -72,9 +72,10 @@ class GeneratorSpace:
         return vector
 
     def excess(self, anchor_wh: Floats) -> Floats:
-        """(K, 2) the logarithm by which each side is too long, or with a minus too short."""
-        log_wh, (low, high) = np.log(anchor_wh), self._log_limits
-        return log_wh - np.minimum(np.maximum(log_wh, low), high)
+        """(K, 2) the logarithm by which an anchor is too large, or with a minus a side too short."""
+        log_wh = np.log(anchor_wh)
+        too_large = np.maximum(log_wh.mean(axis=-1, keepdims=True) - self._log_max_size, 0)
+        return too_large + np.minimum(log_wh - np.log(_MIN_SIDE_PX), 0)
 
     def other_counts(self, change: int) -> Iterator[GeneratorSpace]:
         """The spaces with one size or ratio more, or fewer."""

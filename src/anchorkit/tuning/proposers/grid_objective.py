@@ -25,8 +25,8 @@ _RESERVE = 0.03
 # A box counts on the levels where it spans this many cells. Without a limit the finest grid would
 # win every box. The last levels of SSD have so few cells that they count from a part of the input.
 _MIN_CELLS, _MAX_CELLS, _LARGE_PART = 2, 12, 0.4
-# An octave of sizes, however rare, is charged this part of the IoU that it loses below this one.
-_PER_OCTAVE, _COVERED_IOU = 0.8, 0.55
+# Each octave of sizes, however rare, should keep its coverage, or at least have enough.
+_COVERED_IOU, _ENOUGH, _PRICE = 0.55, 0.538, 1.0
 _BOXES_PER_WATCHED, _FEW_BOXES = 40, 2
 _STEP = 0.001
 # Factors on w and on h: no change, a wider anchor, and a taller one.
@@ -35,31 +35,53 @@ _MAX_KNOWN = 200
 
 
 class Targets(NamedTuple):
-    """Boxes, smallest first. Each adds `weight` times its best IoU, up to its `cap`, to a score."""
+    """n boxes, smallest first. Some are fitted, and the others stand for G octaves of sizes.
+
+    Attributes:
+        weight: (n,) each box's part of the mean IoU.
+        octaves: (n, G) its part of each octave's coverage: a mean of IoUs up to `_COVERED_IOU`.
+        floor: (G,) the coverage below which an octave is charged.
+        price: (G,) the charge for each unit of that.
+    """
 
     boxes: PlacedBoxes
     weight: Floats
-    cap: Floats
+    octaves: Floats
+    floor: Floats
+    price: Floats
+
+    def score(self, iou: Floats) -> Floats:
+        return iou @ self.weight - self._shortfall(iou) @ self.price
+
+    def slope(self, iou: Floats) -> Floats:
+        """The derivative of `score` by each box's IoU."""
+        charged = (self.price * (self._shortfall(iou) > 0)) @ self.octaves.T
+        return self.weight + charged * (iou < _COVERED_IOU)
+
+    def _shortfall(self, iou: Floats) -> Floats:
+        return np.maximum(self.floor - np.minimum(iou, _COVERED_IOU) @ self.octaves, 0)
 
 
 def draw_targets(placed: PlacedBoxes, weights: Floats, old_iou: Floats, n: int) -> Targets:
     """n blurred boxes, in proportion to `weights`, and some boxes of each size as they are."""
     sizes_px = size_px(placed.wh.T)
     by_size = sizes_px.argsort()
-    fitted = _blurred(
-        placed.take(by_size[drawn_rows(weights[by_size], n, np.random.default_rng(0))])
-    )
+    drawn = by_size[drawn_rows(weights[by_size], n, np.random.default_rng(0))]
     _, first, count = np.unique(octave(sizes_px[by_size]), return_index=True, return_counts=True)
-    places = (np.arange(each := n // _BOXES_PER_WATCHED) + 0.5) / each
-    watched = by_size[(first[:, None] + count[:, None] * places).astype(int).ravel()]
+    each = n // _BOXES_PER_WATCHED
+    watched = by_size[
+        (first[:, None] + count[:, None] * (np.arange(each) + 0.5) / each).astype(int)
+    ]
+    floor = old_iou[watched].clip(max=_COVERED_IOU).mean(axis=1).clip(max=_ENOUGH)
     # The labels of a size that is very rare may be mistakes.
-    watch_weight = np.repeat(_PER_OCTAVE * count / (count + _FEW_BOXES) / each, each)
+    price = _PRICE * count / (count + _FEW_BOXES)
 
-    boxes = PlacedBoxes(*map(np.hstack, zip(fitted, placed.take(watched), strict=True)))
+    parts = zip(_blurred(placed.take(drawn)), placed.take(watched.ravel()), strict=True)
+    boxes = PlacedBoxes(*map(np.hstack, parts))
     order = size_px(boxes.wh.T).argsort()
-    weight = np.hstack([np.full(n, 1 / n), watch_weight])[order]
-    cap = np.hstack([np.ones(n), old_iou[watched].clip(max=_COVERED_IOU)])[order]
-    return Targets(boxes.take(order).astype(np.float32), *np.array([weight, cap], np.float32))
+    octaves = ((order - n) // each)[:, None] == np.arange(len(count))
+    arrays = (order < n) / n, octaves / each, floor, price
+    return Targets(boxes.take(order).astype(np.float32), *(x.astype(np.float32) for x in arrays))
 
 
 def octave(sizes_px: Floats) -> Ints:
@@ -88,8 +110,7 @@ class GridObjective:
     """Scores (K, 2) anchor sizes on the grids of `generator`."""
 
     def __init__(self, targets: Targets, generator: Generator, border: Border) -> None:
-        boxes, self._weight, self._cap = targets
-        self._uncharged = float(self._weight @ (self._cap * (self._cap < 1)))
+        self._targets, boxes = targets, targets.boxes
         sizes_px, strides = size_px(boxes.wh.T), generator.strides
         large_px = _LARGE_PART * boxes.padded_wh.min(axis=0).mean()
         self._n_boxes, self._levels = len(sizes_px), []
@@ -110,7 +131,7 @@ class GridObjective:
             np.maximum(best[rows], self._known[key], out=best[rows])
         if len(self._known) > _MAX_KNOWN:
             self._known.clear()
-        return float(np.minimum(best, self._cap) @ self._weight) - self._uncharged
+        return float(self._targets.score(best))
 
     def slopes(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
         """The scores of (S, K, 2) sets of anchors, and their derivatives by each log side.
@@ -124,15 +145,13 @@ class GridObjective:
             ious = on_grid.best_ious(own_wh.reshape(2, -1, 1), smooth=True)
             found.append(ious.reshape(*own_wh.shape[1:], -1))
             np.maximum(best[:, rows], found[-1][0].max(axis=1), out=best[:, rows])
-        gains, weight = [], self._weight * (best < self._cap)
+        gains, weight = [], self._targets.slope(best)
         for ious, (_, _, rows) in zip(found, self._levels, strict=True):
             ious[1:] -= ious[0]
             is_best = np.equal(ious[0], best[:, None, rows], out=ious[0])
             is_best *= weight[:, None, rows]
             gains.append(np.einsum("xsan,san->sax", ious[1:], is_best))
-        return np.minimum(best, self._cap) @ self._weight - self._uncharged, np.hstack(
-            gains
-        ) / _STEP
+        return self._targets.score(best), np.hstack(gains) / _STEP
 
 
 def _even_points(n: int, dimensions: int) -> Floats:
