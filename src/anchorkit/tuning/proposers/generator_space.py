@@ -72,7 +72,7 @@ class GeneratorSpace:
         return vector
 
     def excess(self, anchor_wh: Floats) -> Floats:
-        """(K, 2) the logarithm by which an anchor is too large, or with a minus a side too short."""
+        """(K, 2) the logarithm by which an anchor is too large, or, negative, a side too short."""
         log_wh = np.log(anchor_wh)
         too_large = np.maximum(log_wh.mean(axis=-1, keepdims=True) - self._log_max_size, 0)
         return too_large + np.minimum(log_wh - np.log(_MIN_SIDE_PX), 0)
