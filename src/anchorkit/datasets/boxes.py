@@ -145,7 +145,8 @@ class Boxes:
     @cached_property
     def wh(self) -> Floats:
         """(n, 2) width and height in pixels of the original image."""
-        return _read_only(self.wh_at(1, "none"))
+        in_pixels = not self._rows.images.in_fractions.any()
+        return _read_only(self._scaled_wh(None) if in_pixels else self.wh_at(1, "none"))
 
     @cached_property
     def cxcywh(self) -> Floats:
@@ -171,14 +172,7 @@ class Boxes:
             >>> boxes.wh_at(640).tolist()
             [[20.0, 10.0]]
         """
-        scale, _ = self._to_input(size, resize)
-        corners = self._rows.corners
-        wh = np.empty((len(self), 2))
-        for part in row_blocks(len(wh)):
-            own_scale = scale.take(self._rows.image_index[part], axis=0)
-            sides = (corners[2:, part] - corners[:2, part]).round(DECIMALS)
-            np.multiply(own_scale.T, sides, out=wh[part].T, order="C")
-        return wh
+        return self._scaled_wh(self._to_input(size, resize)[0])
 
     def cxcywh_at(self, size: Size, resize: Resize = "letterbox") -> Floats:
         """The boxes as the network sees them. A letterboxed image lies in the middle.
@@ -298,6 +292,15 @@ class Boxes:
         require_choice("resize", resize, get_args(Resize))
         in_fractions = self._rows.images.in_fractions
         return self._has_boxes & np.where(in_fractions, resize != "stretch", resize != "none")
+
+    def _scaled_wh(self, scale: Floats | None) -> Floats:
+        """`scale` has a row for each image. In blocks, so that no second large array is needed."""
+        corners, wh = self._rows.corners, np.empty((len(self), 2))
+        for part in row_blocks(len(wh)):
+            sides = (corners[2:, part] - corners[:2, part]).round(DECIMALS)
+            own = 1 if scale is None else scale.take(self._rows.image_index[part], axis=0).T
+            np.multiply(own, sides, out=wh[part].T, order="C")
+        return wh
 
     def _to_input(self, size: Size, resize: Resize) -> tuple[Floats, Floats]:
         """Per image: input pixels to one unit of its labels, and the padding left and above."""
