@@ -1,6 +1,7 @@
 """`check` and `tune` for RetinaNet, Faster R-CNN and SSD."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -95,6 +96,13 @@ def test_levels_that_no_box_needs_keep_their_anchors():
     result = ak.tune(dataset(sizes(600, 11)), RETINANET)
     assert result.planned.generator.sizes[0][0] < 16
     assert result.planned.generator.sizes[-1] == (512, 645, 812)
+
+
+@pytest.mark.parametrize("name", ["mmdetection_retinanet", "detectron2_retinanet"])
+def test_the_sizes_of_neighbouring_levels_do_not_overlap(name):
+    result = ak.tune(dataset(sizes(1500, 16, spread=0.7)), config_of(name))
+    sizes_px = [np.sqrt(level.areas) for level in result.levels]
+    assert all(fine.max() < 1.05 * coarse.min() for fine, coarse in pairwise(sizes_px))
 
 
 def test_free_counts_add_anchors_where_they_pay():

@@ -66,10 +66,10 @@ def _by_iou(decision: Decision, old: Trial, *, from_scratch: bool) -> Expectatio
     """The runs are of a small network with RetinaNet's head and matcher, from scratch."""
     if decision.verdict == "keep" and not old.worth["low_iou"]:
         return Expectation(
-            "On such data, fitted anchors trained worse than the stock ones.", (-7, 0)
+            "On such data, fitted anchors gained little, and some trained worse.", (-8, 3)
         )
     if decision.verdict == "keep":
-        return Expectation("New anchors would probably gain little.")
+        return Expectation("No gain from new anchors could be shown.")
     text = "From scratch, a small RetinaNet gained 2 to 8 mAP points, and 33 on lines of text."
     if from_scratch and old.detector.assigner.positive_iou == GOOD_IOU:
         return Expectation(text, (2, 33))

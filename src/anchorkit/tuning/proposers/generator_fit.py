@@ -111,11 +111,14 @@ class GeneratorFit:
         return values
 
     def _penalty(self, vectors: Floats, anchor_wh: Floats) -> tuple[Floats, Floats]:
-        """For sides out of bounds and for moved numbers; and its derivatives by the numbers."""
+        """For sizes out of bounds, overlapping levels and moved numbers; and its derivatives."""
         excess, moved = self.space.excess(anchor_wh), (vectors - self.space.start).round(9)
-        value = _PENALTY * np.abs(excess).sum(axis=(-2, -1)) + _INERTIA * np.abs(moved).sum(axis=-1)
+        overlaps = self.space.overlaps(vectors)
+        # A box that two levels serve equally well was learnt worse. The square leaves no ridge.
+        value = _PENALTY * np.abs(excess).sum(axis=(-2, -1)) + (overlaps**2).sum(axis=-1)
         slope = _PENALTY * np.tensordot(np.sign(excess), self.space.matrix)
-        return value, slope + _INERTIA * np.sign(moved)
+        slope += 2 * overlaps @ self.space.overlap_matrix
+        return value + _INERTIA * np.abs(moved).sum(axis=-1), slope + _INERTIA * np.sign(moved)
 
     def _starts(self) -> Iterator[Floats]:
         """The old anchors, with the first number alone or all of them moved to the small boxes.

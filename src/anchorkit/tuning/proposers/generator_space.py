@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from anchorkit.detector import Generator
+from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.geometry.arrays import Floats, Ints
 
 _MIN_ELONGATION, _MAX_RATIO = 1.25, 30
@@ -22,6 +23,7 @@ class GeneratorSpace:
     Attributes:
         start: The vector of `generator` itself.
         matrix: (K, 2, P) the change in the logarithm of each side, for each item of the vector.
+        overlap_matrix: (levels - 1, P) the same for `overlaps`.
         groups: (G, P) which items belong to each list of sizes or of ratios.
     """
 
@@ -35,6 +37,11 @@ class GeneratorSpace:
         self.matrix = np.stack([self._exact_log_wh(x) - self._log_wh for x in changed], -1).round(9)
         largest_px = max(input_px, np.exp(self._log_wh.mean(axis=1).max()))
         self._log_max_size = np.log(_MAX_GROWTH * largest_px)
+        log_size, masks = self._log_wh.mean(axis=1), consecutive_masks(generator.counts)
+        largest = [max(mask, key=log_size.__getitem__) for mask in masks[:-1]]
+        smallest = [min(mask, key=log_size.__getitem__) for mask in masks[1:]]
+        self._room = (log_size[smallest] - log_size[largest]).clip(0)
+        self.overlap_matrix = (self.matrix[largest] - self.matrix[smallest]).mean(axis=1)
         kinds = np.repeat([part.kind for part in self._parts], np.diff(self._ends, prepend=0))
         limit = np.where(kinds == "size", np.inf, np.log(_MAX_RATIO).clip(np.abs(self.start)))
         is_elongation = kinds == "elongation"
@@ -76,6 +83,10 @@ class GeneratorSpace:
         log_wh = np.log(anchor_wh)
         too_large = np.maximum(log_wh.mean(axis=-1, keepdims=True) - self._log_max_size, 0)
         return too_large + np.minimum(log_wh - np.log(_MIN_SIDE_PX), 0)
+
+    def overlaps(self, vector: Floats) -> Floats:
+        """(levels - 1,) the logarithm by which a level's sizes newly reach into the next one's."""
+        return np.maximum(np.inner(vector - self.start, self.overlap_matrix) - self._room, 0)
 
     def other_counts(self, change: int) -> Iterator[GeneratorSpace]:
         """The spaces with one size or ratio more, or fewer."""
