@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.network import Layers, Network, Outputs
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import (
@@ -31,8 +32,6 @@ from anchorkit.errors import AnchorkitError, ConfigError, Problem
 from anchorkit.geometry.checks import numbers, whole_number
 from anchorkit.geometry.resize import Resize, Size, size_wh
 from anchorkit.head import Head
-
-_MAX_INPUT_PX = 16_384
 
 
 class ModelCode(Protocol):
@@ -211,10 +210,10 @@ class Config:
         image_wh = input_wh or self.input_size
         image_wh = image_wh if image_size is None else size_wh(image_size, "image_size")
         input_wh = input_wh or size_wh(padding.padded(np.array(image_wh)).astype(int).tolist())
-        if image_wh[0] > input_wh[0] or image_wh[1] > input_wh[1] or max(input_wh) > _MAX_INPUT_PX:
+        if image_wh[0] > input_wh[0] or image_wh[1] > input_wh[1] or max(input_wh) > MAX_INPUT_PX:
             raise AnchorkitError(
                 f"input_size is {input_wh}; it must hold the image, which is {image_wh}, and have "
-                f"sides of at most {_MAX_INPUT_PX:,} px"
+                f"sides of at most {MAX_INPUT_PX:,} px"
             )
         anchors = self.detector.anchors.with_input_size(input_wh)
         return assigner.label(xyxy, anchors, input_wh, image_wh)

@@ -56,8 +56,8 @@ def choose(
     if config.is_anchor_free or config.detector.assigner.adapts_to_boxes:
         why = "This model is anchor-free" if config.is_anchor_free else ADAPTS
         decision = nothing_to_tune(present, why)
-        for problem in config.harmful_problems[: not config.is_anchor_free]:
-            decision = _with_problem(problem, None)
+        if config.harmful_problems and not config.is_anchor_free:
+            decision = _with_problem(config.harmful_problems[0], None)
         expectation = Expectation("Only the input size and the levels can change these shares.")
         return Choice(decision, expectation, None, config, present, present)
     sample, to_fix = present.boxes, problems_to_fix(config, present)

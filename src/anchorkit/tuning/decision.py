@@ -48,9 +48,8 @@ def decide(
     metric, comparison = _main_comparison(old, new, class_names)
     is_by_iou = old.detector.assigner.positive_iou is not None
     if evidence is None:
-        if is_by_iou and old.means["low_iou"] - new.means["low_iou"] >= _CLEAR_IOU_GAIN:
-            return Decision("change", f"{comparison}.", metric)
-        if old.unmatched_share - new.unmatched_share >= _CLEAR_GAIN:
+        reaches_more = is_by_iou and old.means["low_iou"] - new.means["low_iou"] >= _CLEAR_IOU_GAIN
+        if reaches_more or old.unmatched_share - new.unmatched_share >= _CLEAR_GAIN:
             return Decision("change", f"{comparison}.", metric)
         return Decision(
             "keep", f"Under {MIN_IMAGES} images are too few to show that a change helps."

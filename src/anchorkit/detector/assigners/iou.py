@@ -201,7 +201,9 @@ def _whole_views(view: Ints) -> Iterator[Ints]:
 
 def _halves(rows: Ints, view: Ints, centre_xy: Floats) -> list[Ints]:
     """Whole inputs if there are several. Else two sides of one, which then do not compete."""
-    is_first = view <= view[-1] // 2 if view[-1] else np.zeros(len(rows), bool)
-    if not view[-1]:
+    if view[-1]:
+        is_first = view <= view[-1] // 2
+    else:
+        is_first = np.zeros(len(rows), bool)
         is_first[centre_xy[np.ptp(centre_xy, axis=1).argmax()].argsort()[: len(rows) // 2]] = True
     return [rows[is_first], rows[~is_first]]

@@ -26,7 +26,7 @@ _RESERVE = 0.03
 # win every box. The last levels of SSD have so few cells that they count from a part of the input.
 _MIN_CELLS, _MAX_CELLS, _LARGE_PART = 2, 12, 0.4
 # Each octave of sizes, however rare, should keep its coverage, or at least have enough.
-_COVERED_IOU, _ENOUGH, _PRICE = 0.55, 0.538, 1.0
+_COVERED_IOU, _ENOUGH = 0.55, 0.538
 _BOXES_PER_WATCHED, _FEW_BOXES = 40, 2
 _STEP = 0.001
 # Factors on w and on h: no change, a wider anchor, and a taller one.
@@ -74,7 +74,7 @@ def draw_targets(placed: PlacedBoxes, weights: Floats, old_iou: Floats, n: int) 
     ]
     floor = old_iou[watched].clip(max=_COVERED_IOU).mean(axis=1).clip(max=_ENOUGH)
     # The labels of a size that is very rare may be mistakes.
-    price = _PRICE * count / (count + _FEW_BOXES)
+    price = count / (count + _FEW_BOXES)
 
     parts = zip(_blurred(placed.take(drawn)), placed.take(watched.ravel()), strict=True)
     boxes = PlacedBoxes(*map(np.hstack, parts))

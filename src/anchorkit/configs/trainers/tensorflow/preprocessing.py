@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.options import ReadOptions, whole_cells
 from anchorkit.configs.syntax.proto_message import Message
 from anchorkit.configs.trainers.tensorflow import windows
@@ -22,7 +23,6 @@ SCALE_AND_PAD = "random_scale_crop_and_pad_to_square"
 
 _OTHER_FIELDS = "resize_method convert_to_grayscale pad_to_max_dimension per_channel_pad_value"
 _UNRESIZED_WH = (1024, 1024)
-_MAX_SIDE_PX = 16_384
 _NOT_MODELLED = {
     "autoaugment_image",
     "random_absolute_pad_image",
@@ -47,8 +47,8 @@ def read_resizer(model: Message) -> Preprocessing:
     resizer.require_known([*fields, *_OTHER_FIELDS.split()])
     nodes = [resizer.get(name, default) for name, default in fields.items()]
     for node in nodes:
-        if node.whole() > _MAX_SIDE_PX:
-            raise node.unexpected(f"at most {_MAX_SIDE_PX:,} px")
+        if node.whole() > MAX_INPUT_PX:
+            raise node.unexpected(f"at most {MAX_INPUT_PX:,} px")
     first, second = (node.whole() for node in nodes)
     if resizer.name == "fixed_shape_resizer":
         return Preprocessing((first, second), "stretch", padding=Padding())
@@ -70,8 +70,8 @@ def at_asked_size(own: Preprocessing, extractor: Extractor, options: ReadOptions
         whole_cells(max(side, extractor.min_side_px), extractor.size_multiple)
         for side in asked.input_size
     )
-    if max(w, h) > _MAX_SIDE_PX:
-        raise place.error(f"an input of {w}x{h} is too large; expected at most {_MAX_SIDE_PX:,} px")
+    if max(w, h) > MAX_INPUT_PX:
+        raise place.error(f"an input of {w}x{h} is too large; expected at most {MAX_INPUT_PX:,} px")
     if (w, h) != asked.input_size:
         options.assume(f"The input is rounded up to {w}x{h}, which the feature extractor takes.")
     padding = Padding(to_wh=(w, w)) if own.padding and own.padding.to_wh else own.padding
