@@ -12,10 +12,10 @@ from setting import ANCHORKIT, Setting, run
 from timing import best_seconds, print_table, process_cost
 
 import anchorkit as ak
+from anchorkit.trial.sampling import as_labelled, draw_sample
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers.generator_fit import GeneratorFit, ServedBoxes
 from anchorkit.tuning.proposers.generator_space import GeneratorSpace
-from anchorkit.tuning.sampling import as_labelled, draw_sample
 
 RETINANET, FASTER_RCNN, SSD = "retinanet_resnet50_fpn", "fasterrcnn_resnet50_fpn", "ssd300_vgg16"
 STOCK = (

@@ -7,15 +7,15 @@ import numpy as np
 
 import anchorkit as ak
 from anchorkit.detector import Padding, Preprocessing
-from anchorkit.detector.assigners.atss import Atss
 from anchorkit.detector.assigners.grid_iou import Border
-from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
-from anchorkit.detector.generators.default_boxes import (
+from anchorkit.detector.assigners.iou import Atss, Fallback, MaxIou
+from anchorkit.detector.generators.pytorch import (
+    Detectron2Anchors,
+    MMDetectionAnchors,
     MMDetectionDefaultBoxes,
+    TorchvisionAnchors,
     TorchvisionDefaultBoxes,
 )
-from anchorkit.detector.generators.per_level import Detectron2Anchors, TorchvisionAnchors
-from anchorkit.detector.generators.scaled_bases import MMDetectionAnchors
 from anchorkit.detector.generators.tensorflow import GridAnchors, MultiscaleAnchors, SsdAnchors
 
 GOLDEN = Path(__file__).parent / "detector" / "golden"

@@ -1,8 +1,8 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import doctest
+import pkgutil
 import re
-import runpy
 import shlex
 from pathlib import Path
 
@@ -52,10 +52,14 @@ def test_commands_print_what_is_shown(page, tmp_path, monkeypatch):
                 assert outline(passage) in outline(result.stdout)
 
 
-def test_the_api_reference_is_up_to_date():
-    pytest.importorskip("torch")
-    maker = runpy.run_path(ROOT / "docs" / "make_api.py")
-    assert maker["page"]() == maker["PAGE"].read_text("utf-8"), "run python docs/make_api.py"
+def public_objects():
+    """What the API reference shows, and the members of its classes."""
+    listed = re.findall(r"^::: (anchorkit\..*)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+    for name in [*(f"anchorkit.{name}" for name in ak.__all__), *listed]:
+        yield name, (found := pkgutil.resolve_name(name))
+        for member in vars(found) if isinstance(found, type) else ():
+            if not member.startswith("_"):
+                yield f"{name}.{member}", vars(found)[member]
 
 
 def test_docstring_examples_run(tmp_path, monkeypatch):
@@ -63,8 +67,8 @@ def test_docstring_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run("demo", "demo").exit_code == 0
     runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
-    for name, found in runpy.run_path(ROOT / "docs" / "make_api.py")["public_objects"]():
-        runner.run(parser.get_doctest(found.__doc__, {"ak": ak, "np": np}, name, None, None))
+    for name, found in public_objects():
+        runner.run(parser.get_doctest(found.__doc__ or "", {"ak": ak, "np": np}, name, None, None))
     assert runner.tries > 50
     assert runner.failures == 0
 

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from anchorkit.fitting import Fit, Sweep, fit, mean_iou, ratio_score, sweep, upper_bound
     from anchorkit.head import Detections, Head, Matches
     from anchorkit.models import Model, read_head, read_model
+    from anchorkit.planning.planner import Plan, PlanOption, plan
     from anchorkit.report.files import save_plot, save_report
+    from anchorkit.trial.limits import Recommendation
     from anchorkit.tuning.cross_validation import CrossValidation
     from anchorkit.tuning.evaluation import Evaluation
     from anchorkit.tuning.expectation import Expectation
-    from anchorkit.tuning.planning.planner import Plan, PlanOption, plan
-    from anchorkit.tuning.recommendations import Recommendation
     from anchorkit.tuning.result import TuningResult
     from anchorkit.tuning.tuner import check, tune
 
@@ -43,8 +43,8 @@ _EXPORTS = {
     "tuning.cross_validation": ["CrossValidation"],
     "tuning.evaluation": ["Evaluation"],
     "tuning.expectation": ["Expectation"],
-    "tuning.planning.planner": ["Plan", "PlanOption", "plan"],
-    "tuning.recommendations": ["Recommendation"],
+    "planning.planner": ["Plan", "PlanOption", "plan"],
+    "trial.limits": ["Recommendation"],
     "tuning.result": ["TuningResult"],
     "tuning.tuner": ["check", "tune"],
 }

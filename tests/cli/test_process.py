@@ -45,7 +45,7 @@ def test_neither_ctrl_c_nor_a_bug_looks_like_a_verdict(monkeypatch, error, statu
     def fail(*_arguments, **_options):
         raise error
 
-    monkeypatch.setattr("anchorkit.tuning.inputs.read_boxes", fail)
+    monkeypatch.setattr("anchorkit.trial.inputs.read_boxes", fail)
     assert run("fit", "anything").exit_code == status
 
 

@@ -9,7 +9,7 @@ from configs_support import codes
 from anchorkit.configs import apply_edit, plan_edit, read_config
 from anchorkit.detector import Padding
 from anchorkit.detector.assigners.grid_iou import Border
-from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
+from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Scale, Window
 from anchorkit.errors import ConfigError
 

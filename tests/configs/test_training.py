@@ -9,8 +9,8 @@ import pytest
 from configs_support import SAMPLES, saved
 
 from anchorkit.configs import apply_edit, plan_edit, read_config
+from anchorkit.configs.train_command import train_command
 from anchorkit.errors import ConfigError
-from anchorkit.export.train_command import train_command
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the commands are quoted for sh")
 

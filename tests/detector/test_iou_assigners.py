@@ -9,10 +9,9 @@ from generator_support import GENERATORS, GOLDEN, P2_P6, assert_matches_golden, 
 
 import anchorkit as ak
 from anchorkit.detector.assigners import GroundTruth
-from anchorkit.detector.assigners.atss import Atss
 from anchorkit.detector.assigners.grid_iou import Border
-from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
-from anchorkit.detector.generators.per_level import Detectron2Anchors
+from anchorkit.detector.assigners.iou import Atss, Fallback, MaxIou
+from anchorkit.detector.generators.pytorch import Detectron2Anchors
 
 INPUT_WH, IMAGE_WH = (224, 160), (190, 141)
 FALLBACKS = [

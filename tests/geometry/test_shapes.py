@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from anchorkit import AnchorkitError
-from anchorkit.geometry.resize import resize_scale, size_wh
-from anchorkit.geometry.shapes import by_area, shape_iou, shape_ratio
+from anchorkit.geometry.boxes import by_area, shape_iou, shape_ratio
+from anchorkit.geometry.placement import resize_scale, size_wh
 
 
 def test_crossed_boxes_by_hand():

@@ -12,7 +12,7 @@ import anchorkit as ak
 from anchorkit.detector import Augmentation, Padding, Preprocessing
 from anchorkit.detector.augmentation import Scale
 from anchorkit.report.json import tuning_payload
-from anchorkit.tuning.sampling import as_labelled, draw_sample
+from anchorkit.trial.sampling import as_labelled, draw_sample
 
 RETINANET, RPN = "torchvision:retinanet_resnet50_fpn", "torchvision:fasterrcnn_resnet50_fpn"
 TUNABLE = sorted(set(GENERATORS) - {"mmdetection_atss", "torchvision_retinanet_untouched_box"})

@@ -8,8 +8,8 @@ from tuning_support import config, dataset, sizes, with_preprocessing
 
 from anchorkit.detector import Augmentation
 from anchorkit.detector.augmentation import Scale
+from anchorkit.trial.sampling import Sample, as_labelled, draw_sample
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.sampling import Sample, as_labelled, draw_sample
 
 
 def sample(*rows):

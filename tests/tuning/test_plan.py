@@ -9,9 +9,9 @@ from tuning_support import config, dataset, photos, real_dataset, sizes, unmatch
 
 import anchorkit as ak
 from anchorkit.cli.demo_data import write_demo
-from anchorkit.tuning.planning.accuracy import HALF_SCORE_PX, box_scores
-from anchorkit.tuning.planning.scene import Scene
-from anchorkit.tuning.planning.tiles import Tiling
+from anchorkit.planning.accuracy import HALF_SCORE_PX, box_scores
+from anchorkit.planning.scene import Scene
+from anchorkit.planning.tiles import Tiling
 
 STRIDES = 8, 16, 32
 

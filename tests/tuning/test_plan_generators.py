@@ -10,8 +10,8 @@ from tuning_support import photos, sizes
 
 import anchorkit as ak
 from anchorkit.detector import Padding, Preprocessing
-from anchorkit.tuning.planning import advice
-from anchorkit.tuning.sampling import as_labelled
+from anchorkit.planning import advice
+from anchorkit.trial.sampling import as_labelled
 
 EFFICIENTDET = """\
 model { ssd {

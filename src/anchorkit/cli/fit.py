@@ -87,11 +87,11 @@ def command(
     DATA is a labels file, a folder, an image list, a data.yaml, a Darknet .data file or an archive.
     For anchors to train with, prefer `anchorkit tune`.
     """
-    from anchorkit.geometry.resize import size_wh
+    from anchorkit.geometry.placement import size_wh
     from anchorkit.report.fits import fitted_blocks
     from anchorkit.report.json import fitted_payload
+    from anchorkit.trial.inputs import read_dataset
     from anchorkit.tuning.dataset_fit import fit_dataset
-    from anchorkit.tuning.inputs import read_dataset
 
     # A mistake in these is reported before a long read, not after it.
     count, input_wh = _count_or_range(k), size_wh(size)

@@ -17,7 +17,7 @@ from anchorkit.report.blocks import Text
 from anchorkit.report.progress import progress
 
 if TYPE_CHECKING:
-    from anchorkit.geometry.resize import Resize
+    from anchorkit.geometry.placement import Resize
 
 
 @click.command("inspect")
@@ -86,7 +86,7 @@ def _show_dataset(
 ) -> None:
     from anchorkit.datasets import summarise
     from anchorkit.report.datasets import summary_blocks
-    from anchorkit.tuning.inputs import read_dataset
+    from anchorkit.trial.inputs import read_dataset
 
     with progress("Reading the dataset") as update:
         boxes = read_dataset(paths, progress=update, **reading)

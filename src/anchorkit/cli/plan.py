@@ -10,7 +10,7 @@ import click
 import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit, save_files
-from anchorkit.report.json import plan_payload
+from anchorkit.report.plans import plan_payload
 from anchorkit.report.progress import progress
 
 
@@ -29,7 +29,7 @@ def command(
     Without it, the plan is for a YOLO with three levels at 640x640.
     """
     from anchorkit.report.plans import plan_blocks
-    from anchorkit.tuning.inputs import split_paths
+    from anchorkit.trial.inputs import split_paths
 
     with progress("Reading the dataset") as update:
         plan = ak.plan(*split_paths(paths), progress=update, **settings)

@@ -57,7 +57,7 @@ def command(
     Nothing is written without --write or -o. For torchvision:NAME it prints the lines to paste.
     """
     from anchorkit.configs import names_builder
-    from anchorkit.export.train_command import train_command
+    from anchorkit.configs.train_command import train_command
     from anchorkit.report.steps import closing_blocks, paste_blocks, tune_steps
     from anchorkit.report.tuning import tuning_blocks
 

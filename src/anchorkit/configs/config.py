@@ -29,8 +29,8 @@ from anchorkit.detector import Detector, Generator, Level
 from anchorkit.detector.anchors import consecutive_masks, source_of
 from anchorkit.detector.assigners.iou import AnchorLabels, IouAssigner
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
-from anchorkit.geometry.checks import numbers, whole_number
-from anchorkit.geometry.resize import Resize, Size, size_wh
+from anchorkit.geometry.arrays import numbers, whole_number
+from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
 
 

@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 from anchorkit.detector import Preprocessing
 from anchorkit.errors import ConfigError, argument, require_choice, require_type
-from anchorkit.geometry.checks import whole_number
-from anchorkit.geometry.resize import Resize, Size, size_wh
+from anchorkit.geometry.arrays import whole_number
+from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.models import read_trained
 
 ModelStrides: TypeAlias = Sequence[int] | str | PathLike[str]

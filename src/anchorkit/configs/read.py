@@ -15,7 +15,7 @@ from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import TORCHVISION, is_config, module_for
 from anchorkit.errors import ConfigError, argument, require_type
-from anchorkit.geometry.resize import Resize, Size
+from anchorkit.geometry.placement import Resize, Size
 from anchorkit.head import Head
 from anchorkit.models import Model, looks_like_model, read_trained
 

@@ -15,7 +15,7 @@ from anchorkit.datasets.parsing.outlines import from_centres
 from anchorkit.datasets.rows import Classes, Rows
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Floats, Ints, to_numpy
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.geometry.placement import MAX_SIDE_PX
 
 _MOST_IMAGES = 100_000_000
 _MOST_UNUSED_SIZES = 10

@@ -18,7 +18,7 @@ from anchorkit.datasets.images import Progress
 from anchorkit.datasets.rows import Rows, row_blocks
 from anchorkit.errors import DatasetError, Problem, argument, require_choice, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-from anchorkit.geometry.resize import Resize, Size, resize_scale, size_wh
+from anchorkit.geometry.placement import Resize, Size, resize_scale, size_wh
 
 if TYPE_CHECKING:
     from anchorkit.datasets.quirks import LabelQuirk

@@ -9,7 +9,7 @@ import numpy as np
 from anchorkit.datasets.rows import Rows, row_blocks
 from anchorkit.errors import DatasetError, Problem, argument
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.geometry.placement import MAX_SIDE_PX
 
 # Labels are saved rounded, so a box that touches an edge may cross it by this much. It is clipped
 # without a report.

@@ -14,7 +14,7 @@ from anchorkit.datasets.files import headers
 from anchorkit.datasets.files.tree import Tree, closing_all, join
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.geometry.placement import MAX_SIDE_PX
 
 Progress: TypeAlias = Callable[[int, int], object]
 

@@ -22,7 +22,7 @@ from anchorkit.datasets.loading import Loaded, load
 from anchorkit.datasets.rows import Rows
 from anchorkit.datasets.stated_sizes import correct_sizes
 from anchorkit.errors import DatasetError, Problem, argument, require_type
-from anchorkit.geometry.resize import Size, size_wh
+from anchorkit.geometry.placement import Size, size_wh
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 

@@ -13,7 +13,7 @@ from anchorkit.datasets.images import Progress
 from anchorkit.datasets.rows import Rows
 from anchorkit.errors import require_type
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.resize import Resize, Size
+from anchorkit.geometry.placement import Resize, Size
 
 Unit: TypeAlias = Literal["pixels", "fractions", "input_pixels"]
 

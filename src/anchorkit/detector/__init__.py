@@ -1,11 +1,10 @@
 """A detector's geometry, without files or weights: anchors, assigner and preprocessing."""
 
-from anchorkit.detector.anchors import AnchorList, Anchors, Level
+from anchorkit.detector.anchors import AnchorList, Anchors, Level, Points
 from anchorkit.detector.assigners import Assigner, BestShape, Ratio, SimOTA, TaskAligned
 from anchorkit.detector.augmentation import Augmentation
 from anchorkit.detector.detector import Detector, Padding, Preprocessing
 from anchorkit.detector.generators import Generator
-from anchorkit.detector.points import Points
 
 __all__ = [
     "AnchorList",

@@ -13,7 +13,7 @@ from anchorkit.detector.anchors import AnchorsT, Level
 from anchorkit.detector.assigners import Assigner
 from anchorkit.detector.augmentation import Augmentation
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.resize import Resize
+from anchorkit.geometry.placement import Resize
 
 
 @dataclass(frozen=True)

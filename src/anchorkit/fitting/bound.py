@@ -22,7 +22,7 @@ from anchorkit.fitting.objectives import BLOCK_PAIRS, IOU
 from anchorkit.fitting.sizes import Sizes, checked_count, checked_sizes
 from anchorkit.fitting.spreading import spread
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.shapes import shape_iou
+from anchorkit.geometry.boxes import shape_iou
 
 _PRICE_CELLS = 1500
 _CANDIDATES = 2000

@@ -16,7 +16,7 @@ import numpy as np
 
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.shapes import shape_iou
+from anchorkit.geometry.boxes import shape_iou
 
 MAX_CURVATURE = 1 / 27
 # More than float32 can lose in a box's sides, its IoU and a pairwise sum of surpluses.

@@ -12,7 +12,7 @@ import numpy as np
 from anchorkit.fitting.objectives import BLOCK_PAIRS, best_anchor
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.geometry.shapes import shape_iou
+from anchorkit.geometry.boxes import shape_iou
 
 # Neither a median nor a mean maximises IoU, so the loop can cycle.
 MAX_ITERATIONS = 300

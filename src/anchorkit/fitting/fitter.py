@@ -20,7 +20,7 @@ from anchorkit.fitting.search import AnchorSearch
 from anchorkit.fitting.search_budget import THOROUGH, SearchBudget
 from anchorkit.fitting.sizes import Sizes, checked_count, checked_seed, checked_sizes
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.shapes import by_area
+from anchorkit.geometry.boxes import by_area
 
 Method: TypeAlias = Literal["search", "median", "mean", "euclidean"]
 ObjectiveName: TypeAlias = Literal["iou", "ratio"]

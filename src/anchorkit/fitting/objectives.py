@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.geometry.shapes import shape_iou, shape_ratio
+from anchorkit.geometry.boxes import shape_iou, shape_ratio
 
 # Box-anchor pairs per NumPy call: enough to hide the call's overhead, few enough to stay in cache.
 BLOCK_PAIRS = 1 << 16

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.checks import has_mask, real_array, whole_number
+from anchorkit.geometry.arrays import Floats, has_mask, real_array, whole_number
 
 MAX_ANCHORS = 1024
 # The search works in float32, which holds the area of any two sides in this range.

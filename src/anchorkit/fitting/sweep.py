@@ -26,8 +26,7 @@ from anchorkit.fitting.sizes import (
     checked_sizes,
     unmasked_rows,
 )
-from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.geometry.checks import has_mask, real_array
+from anchorkit.geometry.arrays import Floats, Ints, has_mask, real_array
 
 # One more anchor is worthwhile if it adds this much mean IoU.
 WORTHWHILE_GAIN = 0.01

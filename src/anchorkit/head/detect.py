@@ -12,7 +12,7 @@ import numpy as np
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Floats, Ints, is_tensor, namespace, permute, to_numpy
 from anchorkit.geometry.boxes import corners
-from anchorkit.geometry.resize import size_wh
+from anchorkit.geometry.placement import size_wh
 from anchorkit.head.activation import check_activation, check_finite
 from anchorkit.head.decode import activate, boxes_px, slot_table
 from anchorkit.head.nms import Overlap, nms

@@ -8,8 +8,7 @@ import numpy as np
 
 from anchorkit.detector.assigners import ShapeAssigner
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.arrays import Array, Floats, Ints
-from anchorkit.geometry.checks import numbers
+from anchorkit.geometry.arrays import Array, Floats, Ints, numbers
 from anchorkit.head.coding import Slots, encode_box, logit, small_box_weight
 from anchorkit.head.grid import Grid, make_grid
 from anchorkit.head.spec import HeadSpec

@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 from anchorkit.detector.assigners import ShapeAssigner
 from anchorkit.errors import require_choice, require_type
-from anchorkit.geometry.arrays import Array
-from anchorkit.geometry.checks import number, whole_number
-from anchorkit.geometry.resize import Size, size_wh
+from anchorkit.geometry.arrays import Array, number, whole_number
+from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.head.decode import decode
 from anchorkit.head.detect import Detections, DetectSettings, NmsKind, detect
 from anchorkit.head.encode import Matches, encode

@@ -9,9 +9,17 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from anchorkit.errors import AnchorkitError, argument, require_choice
-from anchorkit.geometry.arrays import Array, Bools, astype, is_tensor, namespace, permute, to_numpy
-from anchorkit.geometry.checks import numbers
-from anchorkit.geometry.resize import Size, size_wh
+from anchorkit.geometry.arrays import (
+    Array,
+    Bools,
+    astype,
+    is_tensor,
+    namespace,
+    numbers,
+    permute,
+    to_numpy,
+)
+from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.head.layouts import OutputLayout, arrange
 from anchorkit.head.spec import HeadSpec
 

@@ -10,12 +10,10 @@ import numpy as np
 
 from anchorkit.detector.anchors import Masks, consecutive_masks, in_order_of
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
-from anchorkit.detector.assigners.best_shape import V4_IOU_THRESH
+from anchorkit.detector.assigners.shape import V4_IOU_THRESH
 from anchorkit.errors import AnchorkitError, require_choice
-from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.checks import numbers, per_level, whole_number
-from anchorkit.geometry.placement import Placement
-from anchorkit.geometry.resize import Size, size_wh
+from anchorkit.geometry.arrays import Floats, numbers, per_level, whole_number
+from anchorkit.geometry.placement import Placement, Size, size_wh
 
 Flavour: TypeAlias = Literal["v2", "v3", "v4", "v5"]
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from anchorkit.errors import AnchorkitError, argument
-from anchorkit.geometry.arrays import Array
-from anchorkit.geometry.checks import numbers
-from anchorkit.geometry.resize import Resize
+from anchorkit.geometry.arrays import Array, numbers
+from anchorkit.geometry.placement import Resize
 from anchorkit.head import Detections, Head
 from anchorkit.head.activation import MAX_FRACTION, check_activation
 from anchorkit.head.grid import slot_counts

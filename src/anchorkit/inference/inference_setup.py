@@ -17,7 +17,7 @@ from anchorkit.errors import (
     require_choice,
 )
 from anchorkit.geometry.arrays import Array
-from anchorkit.geometry.resize import Resize
+from anchorkit.geometry.placement import Resize
 from anchorkit.head import Head
 from anchorkit.head.layouts import OutputLayout, arrange
 from anchorkit.inference.comparison import compare

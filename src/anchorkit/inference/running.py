@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import AnchorkitError, Problem, require_type
-from anchorkit.geometry.resize import Resize, Size, size_wh
+from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Detections
 from anchorkit.head.layouts import OutputLayout
 from anchorkit.head.outputs import Activated, Quantization

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Protocol, TypeAlias, get_args
 
-from anchorkit.detector.assigners.best_shape import V4_IOU_THRESH
-from anchorkit.detector.assigners.ratio import V5_HYP
+from anchorkit.detector.assigners.shape import V4_IOU_THRESH, V5_HYP
 from anchorkit.errors import AnchorkitError, ConfigError, require_choice
+from anchorkit.geometry.arrays import number, per_level
 from anchorkit.geometry.boxes import IouKind
-from anchorkit.geometry.checks import number, per_level
 from anchorkit.head import Head
 
 DARKNET_IOU_GAIN = 100.0

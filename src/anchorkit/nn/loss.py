@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.arrays import Array, namespace, to_numpy
-from anchorkit.geometry.checks import numbers
+from anchorkit.geometry.arrays import Array, namespace, numbers, to_numpy
 from anchorkit.head import BestShape, Head, Ratio, ShapeAssigner
 from anchorkit.head.encode import (
     PADDING,

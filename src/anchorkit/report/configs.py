@@ -11,7 +11,7 @@ import numpy as np
 from anchorkit.detector.anchors import level_name
 from anchorkit.export.wording import input_words, pairs
 from anchorkit.report.blocks import Block, Table, Text, counted
-from anchorkit.tuning.grids import size_px
+from anchorkit.trial.sampling import size_px
 
 if TYPE_CHECKING:
     from anchorkit.configs import Config

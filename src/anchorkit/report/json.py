@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from anchorkit.models import Model
     from anchorkit.tuning.dataset_fit import DatasetFit
     from anchorkit.tuning.evaluation import Evaluation
-    from anchorkit.tuning.planning.planner import Plan, PlanOption
     from anchorkit.tuning.result import TuningResult
 
 Payload: TypeAlias = dict[str, Any]
@@ -48,7 +47,7 @@ def fitted_payload(fitted: DatasetFit) -> Payload:
         "warnings": fitted.warnings,
         "input_size": fitted.input_size,
         "resize": fitted.resize,
-        **_dataset(fitted.boxes),
+        **dataset_payload(fitted.boxes),
     }
     if fitted.upper_bound is not None:
         payload["upper_bound"] = fitted.upper_bound
@@ -77,35 +76,14 @@ def tuning_payload(result: TuningResult) -> Payload:
         "after": result.after and _evaluation(result.after),
         "input_size": config.input_size,
         "resize": config.resize,
-        **_dataset(boxes),
+        **dataset_payload(boxes),
         "assumptions": (*boxes.assumptions, *config.assumptions),
         "problems": result.problems,
     }
 
 
-def plan_payload(plan: Plan) -> Payload:
-    config, boxes = plan.config, plan.boxes
-    return {
-        "options": [_option(option) for option in plan.options],
-        "recommended": _option(plan.recommended),
-        "reason": plan.reason,
-        "advice": plan.advice,
-        "accuracy_error": plan.accuracy_error,
-        "input_size": config.input_size,
-        "resize": config.resize,
-        **_dataset(boxes),
-        "assumptions": (*boxes.assumptions, *config.assumptions),
-        "problems": plan.problems,
-    }
-
-
-def _option(option: PlanOption) -> Payload:
-    values = {key: value for key, value in asdict(option).items() if key != "tiling"}
-    return {**values, "sahi": option.tiling and option.tiling.sahi}
-
-
 def summary_payload(boxes: Boxes, summary: Summary) -> Payload:
-    return {**asdict(summary), **_dataset(boxes)}
+    return {**asdict(summary), **dataset_payload(boxes)}
 
 
 def config_payload(config: Config) -> Payload:
@@ -162,7 +140,7 @@ def _evaluation(evaluation: Evaluation) -> Payload:
     }
 
 
-def _dataset(boxes: Boxes) -> Payload:
+def dataset_payload(boxes: Boxes) -> Payload:
     return {
         "format": boxes.format,
         "images": boxes.n_images,

@@ -1,16 +1,18 @@
-"""A plan, as blocks."""
+"""A plan, as blocks and as JSON."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from anchorkit.export.wording import input_words, pairs
 from anchorkit.report.blocks import Block, Points, Table, Text, name, percent
 from anchorkit.report.datasets import dataset_words
+from anchorkit.report.json import Payload, dataset_payload
 
 if TYPE_CHECKING:
-    from anchorkit.tuning.planning.planner import Plan, PlanOption
+    from anchorkit.planning.planner import Plan, PlanOption
 
 
 def plan_blocks(plan: Plan) -> Iterator[Block]:
@@ -58,3 +60,24 @@ def setting(plan: Plan) -> Text:
         cost = f"{option.gflops / option.cost:.3g} GFLOPs"
     now = f"Cost 1 is {input_words(config.input_size, config.resize)} ({cost})."
     return Text(f"{dataset_words(plan.boxes)} {now}", "aside")
+
+
+def plan_payload(plan: Plan) -> Payload:
+    config, boxes = plan.config, plan.boxes
+    return {
+        "options": [_option(option) for option in plan.options],
+        "recommended": _option(plan.recommended),
+        "reason": plan.reason,
+        "advice": plan.advice,
+        "accuracy_error": plan.accuracy_error,
+        "input_size": config.input_size,
+        "resize": config.resize,
+        **dataset_payload(boxes),
+        "assumptions": (*boxes.assumptions, *config.assumptions),
+        "problems": plan.problems,
+    }
+
+
+def _option(option: PlanOption) -> Payload:
+    values = {key: value for key, value in asdict(option).items() if key != "tiling"}
+    return {**values, "sahi": option.tiling and option.tiling.sahi}

@@ -17,7 +17,7 @@ from matplotlib.patches import Rectangle
 from anchorkit.fitting import Sweep
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
-from anchorkit.tuning.planning.planner import Plan
+from anchorkit.planning.planner import Plan
 
 Groups: TypeAlias = Sequence[tuple[str, Floats]]
 """For each level, its label and its (A, 2) anchors. An idle level has none."""
@@ -32,7 +32,7 @@ _CREATOR = "anchorkit plot"
 def density(sizes: Sizes, groups: Groups, old_groups: Groups = (), unit: str = "") -> Figure:
     """The boxes on log axes, with the anchors over them; `old_groups` as rings."""
     figure = Figure(figsize=(_WIDTH_IN, 1.05 * _WIDTH_IN))
-    axes = _axes(figure, (0.14, 0.1, 0.83, 0.83 / 1.05), f"width{unit}", f"height{unit}")
+    axes = new_axes(figure, (0.14, 0.1, 0.83, 0.83 / 1.05), f"width{unit}", f"height{unit}")
     # On logarithms with labels of our own: matplotlib's log axes take several times as long.
     log_w, log_h = log_sides = np.log10(sizes.wh.T)
     shown = np.vstack([log_sides.T, *(np.log10(wh) for _, wh in (*groups, *old_groups))])
@@ -100,7 +100,7 @@ def to_scale(panels: Mapping[str, Groups]) -> Figure:
 def iou_spread(series: Mapping[str, Floats]) -> Figure:
     """Histograms of the boxes' best IoU; the last is the one to look at."""
     figure = Figure(figsize=(_WIDTH_IN, 2.6))
-    axes = _axes(figure, (0.14, 0.19, 0.83, 0.77), "IoU with the best anchor", "% of the boxes")
+    axes = new_axes(figure, (0.14, 0.19, 0.83, 0.77), "IoU with the best anchor", "% of the boxes")
     for (label, iou), colour in zip(
         series.items(), (_GREY, _COLOURS[0])[-len(series) :], strict=True
     ):
@@ -114,7 +114,7 @@ def iou_spread(series: Mapping[str, Floats]) -> Figure:
 
 def curve(sweep: Sweep) -> Figure:
     figure = Figure(figsize=(_WIDTH_IN, 3))
-    axes = _axes(figure, (0.15, 0.16, 0.82, 0.8), "number of anchors", "mean IoU")
+    axes = new_axes(figure, (0.15, 0.16, 0.82, 0.8), "number of anchors", "mean IoU")
     axes.plot(sweep.ks, [fit.mean_iou for fit in sweep.fits], "o-", color=_GREY, label="fitted")
     if sweep.held_out_iou:
         axes.plot(sweep.ks, sweep.held_out_iou, "o-", color=_COLOURS[0], label="held out")
@@ -127,7 +127,7 @@ def curve(sweep: Sweep) -> Figure:
 def trade_off(plan: Plan) -> Figure:
     figure = Figure(figsize=(_WIDTH_IN, 3.6))
     place = 0.14, 0.14, 0.83, 0.76
-    axes = _axes(figure, place, "cost (1 is the config now)", "estimated accuracy kept, %")
+    axes = new_axes(figure, place, "cost (1 is the config now)", "estimated accuracy kept, %")
     log_cost, kept = np.log10(plan.front[:, 0]), 100 * plan.front[:, 1]
     error = 100 * plan.accuracy_error
     axes.fill_between(log_cost, kept - error, kept + error, color=_GREY, alpha=0.15, lw=0)
@@ -168,7 +168,7 @@ def is_plot(path: Path) -> bool:
         return _CREATOR.encode() in file.read(2048)
 
 
-def _axes(figure: Figure, place: tuple[float, float, float, float], x: str, y: str) -> Axes:
+def new_axes(figure: Figure, place: tuple[float, float, float, float], x: str, y: str) -> Axes:
     axes = figure.add_axes(place, xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[:].set_color(_GREY)

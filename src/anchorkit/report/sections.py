@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from anchorkit.detector.anchors import level_name
 from anchorkit.fitting import Fit, Sweep
 from anchorkit.geometry.arrays import Floats
+from anchorkit.planning.planner import Plan
 from anchorkit.report import fits, plans, plots, tuning
 from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent
 from anchorkit.report.problems import problem_blocks
@@ -18,7 +19,6 @@ from anchorkit.report.steps import paste_blocks
 from anchorkit.report.thumbnails import thumbnail
 from anchorkit.tuning.dataset_fit import DatasetFit
 from anchorkit.tuning.evaluation import Evaluation
-from anchorkit.tuning.planning.planner import Plan
 from anchorkit.tuning.result import TuningResult
 
 Result: TypeAlias = Plan | TuningResult | DatasetFit | Fit | Sweep

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from anchorkit.datasets import Boxes
 from anchorkit.detector.anchors import level_name
 from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.tuning.grids import size_px
+from anchorkit.trial.sampling import size_px
 
 _WORST_BOXES = 15
 _EDGES_PX = (8, 16, 32, 64, 128, 256)

@@ -12,13 +12,13 @@ from anchorkit.detector import Generator
 from anchorkit.detector.anchors import level_names
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
+from anchorkit.trial.sampling import Sample
 from anchorkit.tuning.config_fixes import out_of_bounds, problems_to_fix, with_problems_fixed
 from anchorkit.tuning.cross_validation import CrossValidation, cross_validate, gain
 from anchorkit.tuning.decision import Decision, decide, nothing_to_tune
 from anchorkit.tuning.expectation import Expectation, expect
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
-from anchorkit.tuning.sampling import Sample
 
 # The anchors that are written must themselves gain nearly what held-out images promise.
 _REAL_GAIN = 0.75

@@ -8,9 +8,9 @@ import numpy as np
 
 from anchorkit.fitting.folds import image_folds
 from anchorkit.geometry.arrays import Floats
+from anchorkit.trial.sampling import Sample
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
-from anchorkit.tuning.sampling import Sample
 
 _FOLDS = 4
 MIN_IMAGES = 2 * _FOLDS

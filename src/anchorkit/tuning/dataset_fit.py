@@ -15,9 +15,9 @@ from anchorkit.fitting import Fit, Sweep, fit, sweep, upper_bound
 from anchorkit.fitting.fitter import Method, ObjectiveName
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.resize import Resize, Size, size_wh
+from anchorkit.geometry.placement import Resize, Size, size_wh
+from anchorkit.trial.sampling import too_coarse
 from anchorkit.tuning.box_stats import Breakdown, ServedBox, break_down, worst_boxes
-from anchorkit.tuning.grids import too_coarse
 
 # Half of an anchor's boxes are smaller than it, and augmentation halves them again.
 _MIN_ANCHOR_CELLS = 2

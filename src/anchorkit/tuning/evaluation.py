@@ -12,10 +12,9 @@ from anchorkit.detector import Level
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.trial.sampling import too_coarse, too_long
 from anchorkit.tuning.box_stats import Breakdown, Measure, break_down
-from anchorkit.tuning.grids import too_coarse
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.sampling import too_long
 
 # An anchor or a level with positives for a smaller share of the boxes learns almost nothing.
 IDLE_BELOW = 0.001

@@ -10,7 +10,7 @@ from anchorkit.configs import Config
 from anchorkit.datasets import Boxes
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
-from anchorkit.tuning.sampling import too_long
+from anchorkit.trial.sampling import too_long
 
 # In these formats the trainer reads a class's number from the label itself.
 _NUMBERED_FORMATS = ("yolo", "keras")

@@ -12,13 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.detector import Detector, Level
+from anchorkit.detector.anchors import centres_inside
 from anchorkit.detector.assigners.iou import GOOD_IOU
-from anchorkit.detector.points import centres_inside
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
-from anchorkit.geometry.shapes import shape_ratio
-from anchorkit.tuning.grids import level_for, too_coarse
-from anchorkit.tuning.sampling import Sample
+from anchorkit.geometry.boxes import shape_ratio
+from anchorkit.trial.sampling import Sample, level_for, too_coarse
 
 # In logarithms, this is half of the factor of 4 that YOLOv5's decoding cannot pass.
 _NEAR_FACTOR = 2

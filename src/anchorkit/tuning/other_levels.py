@@ -10,13 +10,12 @@ import numpy as np
 from anchorkit.configs import Config
 from anchorkit.detector.anchors import level_names
 from anchorkit.errors import AnchorkitError, argument
-from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.checks import numbers, whole_number
+from anchorkit.geometry.arrays import Floats, numbers, whole_number
+from anchorkit.planning.accuracy import can_spare
 from anchorkit.tuning.choice import Choice, refit, settled
 from anchorkit.tuning.decision import Decision
 from anchorkit.tuning.expectation import Expectation
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.planning.accuracy import can_spare
 from anchorkit.tuning.proposers import ProposalOptions
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from anchorkit.configs import Config, Trainer
+from anchorkit.configs import Trainer
 from anchorkit.detector import Detector
 from anchorkit.errors import argument
+from anchorkit.trial.limits import Recommendation
+from anchorkit.trial.sampling import Sample
 from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers import ProposalOptions, propose
 from anchorkit.tuning.proposers.recall_repair import RECALL_MARGIN
-from anchorkit.tuning.sampling import Sample
 
 _FEW_DROPPED = 0.01
 _CLASSES_NAMED = 3
@@ -25,28 +26,6 @@ _BADLY_SERVED = {
     "far": (0.5, "far from every anchor"),
 }
 _CLOSER_IOU = 0.03
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    """One piece of advice.
-
-    Attributes:
-        code: A stable snake_case name for its kind.
-        text: The advice in plain sentences.
-        detector: The variant that it recommends and that its figures were measured on, if any.
-    """
-
-    code: str
-    text: str
-    detector: Detector[Any] | None = field(default=None, repr=False)
-
-
-def assumed_strides(config: Config) -> Iterator[Recommendation]:
-    """Every figure depends on the strides, so a guess about them is shown with the verdict."""
-    for sentence in config.assumptions:
-        if argument("model_strides") in sentence:
-            yield Recommendation("assumed_strides", sentence)
 
 
 def dropped_boxes(sample: Sample, detector: Detector[Any]) -> Iterator[Recommendation]:

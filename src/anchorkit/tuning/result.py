@@ -14,12 +14,12 @@ from anchorkit.errors import Problem
 from anchorkit.fitting.binning import binned
 from anchorkit.fitting.sizes import Sizes, checked_sizes
 from anchorkit.geometry.arrays import Floats
+from anchorkit.trial.limits import Recommendation
 from anchorkit.tuning.box_stats import ServedBox, worst_boxes
 from anchorkit.tuning.cross_validation import CrossValidation
 from anchorkit.tuning.decision import Verdict
 from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.expectation import Expectation
-from anchorkit.tuning.recommendations import Recommendation
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,16 +13,17 @@ from anchorkit.datasets import Boxes
 from anchorkit.detector.anchors import level_names
 from anchorkit.errors import ConfigError, DatasetError, argument
 from anchorkit.fitting.sizes import checked_seed
+from anchorkit.planning.advice import level_advice, size_advice
+from anchorkit.trial.inputs import DataLike, InputOptions, read_inputs
+from anchorkit.trial.limits import assumed_strides
+from anchorkit.trial.sampling import Sample, as_labelled, draw_sample
 from anchorkit.tuning import label_problems, recommendations
 from anchorkit.tuning.choice import ADAPTS, choose
 from anchorkit.tuning.evaluation import evaluate
-from anchorkit.tuning.inputs import DataLike, InputOptions, read_inputs
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.other_levels import checked_strides, with_other_levels
-from anchorkit.tuning.planning.advice import level_advice, size_advice
 from anchorkit.tuning.proposers import ProposalOptions
 from anchorkit.tuning.result import TuningResult
-from anchorkit.tuning.sampling import Sample, as_labelled, draw_sample
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -174,7 +175,7 @@ def _judge(
         after=after,
         evidence=choice.evidence,
         recommendations=(
-            *recommendations.assumed_strides(config),
+            *assumed_strides(config),
             *recommendations.badly_served_classes(after or before),
             *size_advice(planned, boxes, labelled),
             *level_advice(config, planned, idle),

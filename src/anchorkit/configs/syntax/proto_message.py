@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from anchorkit.configs.syntax.rewrite import literal, rewrite
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.text_proto import Field, is_message, parse_text_proto
-from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.syntax.tree import Node, literal, rewrite
 
 _FLAGS = dict.fromkeys(("true", "True", "t", "1"), True)
 _FLAGS |= dict.fromkeys(("false", "False", "f", "0"), False)

@@ -8,9 +8,8 @@ import numpy as np
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.rewrite import rewrite
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Node, comma_list
+from anchorkit.configs.syntax.tree import Node, comma_list, rewrite
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.detector import AnchorList, Detector, Preprocessing, Ratio
 from anchorkit.detector.anchors import consecutive_masks

@@ -6,15 +6,14 @@ import numpy as np
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import WIDE_ASSUMPTION, ReadOptions, scaled_side
-from anchorkit.configs.syntax.rewrite import rewrite
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.syntax.tree import Node, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_json
 from anchorkit.configs.trainer import THREE_BY_THREE, Command, Trainer
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import BestShape
 from anchorkit.detector.augmentation import Augmentation, InputSizes, Scale
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.geometry.placement import MAX_SIDE_PX
 
 EXPERIENCOR = Trainer(
     "keras-yolo3 (experiencor)",

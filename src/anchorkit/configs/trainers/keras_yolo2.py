@@ -10,9 +10,8 @@ from typing import Any
 
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.rewrite import in_units, rewrite
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.syntax.tree import Node, in_units, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_json
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.detector import AnchorList, Augmentation, BestShape, Detector, Level, Preprocessing

@@ -21,11 +21,10 @@ from anchorkit.configs.trainers.yolov5.layers import LayerGraph, parse_layers
 from anchorkit.configs.trainers.yolov5.network import YamlLayers
 from anchorkit.configs.trainers.yolov5.training import YOLOV5
 from anchorkit.detector import Assigner, Detector, Points, Preprocessing, TaskAligned
-from anchorkit.detector.assigners.sim_ota import FIRST_SIM_OTA
-from anchorkit.detector.assigners.task_aligned import REG_MAX
+from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
 from anchorkit.detector.augmentation import Augmentation, Scale, Step
 from anchorkit.errors import ConfigError
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.geometry.placement import MAX_SIDE_PX
 from anchorkit.models import AnchorFreeCheckpoint
 
 _COMMAND = Command(

@@ -8,15 +8,14 @@ from dataclasses import replace
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.evaluation import evaluate_attributes
-from anchorkit.configs.syntax.python import parse_python
+from anchorkit.configs.syntax.python import evaluate_attributes, parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.detector import Detector, Points, Preprocessing, SimOTA
 from anchorkit.detector.augmentation import Augmentation, Scale, Step, one_of
 from anchorkit.errors import ConfigError
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.geometry.placement import MAX_SIDE_PX
 
 YOLOX = Trainer(
     "YOLOX",

@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING
 
 from anchorkit.datasets.files.tree import Tree, join
 from anchorkit.errors import DatasetError
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.geometry.placement import MAX_SIDE_PX
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile

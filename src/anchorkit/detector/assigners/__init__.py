@@ -1,11 +1,8 @@
 """Label assignment: which anchors, in which cells, are positives for a ground-truth box."""
 
 from anchorkit.detector.assigners.assigner import Assigner, Assignment, GroundTruth
-from anchorkit.detector.assigners.best_shape import BestShape
-from anchorkit.detector.assigners.ratio import Ratio
-from anchorkit.detector.assigners.shape import ShapeAssigner
-from anchorkit.detector.assigners.sim_ota import SimOTA
-from anchorkit.detector.assigners.task_aligned import TaskAligned
+from anchorkit.detector.assigners.region import SimOTA, TaskAligned
+from anchorkit.detector.assigners.shape import BestShape, Ratio, ShapeAssigner
 
 __all__ = [
     "Assigner",

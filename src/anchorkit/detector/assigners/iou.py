@@ -8,14 +8,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from anchorkit.detector.anchors import split_by_level
-from anchorkit.detector.assigners.anchor_grid import AnchorGrid, Pairs, TooManyPairs
 from anchorkit.detector.assigners.assigner import Assigner, Assignment, Coverage, GroundTruth
-from anchorkit.detector.assigners.grid_iou import Border, PlacedBoxes
+from anchorkit.detector.assigners.grid_iou import (
+    TIE,
+    AnchorGrid,
+    Border,
+    Pairs,
+    PlacedBoxes,
+    TooManyPairs,
+    offset_iou,
+)
 from anchorkit.detector.generators import Generator
 from anchorkit.geometry.arrays import Floats, Ints
 
@@ -207,3 +214,171 @@ def _halves(rows: Ints, view: Ints, centre_xy: Floats) -> list[Ints]:
         is_first = np.zeros(len(rows), bool)
         is_first[centre_xy[np.ptp(centre_xy, axis=1).argmax()].argsort()[: len(rows) // 2]] = True
     return [rows[is_first], rows[~is_first]]
+
+
+_ANY_OVERLAP = 1e-30
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Makes each box's best anchors positive, however low their IoU is.
+
+    Attributes:
+        anchors: Of several that tie, `all` or only the `first`.
+        owner: What such an anchor is trained on: the box that it overlaps most, which may be
+            another one, or the last or the first box that claims it.
+        min_iou: A box whose best IoU is lower gets nothing.
+    """
+
+    anchors: Literal["all", "first"]
+    owner: Literal["own_best", "last_box", "first_box"]
+    min_iou: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxIou(IouAssigner):
+    """Each anchor takes its best box. It is a positive from an IoU of `positive`, a negative below
+    `negative`, and ignored between them."""
+
+    metrics = ("low_iou", "very_low_iou", "fallback", "no_positive")
+
+    positive: float
+    negative: float
+    fallback: Fallback | None
+
+    @property
+    def description(self) -> str:
+        words = f"every anchor with an IoU of at least {self.positive:g}"
+        if self.fallback is None:
+            return words
+        limit = f", from {self.fallback.min_iou:g}" * bool(self.fallback.min_iou)
+        return f"{words}, and as a fallback its best anchor{limit}"
+
+    @property
+    def positive_iou(self) -> float:
+        return self.positive
+
+    @property
+    def min_trained_iou(self) -> float:
+        return min(self.fallback.min_iou, self.positive) if self.fallback else self.positive
+
+    def match(self, grid: AnchorGrid, view: Ints, *, is_complete: bool) -> Matched:
+        ious = grid.best_ious()
+        best_iou = ious.max(axis=0)
+        lowest = min(self.negative, self.positive) if is_complete else self.positive
+        floor = self._floors(ious, best_iou, view, max(lowest, _ANY_OVERLAP), is_complete)
+        shape, box = np.nonzero(ious >= floor * (1 - TIE))
+        pairs = grid.pairs_above(shape, box, np.broadcast_to(floor, ious.shape)[shape, box])
+
+        one, number = distinct_anchors(pairs, view)
+        best_box, top_iou = best_boxes(pairs, number, len(one))
+        label = np.where(top_iou >= self.positive * (1 - TIE), best_box, IGNORED)
+        if self.fallback:
+            self._force(label, best_box, pairs, number, best_iou)
+        kept = np.flatnonzero((label >= 0) | (top_iou >= lowest))
+        return Matched(pairs.take(one[kept])._replace(box=label[kept]), best_iou)
+
+    def _floors(
+        self, ious: Floats, best_iou: Floats, view: Ints, lowest: float, is_complete: bool
+    ) -> Floats:
+        """For each shape and box, the IoU below which a pair cannot change any label."""
+        if self.fallback is None:
+            return np.full_like(best_iou, lowest)
+        is_forced = best_iou >= max(self.fallback.min_iou, 0 if is_complete else _ANY_OVERLAP)
+        floor = np.where(is_forced, np.minimum(best_iou, lowest), lowest)
+        untouched = np.flatnonzero(floor == 0)
+        if self.fallback.owner == "own_best":
+            # Another box takes a forced anchor if it overlaps that anchor more.
+            claims = np.where(ious >= best_iou * (1 - TIE), floor, lowest)
+            starts = np.flatnonzero(np.diff(view, prepend=-1))
+            floor = np.minimum.reduceat(claims, starts, axis=1).take(view, axis=1)
+        floor = np.maximum(floor, _ANY_OVERLAP)
+        if len(untouched):
+            # A box that touches no anchor ties with all of them. Only these can win such a tie.
+            floor[..., [0, untouched[0], untouched[-1]]] = 0
+        return floor
+
+    def _force(
+        self, label: Ints, best_box: Ints, pairs: Pairs, number: Ints, best_iou: Floats
+    ) -> None:
+        assert self.fallback is not None
+        needed = np.where(best_iou >= self.fallback.min_iou, best_iou * (1 - TIE), np.inf)
+        claims = np.flatnonzero(pairs.iou >= needed[pairs.box])
+        if self.fallback.anchors == "first":
+            first = np.full(len(best_iou), np.iinfo(np.intp).max)
+            np.minimum.at(first, pairs.box[claims], pairs.anchor[claims])
+            claims = claims[pairs.anchor[claims] == first[pairs.box[claims]]]
+        claimed, box = number[claims], pairs.box[claims]
+        if self.fallback.owner == "own_best":
+            label[claimed] = best_box[claimed]
+        else:
+            label[claimed] = box
+            (np.maximum if self.fallback.owner == "last_box" else np.minimum).at(
+                label, claimed, box
+            )
+
+
+_INSIDE_PX = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Atss(IouAssigner):
+    """A box's candidates are the `topk` nearest anchors of each level. Those whose IoU stands out
+    from the others, and whose centre is inside the box, are its positives."""
+
+    metrics = ("no_positive",)
+    adapts_to_boxes = True
+
+    topk: int = 9
+
+    @property
+    def description(self) -> str:
+        return f"those of the {self.topk} nearest anchors of each level whose IoU stands out (ATSS)"
+
+    def match(self, grid: AnchorGrid, view: Ints, *, is_complete: bool) -> Matched:
+        levels = [self._nearest(grid, level) for level in range(len(grid.counts))]
+        shape, cell_xy, offset_px = (np.concatenate(x, -1) for x in zip(*levels, strict=True))
+        box_wh = grid.boxes.wh[:, :, None]
+        exists = np.isfinite(offset_px).all(axis=0)
+        iou = offset_iou(box_wh, grid.anchor_wh[:, shape], offset_px)
+        count = exists.sum(axis=1, keepdims=True)
+        mean = iou.sum(axis=1, keepdims=True) / count.clip(1)
+        variance = ((iou - mean) ** 2 * exists).sum(axis=1, keepdims=True) / (count - 1).clip(1)
+        is_inside = (box_wh / 2 - offset_px > _INSIDE_PX).all(axis=0)
+        box, _ = at = np.nonzero((iou >= mean + np.sqrt(variance)) & is_inside & (count > 1))
+        anchor = grid.anchor_index(shape[at], box, cell_xy[0][at], cell_xy[1][at])
+        pairs = Pairs(box, shape[at], anchor, iou[at])
+        one, number = distinct_anchors(pairs, view)
+        owner, _ = best_boxes(pairs, number, len(one))
+        best_iou = grid.best_ious().max(axis=0)
+        return Matched(pairs.take(one)._replace(box=owner), best_iou)
+
+    def _nearest(self, grid: AnchorGrid, level: int) -> tuple[Ints, Ints, Floats]:
+        """Each box's candidates on a level: shapes (n, k), and cells and offsets (2, n, k).
+
+        A candidate that the level lacks is infinitely far away.
+        """
+        k, shapes = self.topk, np.flatnonzero(grid.level == level)
+        on, anchor_wh = grid.levels[level], grid.level_wh(level)
+        arrays = np.broadcast_arrays(
+            *on.cell_range(anchor_wh), on.position, on.grid.step, anchor_wh
+        )
+        first, last, position, step, _ = (array.swapaxes(1, 2)[..., None] for array in arrays)
+        start = np.maximum(np.minimum(np.ceil(position - k / 2), last - k + 1), first)
+        lines: Floats = start + np.arange(k)
+        distance_px = np.abs(lines - position) * step
+        distance_px[lines > last] = np.inf
+        order = distance_px.argsort(axis=-1, kind="stable")
+        # The i-th nearest column and the j-th nearest row have i * j - 1 cells nearer than theirs.
+        ranks = np.argwhere(np.multiply.outer(*[np.arange(1, k + 1)] * 2) <= k).T
+        picks = np.stack([order[axis][..., ranks[axis]] for axis in range(2)])
+        cell_xy, offset_px = (
+            np.take_along_axis(x, picks, -1).reshape(2, len(picks[0]), -1)
+            for x in (lines, distance_px)
+        )
+        nearest = (offset_px**2).sum(axis=0).argsort(axis=-1, kind="stable")[None, :, :k]
+        return (
+            shapes[nearest[0] // ranks.shape[1]],
+            np.take_along_axis(cell_xy, nearest, -1).astype(np.intp),
+            np.take_along_axis(offset_px, nearest, -1),
+        )

@@ -9,12 +9,25 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
 
 import numpy as np
 
 from anchorkit.detector.anchors import AnchorList, Level
 from anchorkit.detector.assigners.assigner import Assigner, Assignment, Coverage, GroundTruth
-from anchorkit.geometry.arrays import Array, Bools, Floats, Ints, astype, clip, namespace
+from anchorkit.geometry.arrays import (
+    Array,
+    Bools,
+    Floats,
+    Ints,
+    arange,
+    astype,
+    clip,
+    namespace,
+    number,
+)
+from anchorkit.geometry.boxes import shape_iou, shape_ratio
 
 _BATCH_IMAGES = 16
 _CHUNK_ROWS = 1 << 13
@@ -113,3 +126,90 @@ def cell_at(position: Array, grid_wh: Array) -> Array:
     """The column and row that hold a position. The far edge belongs to the last cell."""
     xp = namespace(position)
     return astype(xp.minimum(clip(position, 0.0), grid_wh - 1), xp.int64)
+
+
+V4_IOU_THRESH = 0.213
+"""The `iou_thresh` of the stock yolov4.cfg."""
+
+
+@dataclass(frozen=True)
+class BestShape(ShapeAssigner):
+    """Darknet's rule: the anchor with the highest shape IoU, and any other above `iou_thresh`.
+
+    The lowest index wins a tie. A shape IoU equal to `iou_thresh` does not match.
+    """
+
+    iou_thresh: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "iou_thresh", number("iou_thresh", self.iou_thresh))
+
+    @property
+    def description(self) -> str:
+        others = f", and any other above {self.iou_thresh:g}" if self.iou_thresh < 1 else ""
+        return f"the anchor with the highest shape IoU{others}"
+
+    def matches(self, box_wh_px: Array, anchor_wh_px: Array) -> Array:
+        iou = shape_iou(box_wh_px[..., None, :], anchor_wh_px)
+        is_best = iou.argmax(-1)[..., None] == arange(iou.shape[-1], like=iou)
+        return is_best | (iou > self.iou_thresh) if self.iou_thresh < 1 else is_best
+
+
+V5_HYP = {
+    "anchor_t": 4.0,
+    "box": 0.05,
+    "obj": 1.0,
+    "cls": 0.5,
+    "obj_pw": 1.0,
+    "cls_pw": 1.0,
+    "fl_gamma": 0.0,
+    "label_smoothing": 0.0,
+}
+"""The settings for assignment and loss in YOLOv5's default hyp file."""
+
+
+@dataclass(frozen=True)
+class Ratio(ShapeAssigner):
+    """YOLOv5's rule: every anchor whose sides are both within `anchor_t` times the box's.
+
+    A side exactly `anchor_t` times the other does not match. A box may match no anchor.
+    """
+
+    averages_per_level = True
+
+    anchor_t: float = V5_HYP["anchor_t"]
+    _min_ratio: float = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "anchor_t", number("anchor_t", self.anchor_t, low=1))
+        # Rounded once, like the ratio it is compared with: 1 / 2.9 in floats is not 10 / 29.
+        object.__setattr__(self, "_min_ratio", float(1 / Fraction(str(self.anchor_t))))
+
+    @property
+    def description(self) -> str:
+        return f"every anchor whose sides are within {self.anchor_t:g} times its own"
+
+    @property
+    def reach(self) -> float:
+        return self.anchor_t
+
+    def matches(self, box_wh_px: Array, anchor_wh_px: Array) -> Array:
+        return shape_ratio(box_wh_px[..., None, :], anchor_wh_px) > self._min_ratio
+
+    def cells(self, centre_xy: Array, grid_wh: Array) -> tuple[Array, Array]:
+        """Five candidates: the centre's own cell, then those half a cell left, up, right and down.
+
+        Usually three are used. A centre on a grid line uses the lower neighbour, and its own cell
+        a second time.
+        """
+        xp = namespace(centre_xy)
+        position, grid_wh = in_cells(centre_xy, grid_wh)
+        own, lower, upper = cell_at(xp.stack([position, position - 0.5, position + 0.5]), grid_wh)
+        is_x = arange(2, like=own) == 0
+        is_y = ~is_x
+        moved = [xp.where(axis, side, own) for side in (lower, upper) for axis in (is_x, is_y)]
+
+        from_edge = xp.stack([position, grid_wh - position])
+        near = (from_edge % 1 < 0.5) & (from_edge > 1)
+        used = [near[side, ..., axis] for side in (0, 1) for axis in (0, 1)]
+        return xp.stack([own, *moved]), xp.stack([xp.ones_like(used[0]), *used])

@@ -13,7 +13,7 @@ import numpy as np
 
 from anchorkit.errors import ModelError, Problem
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.resize import size_wh
+from anchorkit.geometry.placement import size_wh
 from anchorkit.head import Head
 from anchorkit.models.checkpoint.anchor_free import find_anchor_free
 from anchorkit.models.checkpoint.archives import Archive, as_tensor, open_archive, read_values

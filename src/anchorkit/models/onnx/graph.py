@@ -12,7 +12,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
 from anchorkit.errors import ModelError
-from anchorkit.geometry.resize import size_wh
+from anchorkit.geometry.placement import size_wh
 
 
 class ImageInput(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 
 from anchorkit.detector import AnchorList, Detector, Generator
 from anchorkit.geometry.arrays import Floats
+from anchorkit.trial.sampling import Sample
 from anchorkit.tuning.proposers import anchor_list, generator
 from anchorkit.tuning.proposers.options import ProposalOptions
-from anchorkit.tuning.sampling import Sample
 
 __all__ = ["ProposalOptions", "propose"]
 

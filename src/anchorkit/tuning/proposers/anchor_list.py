@@ -11,11 +11,11 @@ from anchorkit.detector import AnchorList, Detector, Level
 from anchorkit.detector.anchors import split_by_level
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
-from anchorkit.geometry.shapes import by_area
+from anchorkit.geometry.boxes import by_area
+from anchorkit.trial.sampling import Sample
 from anchorkit.tuning.proposers.level_fit import LevelFitter
 from anchorkit.tuning.proposers.options import ProposalOptions, allowed_iou_drop
 from anchorkit.tuning.proposers.recall_repair import RecallRepair
-from anchorkit.tuning.sampling import Sample
 
 # In a large dataset, a few labelling mistakes are not worth giving up the best anchors for.
 _OUTLIERS = 1e-4

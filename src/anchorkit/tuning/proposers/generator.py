@@ -9,12 +9,11 @@ import numpy as np
 from anchorkit.detector import Detector, Generator
 from anchorkit.detector.assigners.iou import GOOD_IOU
 from anchorkit.geometry.arrays import Bools, Floats
-from anchorkit.tuning.grids import size_px
+from anchorkit.trial.sampling import Sample, size_px
 from anchorkit.tuning.proposers.generator_fit import QUICK, THOROUGH, GeneratorFit, ServedBoxes
 from anchorkit.tuning.proposers.generator_space import GeneratorSpace, generator_space
 from anchorkit.tuning.proposers.grid_objective import octave
 from anchorkit.tuning.proposers.options import ProposalOptions, allowed_iou_drop
-from anchorkit.tuning.sampling import Sample
 
 # Anchors that score no more than this above the old ones are the same fit, found again.
 _SAME_SCORE = 0.004

@@ -14,8 +14,7 @@ from anchorkit.detector import Generator
 from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.detector.assigners.grid_iou import Border, BoxesOnGrid, PlacedBoxes
 from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.tuning.grids import size_px
-from anchorkit.tuning.sampling import drawn_rows
+from anchorkit.trial.sampling import drawn_rows, size_px
 
 # Each side is multiplied by a log-normal factor with this sigma, so that the anchors spread out.
 BLUR = 0.25

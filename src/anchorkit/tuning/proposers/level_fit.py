@@ -14,10 +14,16 @@ from anchorkit.fitting.fitter import Fitter
 from anchorkit.fitting.search_budget import ROUGH
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.shapes import by_area
-from anchorkit.tuning.grids import MIN_CELLS, level_for, needed_levels, size_px, too_coarse
+from anchorkit.geometry.boxes import by_area
+from anchorkit.trial.sampling import (
+    MIN_CELLS,
+    drawn_rows,
+    level_for,
+    needed_levels,
+    size_px,
+    too_coarse,
+)
 from anchorkit.tuning.proposers.options import ProposalOptions
-from anchorkit.tuning.sampling import drawn_rows
 
 # Widths and heights are blurred by this, in logarithms, before fitting. Anchors that are almost
 # equal split similar boxes at random, and train worse.

@@ -14,10 +14,10 @@ import numpy as np
 from anchorkit.detector import AnchorList, Detector, Level
 from anchorkit.detector.anchors import split_by_level
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.shapes import by_area, shape_iou
+from anchorkit.geometry.boxes import by_area, shape_iou
+from anchorkit.trial.sampling import Sample
 from anchorkit.tuning.proposers.options import MIN_SIDE_PX, ProposalOptions
 from anchorkit.tuning.proposers.size_grid import SizeGrid
-from anchorkit.tuning.sampling import Sample
 
 # The trainer measures BPR after scaling each image at random, so stay well above its limit.
 RECALL_MARGIN = 0.005

@@ -9,9 +9,8 @@ import numpy as np
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import mask_problems
-from anchorkit.configs.syntax.rewrite import in_units, rewrite
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Node, comma_list
+from anchorkit.configs.syntax.tree import Node, comma_list, in_units, rewrite
 from anchorkit.configs.trainer import UNUSED_ANCHOR_PX, Command, Trainer
 from anchorkit.configs.trainers.anchors_file.projects import recognise, v2_unit_px
 from anchorkit.configs.trainers.anchors_file.script import Script, find_script

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.syntax.evaluation import evaluate_settings
-from anchorkit.configs.syntax.python import parse_python
+from anchorkit.configs.syntax.python import evaluate_settings, parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Node
 from anchorkit.errors import ConfigError

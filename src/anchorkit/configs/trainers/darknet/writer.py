@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.syntax.rewrite import literal, rewrite
 from anchorkit.configs.syntax.text import ConfigText, Splice
+from anchorkit.configs.syntax.tree import literal, rewrite
 from anchorkit.configs.trainers.darknet.heads import DEFAULT_CLASSES, HeadSection, find_heads
 from anchorkit.configs.trainers.darknet.sections import Section, parse_sections
 

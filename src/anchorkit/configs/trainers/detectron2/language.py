@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from anchorkit.configs.syntax import yaml_bases
-from anchorkit.configs.syntax.evaluation import evaluate_string
+from anchorkit.configs.syntax import inheritance
 from anchorkit.configs.syntax.inheritance import deepest_dict, merged
+from anchorkit.configs.syntax.python import evaluate_string
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
 from anchorkit.configs.syntax.yaml_tree import Expression, parse_yaml
@@ -83,7 +83,7 @@ def _mapped(node: Node, change: Callable[[Node], Node]) -> Any:
 
 
 def _override(own: Node, keys: Keys, value: Any) -> Splice:
-    splice = yaml_bases.LANGUAGE.override(own, keys, value)
+    splice = inheritance.LANGUAGE.override(own, keys, value)
     # Between braces, YAML would split a tuple at its commas. A list is accepted too.
     is_tuple = keys[-1] == "MIN_SIZE_TRAIN" and isinstance(value, list)
     if is_tuple and deepest_dict(own, keys)[0].style == "block":
@@ -91,4 +91,4 @@ def _override(own: Node, keys: Keys, value: Any) -> Splice:
     return splice
 
 
-LANGUAGE = replace(yaml_bases.LANGUAGE, parse=_parse, override=_override)
+LANGUAGE = replace(inheritance.LANGUAGE, parse=_parse, override=_override)

@@ -7,9 +7,8 @@ from typing import Any
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed
-from anchorkit.configs.syntax.rewrite import plain_lists
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Keys, Node
+from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
 from anchorkit.configs.trainers.detectron2 import places
 from anchorkit.configs.trainers.detectron2.language import LANGUAGE, with_defaults
 from anchorkit.configs.trainers.detectron2.reader import read_generator

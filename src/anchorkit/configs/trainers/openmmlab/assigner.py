@@ -7,10 +7,8 @@ from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainers.openmmlab import places
 from anchorkit.detector import Padding
-from anchorkit.detector.assigners.atss import Atss
 from anchorkit.detector.assigners.grid_iou import Border
-from anchorkit.detector.assigners.iou import IouAssigner
-from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
+from anchorkit.detector.assigners.iou import Atss, Fallback, IouAssigner, MaxIou
 
 _MAX_TOPK = 100
 # Their configs name an assigner, but the positives are chosen by the model's predictions.

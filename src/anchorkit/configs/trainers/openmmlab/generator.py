@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 from anchorkit.configs import generator_values as values
 from anchorkit.configs.syntax.inheritance import InheritedConfig
-from anchorkit.configs.syntax.rewrite import plain_lists
-from anchorkit.configs.syntax.tree import Keys, Node
+from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
 from anchorkit.configs.trainers.openmmlab import places
 from anchorkit.detector import Generator
-from anchorkit.detector.generators.default_boxes import MMDetectionDefaultBoxes
 from anchorkit.detector.generators.generator import Numbers
-from anchorkit.detector.generators.scaled_bases import MMDetectionAnchors
+from anchorkit.detector.generators.pytorch import MMDetectionAnchors, MMDetectionDefaultBoxes
 from anchorkit.errors import Problem
 
 _OCTAVE = "octave_base_scale", "scales_per_octave"

@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from anchorkit.configs.syntax.evaluation import evaluate
 from anchorkit.configs.syntax.inheritance import Language, Outline, deepest_dict, nested
+from anchorkit.configs.syntax.python import evaluate
 from anchorkit.configs.syntax.text import Splice
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
 from anchorkit.configs.trainers.openmmlab.stock import outline_of

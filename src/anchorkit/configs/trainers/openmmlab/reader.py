@@ -23,8 +23,8 @@ from anchorkit.configs.trainers.openmmlab.traps import pipeline_problems, stride
 from anchorkit.detector import AnchorList, Assigner, Detector, Points, TaskAligned
 from anchorkit.detector.anchors import Level
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
-from anchorkit.detector.assigners.sim_ota import FIRST_SIM_OTA
-from anchorkit.detector.generators.default_boxes import MMDetectionDefaultBoxes
+from anchorkit.detector.assigners.region import FIRST_SIM_OTA
+from anchorkit.detector.generators.pytorch import MMDetectionDefaultBoxes
 from anchorkit.errors import ConfigError, Problem, argument
 
 _COMMAND = Command(

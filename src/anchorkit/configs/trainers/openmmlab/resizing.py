@@ -18,7 +18,7 @@ from anchorkit.configs.trainers.openmmlab.preprocessing import scale_steps
 from anchorkit.detector import Padding, Preprocessing
 from anchorkit.detector.augmentation import Augmentation, Scale, Step
 from anchorkit.errors import argument
-from anchorkit.geometry.resize import Resize
+from anchorkit.geometry.placement import Resize
 
 _USUAL_LIMITS = 1333, 800
 _SIDES_PER_RANGE = 17

@@ -8,9 +8,8 @@ from typing import Any
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
-from anchorkit.configs.syntax.rewrite import plain_numbers
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Keys, Node
+from anchorkit.configs.syntax.tree import Keys, Node, plain_numbers
 from anchorkit.configs.trainers.openmmlab import places
 from anchorkit.configs.trainers.openmmlab.generator import generator_changes
 from anchorkit.configs.trainers.openmmlab.language import LANGUAGE, WITH_LISTS

@@ -10,10 +10,9 @@ import numpy as np
 from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.problems import mask_problems
-from anchorkit.configs.syntax.inheritance import InheritedConfig
+from anchorkit.configs.syntax.inheritance import LANGUAGE, InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node
-from anchorkit.configs.syntax.yaml_bases import LANGUAGE
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.configs.trainers.paddle import places

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
-from anchorkit.configs.syntax.rewrite import plain_numbers
+from anchorkit.configs.syntax.inheritance import (
+    LANGUAGE,
+    InheritedConfig,
+    changed,
+    class_count_changes,
+)
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Keys, Node
-from anchorkit.configs.syntax.yaml_bases import LANGUAGE
+from anchorkit.configs.syntax.tree import Keys, Node, plain_numbers
 from anchorkit.configs.trainers.paddle import places
 from anchorkit.detector.anchors import in_order_of
 

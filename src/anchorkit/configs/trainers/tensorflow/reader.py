@@ -22,7 +22,7 @@ from anchorkit.configs.trainers.tensorflow.preprocessing import (
 )
 from anchorkit.detector import Detector, Preprocessing
 from anchorkit.detector.assigners.grid_iou import Border
-from anchorkit.detector.assigners.max_iou import Fallback, MaxIou
+from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.generators.tensorflow import SsdAnchors
 from anchorkit.errors import Problem, argument
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.resize import resize_scale
+from anchorkit.geometry.placement import resize_scale
 
 IMAGE_WH = np.array([4.0, 3.0])
 """A step does not know its image, so it takes the most common shape."""

@@ -14,9 +14,8 @@ from anchorkit.configs.trainers.torchvision.model import (
     TorchvisionModel,
 )
 from anchorkit.detector import Detector, Padding, Preprocessing
-from anchorkit.detector.assigners.max_iou import MaxIou
-from anchorkit.detector.generators.default_boxes import TorchvisionDefaultBoxes
-from anchorkit.detector.generators.per_level import TorchvisionAnchors
+from anchorkit.detector.assigners.iou import MaxIou
+from anchorkit.detector.generators.pytorch import TorchvisionAnchors, TorchvisionDefaultBoxes
 from anchorkit.errors import ConfigError
 
 _SIZES = (32, 64, 128, 256, 512)

@@ -21,9 +21,9 @@ from anchorkit.configs.trainers.torchvision.model import (
     TorchvisionModel,
 )
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
-from anchorkit.detector.assigners.max_iou import MaxIou
+from anchorkit.detector.assigners.iou import MaxIou
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
-from anchorkit.geometry.resize import size_wh
+from anchorkit.geometry.placement import size_wh
 
 _FAMILIES = {family.value: family for family in Family}
 _HEADS = ("RPNHead", "RetinaNetHead", "SSDHead", "SSDLiteHead")

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from anchorkit.configs.problems import Reporter
-from anchorkit.detector.generators.default_boxes import TorchvisionDefaultBoxes
 from anchorkit.detector.generators.generator import Numbers, numbers
-from anchorkit.detector.generators.per_level import TorchvisionAnchors
+from anchorkit.detector.generators.pytorch import TorchvisionAnchors, TorchvisionDefaultBoxes
 from anchorkit.errors import ConfigError, Problem
 
 _MAX_NUMBER = 100_000

@@ -11,7 +11,7 @@ from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers.torchvision.lines import Family, Target, lines_for
 from anchorkit.detector import Detector
-from anchorkit.detector.assigners.max_iou import Fallback
+from anchorkit.detector.assigners.iou import Fallback
 from anchorkit.errors import ConfigError, Problem, argument
 
 MATCHER_FALLBACK = Fallback("all", "own_best")

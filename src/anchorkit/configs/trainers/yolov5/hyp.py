@@ -10,8 +10,8 @@ from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
-from anchorkit.detector.assigners.ratio import V5_HYP
-from anchorkit.geometry.resize import MAX_SIDE_PX
+from anchorkit.detector.assigners.shape import V5_HYP
+from anchorkit.geometry.placement import MAX_SIDE_PX
 
 _UNKNOWN_FILE = Path("HYP.yaml")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from anchorkit.configs.options import whole_cells
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node
-from anchorkit.geometry.resize import Resize
+from anchorkit.geometry.placement import Resize
 
 _COMMENT = re.compile(
     r"# anchors for --img (\d{1,6})(?: \(input (\d{1,6})x(\d{1,6})\))?(?:, resize (stretch|none))?"

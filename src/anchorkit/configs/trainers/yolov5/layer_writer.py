@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from anchorkit.configs.syntax.rewrite import literal
 from anchorkit.configs.syntax.text import ConfigText, Splice
-from anchorkit.configs.syntax.yaml_items import insert_before, remove_items, replace_item
-from anchorkit.configs.syntax.yaml_tree import parse_yaml
+from anchorkit.configs.syntax.tree import literal
+from anchorkit.configs.syntax.yaml_tree import insert_before, parse_yaml, remove_items, replace_item
 from anchorkit.configs.trainers.yolov5.layers import Layer, LayerGraph, layer_lists, parse_layers
 from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError

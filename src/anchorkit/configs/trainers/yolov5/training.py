@@ -14,7 +14,7 @@ from anchorkit.configs.trainers.yolov5.hyp import read_hyp
 from anchorkit.configs.trainers.yolov5.input_size import NOTHING_RECORDED, RecordedInput
 from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.assigners import Ratio
-from anchorkit.detector.assigners.ratio import V5_HYP
+from anchorkit.detector.assigners.shape import V5_HYP
 from anchorkit.detector.augmentation import Augmentation, Scale
 from anchorkit.errors import Problem
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.syntax.rewrite import literal, rewrite
 from anchorkit.configs.syntax.text import ConfigText, Splice
-from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.syntax.tree import Node, literal, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainers.yolov5.graph import find_levels
 from anchorkit.configs.trainers.yolov5.input_size import record_size, recorded_input, usual_side

@@ -12,17 +12,16 @@ from anchorkit.configs import Config, ConfigLike
 from anchorkit.datasets import Boxes
 from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, Problem, argument
-from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.checks import number
+from anchorkit.geometry.arrays import Floats, number
 from anchorkit.head import Head
-from anchorkit.tuning.inputs import DataLike, InputOptions, read_inputs
-from anchorkit.tuning.planning import selection
-from anchorkit.tuning.planning.accuracy import MEAN_ERROR, too_large, too_small
-from anchorkit.tuning.planning.scene import Scene, some_rows
-from anchorkit.tuning.planning.tiles import Tiling
-from anchorkit.tuning.planning.variants import Variant, Variants
-from anchorkit.tuning.planning.wording import notes, recommendation_words
-from anchorkit.tuning.recommendations import assumed_strides
+from anchorkit.planning import selection
+from anchorkit.planning.accuracy import MEAN_ERROR, too_large, too_small
+from anchorkit.planning.scene import Scene, some_rows
+from anchorkit.planning.tiles import Tiling
+from anchorkit.planning.variants import Variant, Variants
+from anchorkit.planning.wording import notes, recommendation_words
+from anchorkit.trial.inputs import DataLike, InputOptions, read_inputs
+from anchorkit.trial.limits import assumed_strides
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -9,11 +9,11 @@ import numpy as np
 
 from anchorkit.configs import Config
 from anchorkit.geometry.arrays import Floats
-from anchorkit.geometry.resize import resize_scale
-from anchorkit.tuning.planning.accuracy import ANY_LEVELS, best_scores, box_scores, can_spare
-from anchorkit.tuning.planning.scene import Scene
-from anchorkit.tuning.planning.sizes import input_sizes, long_side_px
-from anchorkit.tuning.planning.tiles import Tiling, tilings
+from anchorkit.geometry.placement import resize_scale
+from anchorkit.planning.accuracy import ANY_LEVELS, best_scores, box_scores, can_spare
+from anchorkit.planning.scene import Scene
+from anchorkit.planning.sizes import input_sizes, long_side_px
+from anchorkit.planning.tiles import Tiling, tilings
 
 
 @dataclass(frozen=True)

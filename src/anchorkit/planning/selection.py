@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from anchorkit.tuning.planning.variants import Variant
+from anchorkit.planning.variants import Variant
 
 # Twice the cost must raise the accuracy by this share of itself.
 _WORTH_OF_DOUBLING = 0.05

@@ -10,17 +10,12 @@ from anchorkit.configs import Config
 from anchorkit.datasets import Boxes
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.errors import argument
-from anchorkit.geometry.resize import resize_scale
-from anchorkit.tuning.planning import selection
-from anchorkit.tuning.planning.scene import Scene, some_rows
-from anchorkit.tuning.planning.variants import Variants
-from anchorkit.tuning.planning.wording import (
-    OTHER_MODEL,
-    THREE_LEVELS,
-    comparison_words,
-    variant_words,
-)
-from anchorkit.tuning.recommendations import Recommendation
+from anchorkit.geometry.placement import resize_scale
+from anchorkit.planning import selection
+from anchorkit.planning.scene import Scene, some_rows
+from anchorkit.planning.variants import Variants
+from anchorkit.planning.wording import OTHER_MODEL, THREE_LEVELS, comparison_words, variant_words
+from anchorkit.trial.limits import Recommendation
 
 # A larger input must gain this share of the accuracy that can be had. A smaller one may cost at
 # most this much, and lose at most this share.

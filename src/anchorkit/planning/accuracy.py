@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.geometry.arrays import Bools, Floats
-from anchorkit.tuning.grids import level_for, size_px
+from anchorkit.trial.sampling import level_for, size_px
 
 HALF_SCORE_PX = 19.0
 STEEPNESS = 2.75

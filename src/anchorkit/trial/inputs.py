@@ -11,7 +11,7 @@ from anchorkit.configs import Config, ConfigLike, looks_like_config, read_config
 from anchorkit.configs.read import TorchModule
 from anchorkit.datasets import Boxes, read_boxes
 from anchorkit.errors import AnchorkitError, DatasetError, argument
-from anchorkit.geometry.resize import Resize, Size
+from anchorkit.geometry.placement import Resize, Size
 from anchorkit.models import looks_like_model
 
 _Path: TypeAlias = str | PathLike[str]

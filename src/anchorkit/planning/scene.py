@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.tuning.sampling import balanced_weights, drawn_rows
+from anchorkit.trial.sampling import balanced_weights, drawn_rows
 
 _ROWS = 3000
 

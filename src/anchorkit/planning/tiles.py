@@ -11,7 +11,7 @@ import numpy as np
 
 from anchorkit.configs import Config
 from anchorkit.geometry.arrays import Bools, Floats
-from anchorkit.tuning.planning.scene import Scene
+from anchorkit.planning.scene import Scene
 
 _COUNTS_ALONG = (*range(2, 12), 12, 14, 17, 20, 24)
 _OVERLAPS = (0.1, 0.2, 0.3)

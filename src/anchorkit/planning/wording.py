@@ -9,9 +9,9 @@ import numpy as np
 from anchorkit.configs import Config
 from anchorkit.detector.anchors import level_names
 from anchorkit.errors import listed
-from anchorkit.tuning.planning.accuracy import too_small
-from anchorkit.tuning.planning.tiles import Tiling
-from anchorkit.tuning.planning.variants import Variant, Variants
+from anchorkit.planning.accuracy import too_small
+from anchorkit.planning.tiles import Tiling
+from anchorkit.planning.variants import Variant, Variants
 
 THREE_LEVELS = (
     "Stock post-processors on boards, such as Rockchip's RKNN example, expect three levels. With "

@@ -8,9 +8,9 @@ import numpy as np
 
 from anchorkit.configs import Config
 from anchorkit.configs.options import whole_cells
-from anchorkit.geometry.resize import resize_scale
-from anchorkit.tuning.planning.accuracy import MAX_ENLARGING
-from anchorkit.tuning.planning.scene import Scene
+from anchorkit.geometry.placement import resize_scale
+from anchorkit.planning.accuracy import MAX_ENLARGING
+from anchorkit.planning.scene import Scene
 
 _MIN_SIDE_PX, _USUAL_MAX_SIDE_PX = 160, 1536
 _SIDES_PX = (
