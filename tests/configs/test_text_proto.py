@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from anchorkit.configs.syntax.proto_message import Message
+from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import ConfigError
 

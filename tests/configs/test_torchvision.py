@@ -9,7 +9,7 @@ from cli_support import run, run_json, write_voc
 from generator_support import GENERATORS, assert_matches_golden
 
 import anchorkit as ak
-from anchorkit.configs.trainers.torchvision.builders import BUILDERS
+from anchorkit.configs.trainers.torchvision import BUILDERS
 
 RETINANET, SSD = "torchvision:retinanet_resnet50_fpn", "torchvision:ssd300_vgg16"
 

@@ -9,7 +9,7 @@ from torchvision.models import list_models
 from torchvision_support import assert_trains_with_the_anchors_of, changed, pasted
 
 import anchorkit as ak
-from anchorkit.configs.trainers.torchvision.builders import BUILDERS
+from anchorkit.configs.trainers.torchvision import BUILDERS
 
 
 def replaced_layers(model):

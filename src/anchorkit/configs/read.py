@@ -102,11 +102,11 @@ def _read(given: ConfigLike, options: ReadOptions) -> Config:
         options = replace(options, size=options.size or given.input_size)
         return _read_head(given.require_head(), given.path, options)
     if isinstance(given, TorchModule):
-        from anchorkit.configs.trainers.torchvision.live import live_model
+        from anchorkit.configs.trainers.torchvision_live import live_model
 
         return _finished(live_model(given).read(options), options)
     if names_builder(given):
-        from anchorkit.configs.trainers.torchvision.builders import stock_model
+        from anchorkit.configs.trainers.torchvision import stock_model
 
         return _finished(stock_model(os.fspath(given)).read(options), options)
     return _read_path(Path(given), options)

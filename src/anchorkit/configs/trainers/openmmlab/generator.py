@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from anchorkit.configs import generator_values as values
+from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
-from anchorkit.configs.trainers.openmmlab import places
-from anchorkit.detector import Generator
+from anchorkit.configs.trainers.openmmlab import language
+from anchorkit.detector import Generator, Padding
+from anchorkit.detector.assigners.grid_iou import Border
+from anchorkit.detector.assigners.iou import Atss, Fallback, IouAssigner, MaxIou
 from anchorkit.detector.generators.generator import Numbers
 from anchorkit.detector.generators.pytorch import MMDetectionAnchors, MMDetectionDefaultBoxes
 from anchorkit.errors import Problem
@@ -32,10 +35,10 @@ class Found(NamedTuple):
 
 
 def read_generator(inherited: InheritedConfig) -> Found:
-    node = inherited.tree.need(*places.anchor_head(inherited.tree), "anchor_generator")
+    node = inherited.tree.need(*language.anchor_head(inherited.tree), "anchor_generator")
     listed = node.need("strides")
     strides = values.rising([_stride(item) for item in listed.items()], listed)
-    if places.kind(node) == MMDetectionDefaultBoxes.name:
+    if language.kind(node) == MMDetectionDefaultBoxes.name:
         return _default_boxes(node, strides)
     if centers := node.get("centers"):
         raise centers.error("anchors with their own centers are not supported; use center_offset")
@@ -54,7 +57,7 @@ def read_generator(inherited: InheritedConfig) -> Found:
 
 
 def generator_changes(inherited: InheritedConfig, new: Generator) -> Iterator[tuple[Keys, Any]]:
-    keys = (*places.anchor_head(inherited.tree), "anchor_generator")
+    keys = (*language.anchor_head(inherited.tree), "anchor_generator")
     node, (old, fault) = inherited.tree.need(*keys), read_generator(inherited)
     names = {name for name, value in new.parameters.items() if value != old.parameters[name]}
     settings: dict[str, Any] = {}
@@ -163,3 +166,98 @@ def _spread_sizes(node: Node, n_levels: int) -> tuple[Numbers, Numbers, Problem 
         "and max_sizes",
     )
     return min_sizes, max_sizes, fault
+
+
+_MAX_TOPK = 100
+# Their configs name an assigner, but the positives are chosen by the model's predictions.
+_LEARNT = ("FreeAnchorRetinaHead", "PAAHead", "LADHead", "DDODHead", "TOODHead")
+
+
+def read_assigner(tree: Node, padding: Padding, options: ReadOptions) -> IouAssigner:
+    keys = language.anchor_head(tree)
+    head = tree.need(*keys)
+    if language.kind(head) in _LEARNT:
+        raise head.error(
+            f"{language.kind(head)} chooses its positives by the model's own predictions, so its "
+            "anchors cannot be judged from the labels"
+        )
+    if language.kind(head) not in language.ANCHOR_HEADS:
+        options.assume(f"The head at {head.place} uses its anchors as AnchorHead does.")
+    # MMDetection 2 kept train_cfg beside the model at first.
+    owner = () if tree.get("train_cfg") and not tree.get("model", "train_cfg") else ("model",)
+    settings_keys = (*owner, "train_cfg", *(["rpn"] if keys == language.RPN else []))
+    node = tree.need(*settings_keys, "assigner")
+    margin_px = tree.need(*settings_keys).number_at("allowed_border", -1, -values.MAX_INPUT_PX)
+    multiple = None if padding.to_wh else padding.multiple
+    border = Border("drop" if margin_px >= 0 else "none", max(margin_px, 0), multiple)
+    if language.kind(node.get("iou_calculator")) not in ("", "BboxOverlaps2D"):
+        options.assume(f"The iou_calculator at {node.place} gives the plain IoU.")
+    if language.kind(node) == "MaxIoUAssigner":
+        return _max_iou(node, border, options)
+    if language.kind(node) == "ATSSAssigner" and not node.get("alpha"):
+        values.between(node.need("topk"), 1, _MAX_TOPK, "a number of candidates")
+        return Atss(topk=node.need("topk").whole(), border=border)
+    raise node.need("type").unexpected("MaxIoUAssigner or plain ATSSAssigner, which are modelled")
+
+
+def _max_iou(node: Node, border: Border, options: ReadOptions) -> MaxIou:
+    negative, least = node.need("neg_iou_thr"), node.get("min_pos_iou")
+    if isinstance(negative.value, list):
+        options.assume("Anchors below the range of neg_iou_thr count as negatives, not as ignored.")
+        negative = negative.two_items().value[1]
+    fallback = Fallback(
+        "all" if node.flag("gt_max_assign_all", True) else "first",
+        "last_box",
+        values.iou(least) if least else 0,
+    )
+    return MaxIou(
+        positive=values.between(node.need("pos_iou_thr"), 0.01, 1, "an IoU"),
+        negative=values.iou(negative),
+        fallback=fallback if node.flag("match_low_quality", True) else None,
+        border=border,
+    )
+
+
+# The stages of these backbones have the strides 4, 8, 16 and 32.
+_FOUR_STAGES = ("ResNet", "ResNetV1d", "ResNeXt", "Res2Net", "ResNeSt", "SwinTransformer")
+_OTHER_STRIDES = ("strides", "patch_size")
+
+
+def stride_problems(tree: Node, strides: tuple[int, ...]) -> Iterator[Problem]:
+    real = _pyramid_strides(tree)
+    if real and real != strides:
+        yield tree.need(*language.anchor_head(tree), "anchor_generator", "strides").problem(
+            "strides_mismatch",
+            f"strides is {list(strides)}, but the backbone and the neck give {list(real)}, so the "
+            "anchors do not lie on their cells. To change their size, use scales or base_sizes",
+        )
+
+
+def pipeline_problems(inherited: InheritedConfig) -> Iterator[Problem]:
+    variable, used = (
+        inherited.written_here("train_pipeline"),
+        language.pipeline(inherited.tree, "train"),
+    )
+    if variable and used and all(inherited.distance(transform) for transform in used):
+        own = [transform for _, transform in variable.entries()]
+        if any(inherited.distance(transform) == 0 for transform in own):
+            yield variable.problem(
+                "ignored_setting",
+                "train_pipeline is not passed to the dataset of train_dataloader, so it has no "
+                "effect; the pipeline of the base file is used",
+            )
+
+
+def _pyramid_strides(tree: Node) -> tuple[int, ...] | None:
+    """The strides of the levels, if the backbone and the neck are stock ones."""
+    backbone, neck = tree.get("model", "backbone"), tree.get("model", "neck")
+    if not (backbone and neck) or any(map(backbone.get, _OTHER_STRIDES)):
+        return None
+    if language.kind(backbone) not in _FOUR_STAGES or language.kind(neck) not in ("FPN", "PAFPN"):
+        return None
+    stages = backbone.at("out_indices") or [0, 1, 2, 3]
+    start, count = neck.at("start_level") or 0, neck.at("num_outs")
+    is_plain = any(stages == [0, 1, 2, 3][first:] for first in range(4))
+    if not (is_plain and start in range(len(stages)) and count in range(1, 10)):
+        return None
+    return tuple(4 << int(stages[int(start)] + level) for level in range(int(count)))

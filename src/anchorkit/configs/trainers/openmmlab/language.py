@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from functools import partial
 from importlib.machinery import PathFinder
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from anchorkit.configs.options import scaled_side
 from anchorkit.configs.syntax.inheritance import Language, Outline, deepest_dict, nested
 from anchorkit.configs.syntax.python import evaluate
 from anchorkit.configs.syntax.text import Splice
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
-from anchorkit.configs.trainers.openmmlab.stock import outline_of
 
 _OPENING = re.compile(r"(?:dict\s*\(|\{)(?:\r?\n[ \t]*)?")
 
@@ -83,3 +83,266 @@ def _python(value: Any, tuples: bool) -> str:
 LANGUAGE = Language(evaluate, _locate, partial(_override, tuples=True), tuples=True)
 WITH_LISTS = Language(evaluate, _locate, partial(_override, tuples=False))
 """For scales and ratios, where two numbers are a list like any other."""
+
+# Outlines of the stock configs, for a config whose base is one of them but is not here.
+#
+# An outline holds only what bears on anchors. An empty `dict()` keeps the place of a transform that
+# does not, because child configs change transforms by their position.
+
+_V3 = [
+    [(10, 13), (16, 30), (33, 23)],
+    [(30, 61), (62, 45), (59, 119)],
+    [(116, 90), (156, 198), (373, 326)],
+]
+_V3_MOBILE_320 = [
+    [(10, 15), (24, 36), (72, 42)],
+    [(35, 87), (102, 96), (60, 170)],
+    [(220, 125), (128, 222), (264, 266)],
+]
+_V4 = [
+    [(12, 16), (19, 36), (40, 28)],
+    [(36, 75), (76, 55), (72, 146)],
+    [(142, 110), (192, 243), (459, 401)],
+]
+_P6 = [
+    [(19, 27), (44, 40), (38, 94)],
+    [(96, 68), (86, 152), (180, 137)],
+    [(140, 301), (303, 264), (238, 542)],
+    [(436, 615), (739, 380), (925, 792)],
+]
+
+_MMYOLO = """
+anchors, strides, img_scale = {anchors}, {strides}, {size}
+num_classes, num_det_layers, prior_match_thr = {classes}, len(strides), 4
+scaling_ratio_range = {scales}
+affine_scale = scaling_ratio_range[1] - 1
+model = dict(bbox_head=dict(
+    type="YOLOv{version}Head",
+    head_module=dict(num_classes=num_classes, featmap_strides=strides, num_base_priors=3),
+    prior_generator=dict(type="YOLOAnchorGenerator", base_sizes=anchors, strides=strides)))
+pre_transform = [dict(), dict()]
+mosaic_affine_pipeline = [
+    dict(type="Mosaic", img_scale=img_scale),
+    dict(type="YOLOv5RandomAffine", scaling_ratio_range=scaling_ratio_range)]
+randchoice_mosaic_pipeline = dict(
+    type="RandomChoice", transforms=[mosaic_affine_pipeline, mosaic_affine_pipeline])
+train_pipeline = [*pre_transform, {mosaic}, dict(), dict(), dict(), dict()]
+test_pipeline = [
+    dict(), dict(type="YOLOv5KeepRatioResize", scale=img_scale),
+    dict(type="LetterResize", scale=img_scale), dict(), dict()]
+train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+"""
+_MMDETECTION = """
+model = dict(bbox_head=dict(type="YOLOV3Head", num_classes=80, anchor_generator=dict(
+    type="YOLOAnchorGenerator", base_sizes={anchors}, strides=[32, 16, 8])))
+train_pipeline = [
+    dict(), dict(), dict(type="Expand", ratio_range=(1, 2)), dict(type="MinIoURandomCrop"),
+    dict(type="RandomResize", scale={scale}, keep_ratio=True), dict(), dict(), dict()]
+test_pipeline = [
+    dict(), dict(type="Resize", scale=({side}, {side}), keep_ratio=True), dict(), dict()]
+train_dataloader = dict(dataset={dataset})
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+"""
+_RETINANET = """
+model = dict(
+    data_preprocessor=dict(pad_size_divisor=32),
+    bbox_head=dict(type="RetinaHead", num_classes=80, anchor_generator=dict(
+        type="AnchorGenerator", octave_base_scale=4, scales_per_octave=3, ratios=[0.5, 1, 2],
+        strides=[8, 16, 32, 64, 128])),
+    train_cfg=dict(assigner=dict(type="MaxIoUAssigner", pos_iou_thr=0.5, neg_iou_thr=0.4)))
+"""
+_RCNN = """
+model = dict(
+    data_preprocessor=dict(pad_size_divisor=32),
+    rpn_head=dict(type="RPNHead", anchor_generator=dict(
+        type="AnchorGenerator", scales=[8], ratios=[0.5, 1, 2], strides=[4, 8, 16, 32, 64])),
+    roi_head=dict(bbox_head={boxes}, mask_head={masks}),
+    train_cfg=dict(rpn=dict(allowed_border={border}, assigner=dict(
+        type="MaxIoUAssigner", pos_iou_thr=0.7, neg_iou_thr=0.3, min_pos_iou=0.3))))
+"""
+_COCO = """
+resize = dict(type="Resize", scale=(1333, 800), keep_ratio=True)
+train_pipeline = [dict(), dict(), resize, dict(), dict()]
+test_pipeline = [dict(), resize, dict(), dict()]
+train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+"""
+
+_YOLOV5 = re.compile(r"yolov5_([nsmlx])(-v61|-p6-v62)_syncbn(_fast|-detect)?_8xb16-300e_coco\.py")
+_YOLOV7 = re.compile(r"yolov7_(tiny|l|x|(?:w|d|e|e2e)-p6)_syncbn_fast_8x16b-300e_coco\.py")
+# MMYOLO's configs for other datasets. Their anchors and classes are not held here.
+_DERIVED = re.compile(
+    r"yolov(?:5_[nsmlx]-v61|(7)_tiny)_[\w-]+-\d+e_(?:cat|balloon|crowdhuman|(voc))\.py"
+)
+_YOLOV3 = re.compile(
+    r"yolov3_(d53_8xb8|mobilenetv2_8xb24)-(?:amp-)?(?:ms-)?(320|416|608)-(?:273|300)e_coco\.py"
+)
+# Without a schedule in its name, it is one of the files in _base_/models.
+_WITH_FPN = re.compile(
+    r"(retinanet|(?:faster|mask|cascade|cascade-mask)-rcnn)_(?:r18|r50|r101|x101-\d+x4d)_fpn"
+    r"(_(?:1x|2x|20e)_coco)?\.py"
+)
+
+
+def outline_of(reference: str) -> Outline | None:
+    """The outline of the stock config that `reference` names, if it names one."""
+    name = PurePosixPath(reference.rpartition("::")[2]).name
+    if found := _YOLOV5.fullmatch(name):
+        scales = (0.5, 1.5) if found[1] in "ns" else (0.1, 1.9)
+        text = _mmyolo(5, _P6 if "p6" in found[2] else _V3, scales)
+    elif found := _YOLOV7.fullmatch(name):
+        scales = (0.5, 1.6) if found[1] == "tiny" else (0.1, 2.0)
+        text = _mmyolo(7, _P6 if "p6" in found[1] else _V4, scales)
+    elif found := _DERIVED.fullmatch(name):
+        scales = (0.5, 1.6) if found[1] else (0.24456, 1.75544) if found[2] else (0.5, 1.5)
+        text = _mmyolo(7 if found[1] else 5, None, scales, 512 if found[2] else 640)
+    elif found := _YOLOV3.fullmatch(name):
+        text = _mmdetection(int(found[2]), is_mobile="mobile" in found[1])
+    elif found := _WITH_FPN.fullmatch(name):
+        text = _with_fpn(found[1]) + (_COCO if found[2] else "")
+    else:
+        return None
+    return Outline(Path(reference), text)
+
+
+def _with_fpn(model: str) -> str:
+    if model == "retinanet":
+        return _RETINANET
+    head, is_cascade = {"num_classes": 80}, "cascade" in model
+    return _RCNN.format(
+        boxes=[head] * 3 if is_cascade else head,
+        masks=head if "mask" in model else None,
+        border=0 if is_cascade else -1,
+    )
+
+
+def _mmyolo(
+    version: int,
+    anchors: list[list[tuple[int, int]]] | None,
+    scales: tuple[float, float],
+    side: int = 640,
+) -> str:
+    return _MMYOLO.format(
+        version=version,
+        anchors=anchors,
+        classes=anchors and 80,
+        strides=[8, 16, 32, 64] if anchors is _P6 else [8, 16, 32],
+        size=(1280, 1280) if anchors is _P6 else (side, side),
+        scales=scales,
+        mosaic="*mosaic_affine_pipeline" if version == 5 else "randchoice_mosaic_pipeline",
+    )
+
+
+def _mmdetection(side: int, *, is_mobile: bool) -> str:
+    dataset = "dict(pipeline=train_pipeline)"
+    return _MMDETECTION.format(
+        anchors=(_V3_MOBILE_320 if is_mobile and side == 320 else _V3)[::-1],
+        side=side,
+        scale=sorted({(320, 320), (side, side)}),
+        dataset=f"dict(dataset={dataset})" if is_mobile else dataset,
+    )
+
+
+HEAD: Keys = ("model", "bbox_head")
+RPN: Keys = ("model", "rpn_head")
+PRIOR_COUNT: Keys = (*HEAD, "head_module", "num_base_priors")
+DEFAULT_PRIOR_COUNT = 3
+POINT_HEADS = ("YOLOv8Head", "YOLOXHead")
+ANCHOR_HEADS = (
+    "AnchorHead",
+    "RPNHead",
+    "RetinaHead",
+    "RetinaSepBNHead",
+    "PISARetinaHead",
+    "SSDHead",
+    "PISASSDHead",
+    "ATSSHead",
+    "GFLHead",
+    "LDHead",
+)
+GENERATORS = ("AnchorGenerator", "SSDAnchorGenerator")
+SIZE_KEYS = ("scale", "img_scale", "scales")
+
+
+def kind(node: Node | None) -> str:
+    """The `type` of a dict, without its scope."""
+    named = node.at("type") if node else None
+    return named.rpartition(".")[2] if isinstance(named, str) else ""
+
+
+def generator(tree: Node) -> Keys:
+    return *HEAD, "prior_generator" if tree.get(*HEAD, "prior_generator") else "anchor_generator"
+
+
+def anchor_head(tree: Node) -> Keys:
+    return RPN if tree.get(*RPN) else HEAD
+
+
+def has_generator(tree: Node) -> bool:
+    """Whether the anchors come from scales and ratios, by one of the generators that are read."""
+    return kind(tree.get(*anchor_head(tree), "anchor_generator")) in GENERATORS
+
+
+def class_count(tree: Node) -> Node | None:
+    if tree.get(*RPN):
+        # A cascade has a list of heads.
+        heads = tree.get("model", "roi_head", "bbox_head")
+        return heads and (heads.get("num_classes") or heads.get(0, "num_classes"))
+    return tree.get(*HEAD, "head_module", "num_classes") or tree.get(*HEAD, "num_classes")
+
+
+def level_strides(tree: Node) -> list[int]:
+    """In the order of `base_sizes`."""
+    stated = tree.get(*HEAD, "head_module", "featmap_strides") or tree.get(*HEAD, "strides")
+    if kind(tree.get(*HEAD)) not in POINT_HEADS:
+        stated = tree.need(*generator(tree), "strides")
+    if stated is None:
+        return [8, 16, 32]
+    items = stated.items()
+    return [(item.get(0) or item).whole() for item in items]
+
+
+def pipeline(tree: Node, stage: str) -> list[Node]:
+    """The transforms of a stage, train or test: its data loader's, or else the usual variable's."""
+    loader = tree.get(f"{stage}_dataloader") or tree.get("data", stage)
+    # Datasets that are joined end to end each have a pipeline, nearly always the same one.
+    used = [
+        node
+        for keys, node in (loader.walk() if loader else [])
+        if keys[-1:] == ("pipeline",) and not any(isinstance(key, int) and key for key in keys)
+    ]
+    lists = used or filter(None, [tree.get(f"{stage}_pipeline")])
+    return [transform for listed in lists for _, transform in listed.entries()]
+
+
+def sizes_of(transform: Node) -> list[list[float]]:
+    """The (w, h) that a transform resizes to, or draws its size from."""
+    node = next(filter(None, map(transform.get, SIZE_KEYS)), None)
+    if not (node and any(word in kind(transform) for word in ("Resize", "Mosaic", "MultiScale"))):
+        return []
+    if type(node.value) is int:
+        return [[node.positive()] * 2]
+    return [item.pair() for item in node.items()] if node.get(0, 0) else [node.pair()]
+
+
+def own_size(tree: Node) -> tuple[int, int] | None:
+    """The size at which the model is tested, or else the largest at which it is trained."""
+    transforms = [*pipeline(tree, "test"), *pipeline(tree, "train")]
+    sizes = next(filter(None, map(sizes_of, transforms)), None)
+    return (int(max(sizes)[0]) or 1, int(max(sizes)[1]) or 1) if sizes else None
+
+
+def batch_sides(tree: Node, transform: Node, input_wh: tuple[int, int]) -> list[int]:
+    """The least and greatest height that `transform` resizes whole batches to, if it does."""
+    if not kind(transform).endswith("BatchSyncRandomResize"):
+        return []
+    sides = transform.need("random_size_range").pair()
+    return [resized(tree, [side, side], input_wh)[1] for side in sides]
+
+
+def resized(tree: Node, size_wh: list[float], input_wh: tuple[int, int]) -> list[int]:
+    """`size_wh`, changed in proportion as the input size becomes `input_wh`."""
+    stride = max(level_strides(tree))
+    axes = zip(size_wh, input_wh, own_size(tree) or input_wh, strict=True)
+    return [scaled_side(side, new / old, stride) for side, new, old in axes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from itertools import product
@@ -13,10 +14,18 @@ from anchorkit.configs import generator_values as values
 from anchorkit.configs.options import USUAL_SIZE, ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
-from anchorkit.configs.trainers.openmmlab import places
-from anchorkit.configs.trainers.openmmlab.preprocessing import scale_steps
+from anchorkit.configs.trainers.openmmlab import language
 from anchorkit.detector import Padding, Preprocessing
-from anchorkit.detector.augmentation import Augmentation, Scale, Step
+from anchorkit.detector.augmentation import (
+    CROP_ASSUMPTION,
+    CROP_CHANCE,
+    Augmentation,
+    InputSizes,
+    Scale,
+    Step,
+    Window,
+    one_of,
+)
 from anchorkit.errors import argument
 from anchorkit.geometry.placement import Resize
 
@@ -39,7 +48,7 @@ class _Sizes(NamedTuple):
 
 def read_resizing(tree: Node, ssd_side: int | None, options: ReadOptions) -> Preprocessing:
     """At the config's own size. `ssd_side` is the input that an SSD's strides are made for."""
-    train, test = places.pipeline(tree, "train"), places.pipeline(tree, "test")
+    train, test = language.pipeline(tree, "train"), language.pipeline(tree, "test")
     trained, tested = _final_sizes(train, options), _final_sizes(test, options)
     if not train:
         options.assume("There is no scale augmentation, as no training pipeline was found.")
@@ -69,7 +78,7 @@ def size_changes(
     tree, factors = inherited.tree, np.divide(input_wh, own.input_size)
     if input_wh == own.input_size:
         return
-    if not any(_final_resizes(places.pipeline(tree, stage)) for stage in ("train", "test")):
+    if not any(_final_resizes(language.pipeline(tree, stage)) for stage in ("train", "test")):
         raise tree.error(
             f"no pipeline with a resize was found, so {argument('size')} cannot be written"
         )
@@ -85,17 +94,17 @@ def size_changes(
             if key := _size_key(node):
                 sizes = [scaled(wh) for wh in _listed_sizes(node.need(key), key)]
                 yield (*keys, key), sizes if _is_list(node.need(key), key) else sizes[0]
-            if places.kind(node) == "RandomAffine" and node.get("border"):
+            if language.kind(node) == "RandomAffine" and node.get("border"):
                 x, y = (round(-side.number()) for side in node.need("border").two_items().value)
                 yield (*keys, "border"), [-side for side in scaled((x, y))] if x and y else [-x, -y]
 
 
 def _size_key(transform: Node) -> str | None:
     """The key of a transform that holds a size of the resized image."""
-    kind = places.kind(transform)
+    kind = language.kind(transform)
     names: tuple[str, ...] = ()
     if kind in (*_RESIZES, "MixUp", "CachedMixUp"):
-        names = places.SIZE_KEYS
+        names = language.SIZE_KEYS
     elif kind in _PADS:
         names = ("size",)
     elif kind == "RandomCrop" and "absolute" in str(transform.at("crop_type") or "absolute"):
@@ -119,9 +128,9 @@ def _listed_sizes(node: Node, key: str) -> list[tuple[int, int]]:
 def _branches(transform: Node) -> list[list[Node]]:
     """The lists of transforms that a wrapper runs, or chooses among."""
     inner = transform.get("transforms") or transform.get("policies")
-    if inner is None or places.kind(transform) in ("Albu", *_RESIZES):
+    if inner is None or language.kind(transform) in ("Albu", *_RESIZES):
         return []
-    if places.kind(transform) in ("RandomChoice", "AutoAugment"):
+    if language.kind(transform) in ("RandomChoice", "AutoAugment"):
         return [x.value if isinstance(x.value, list) else [x] for x in inner.items()]
     return [inner.value if isinstance(inner.value, list) else [inner]]
 
@@ -129,7 +138,7 @@ def _branches(transform: Node) -> list[list[Node]]:
 def _final_resizes(transforms: list[Node]) -> list[Node]:
     """The transform that gives an image its last size: one for each way through the pipeline."""
     for transform in reversed(transforms):
-        kind = places.kind(transform)
+        kind = language.kind(transform)
         if kind in _RESIZES and _size_key(transform):
             return [transform]
         inner = str(transform.at("resize_type") or kind).rpartition(".")[2]
@@ -154,7 +163,7 @@ def _final_sizes(transforms: list[Node], options: ReadOptions) -> _Sizes | None:
 
 
 def _drawn(transform: Node) -> _Sizes:
-    kind, key = places.kind(transform), _size_key(transform) or ""
+    kind, key = language.kind(transform), _size_key(transform) or ""
     if (inner := transform.get("resize_type")) and inner.value not in ("Resize", "mmdet.Resize"):
         raise inner.unexpected("Resize, the only one that is modelled")
     sizes = _listed_sizes(transform.need(key), key)
@@ -187,7 +196,7 @@ def _steps(train: list[Node], options: ReadOptions) -> Iterator[Step]:
     """A crop or an expansion changes the size of boxes only if a resize follows it."""
     last = max((i for i, node in enumerate(train) if _final_resizes([node])), default=-1)
     for i, transform in enumerate(train):
-        kind = places.kind(transform)
+        kind = language.kind(transform)
         if kind == "RandomCrop" and i < last:
             fractions = transform.need("crop_size").two_items().value
             yield from values.crop(transform.at("crop_type"), fractions, transform, options)
@@ -201,7 +210,7 @@ def _steps(train: list[Node], options: ReadOptions) -> Iterator[Step]:
         elif i <= last or kind not in ("Expand", "MinIoURandomCrop"):
             yield from scale_steps([transform], options)
         for _, node in transform.walk():
-            name = places.kind(node)
+            name = language.kind(node)
             is_inner_crop = name == "RandomCrop" and node is not transform and i <= last
             if is_inner_crop or (_CHANGES_SCALE.search(name) and name not in _MODELLED):
                 options.assume(f"The transform at {node.place} keeps the size of boxes.")
@@ -210,9 +219,99 @@ def _steps(train: list[Node], options: ReadOptions) -> Iterator[Step]:
 def _padding(tree: Node, train: list[Node]) -> Padding:
     preprocessor = tree.get("model", "data_preprocessor")
     parts = [*train, *(node for _, node in (preprocessor.walk() if preprocessor else []))]
-    pads = [node for node in parts if places.kind(node) in _PADS]
+    pads = [node for node in parts if language.kind(node) in _PADS]
     divisors = [tree.get("model", "data_preprocessor", "pad_size_divisor")]
     divisors += [pad.get("size_divisor") for pad in pads]
     sizes = [wh for pad in pads if pad.get("size") for wh in _listed_sizes(pad.need("size"), "")]
     multiple = max(map(values.side_px, filter(None, divisors)), default=1)
     return Padding(multiple, max(sizes, default=None))
+
+
+def read_preprocessing(
+    tree: Node, input_wh: tuple[int, int], options: ReadOptions
+) -> Preprocessing:
+    train = language.pipeline(tree, "train")
+    if not train:
+        options.assume("There is no scale augmentation, as no training pipeline was found.")
+    nested = [node for transform in train for _, node in transform.walk()]
+    resizers = [node for node in nested if language.kind(node) in ("Resize", "RandomResize")]
+    stretches = any(node.at("keep_ratio") is not True for node in resizers)
+    filters = [node for node in nested if language.kind(node) == "YOLOv5RandomAffine"]
+    return Preprocessing(
+        input_wh,
+        options.resize_mode("stretch" if stretches else "letterbox"),
+        Augmentation((*scale_steps(train, options), *_size_steps(tree, train, input_wh))),
+        min_side_px=max((node.number_at("min_bbox_size", 2) for node in filters), default=0.0),
+        max_aspect=min(
+            (node.number_at("max_aspect_ratio", 20, minimum=1) for node in filters),
+            default=math.inf,
+        ),
+    )
+
+
+def scale_steps(transforms: list[Node], options: ReadOptions) -> Iterator[Step]:
+    for transform in transforms:
+        name = language.kind(transform)
+        if transform.value is UNKNOWN:
+            options.assume(
+                f"The transform at {transform.place}, which is known only by running "
+                "the config, keeps the size of boxes."
+            )
+        elif name.endswith("RandomAffine"):
+            yield Scale(*_range(transform, "scaling_ratio_range", (0.5, 1.5)))
+        elif name == "Expand":
+            yield Window(
+                *_range(transform, "ratio_range", (1, 4)), transform.number_at("prob", 0.5)
+            )
+        elif name == "MinIoURandomCrop":
+            options.assume(CROP_ASSUMPTION)
+            yield Window(transform.number_at("min_crop_size", 0.3, minimum=0.01), 1, CROP_CHANCE)
+        elif name == "RandomChoice":
+            branches = [_branch(node, options) for node in transform.need("transforms").items()]
+            yield from one_of(branches, _weights(transform.get("prob"), len(branches)))
+        elif name == "RandomApply":
+            chance = min(transform.number_at("prob", 0.5), 1)
+            branch = _branch(transform.need("transforms"), options)
+            yield from one_of([branch, Augmentation()], [chance, 1 - chance])
+        elif name == "Compose":
+            yield from _branch(transform.need("transforms"), options).steps
+
+
+def _branch(node: Node, options: ReadOptions) -> Augmentation:
+    """`node` is one transform or a list of them."""
+    transforms = node.value if isinstance(node.value, list) else [node]
+    return Augmentation(tuple(scale_steps(transforms, options)))
+
+
+def _weights(listed: Node | None, n_branches: int) -> list[float]:
+    if listed is None:
+        return [1.0] * n_branches
+    weights = [item.number(0) for item in listed.items("a list of probabilities")]
+    if len(weights) != n_branches or not any(weights):
+        raise listed.unexpected(f"{n_branches} probabilities that add up to 1")
+    return weights
+
+
+def _size_steps(tree: Node, train: list[Node], input_wh: tuple[int, int]) -> Iterator[Step]:
+    """The training sizes, where they differ from the input size."""
+    per_batch = tree.get("model", "data_preprocessor", "batch_augments")
+    for _, transform in per_batch.entries() if per_batch else []:
+        if sides := language.batch_sides(tree, transform, input_wh):
+            # The batch gets this size whatever size the pipeline gave it.
+            yield Scale(min(sides) / input_wh[1], max(sides) / input_wh[1])
+            return
+    last = next(filter(language.sizes_of, reversed(train)), None)
+    sizes = (
+        [language.resized(tree, size, input_wh) for size in language.sizes_of(last)] if last else []
+    )
+    if last and len(sizes) == 2 and not last.get("scales"):
+        low, high = sorted(max(size) / max(input_wh) for size in sizes)
+        yield Scale(low, high)
+    elif sizes not in ([], [list(input_wh)]):
+        yield InputSizes(tuple((w, h) for w, h in sizes), input_wh)
+
+
+def _range(transform: Node, key: str, default: tuple[float, float]) -> tuple[float, float]:
+    node = transform.get(key)
+    low, high = sorted(node.pair()) if node else default
+    return low, high

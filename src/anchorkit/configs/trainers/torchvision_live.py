@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anchorkit.configs.problems import Reporter
 from anchorkit.configs.trainers import ANCHOR_FREE
-from anchorkit.configs.trainers.torchvision.lines import Family, Target
-from anchorkit.configs.trainers.torchvision.live_generator import read_anchors, read_default_boxes
-from anchorkit.configs.trainers.torchvision.model import (
+from anchorkit.configs.trainers.torchvision import (
     MATCHER_FALLBACK,
     SSD_FALLBACK,
+    Family,
+    Target,
     TorchvisionModel,
 )
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import MaxIou
+from anchorkit.detector.generators.generator import Numbers, numbers
+from anchorkit.detector.generators.pytorch import TorchvisionAnchors, TorchvisionDefaultBoxes
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
+from anchorkit.geometry.arrays import Ints
 from anchorkit.geometry.placement import size_wh
 
 _FAMILIES = {family.value: family for family in Family}
@@ -56,7 +60,6 @@ def _detector_in(given: Any) -> Any:
 
 
 def _described(model: Any, name: str, *, is_wrapped: bool) -> TorchvisionModel:
-    from anchorkit.configs.trainers.torchvision.backbone import backbone_strides
 
     family = _FAMILIES[str(_base(model, *_FAMILIES))]
     owner = _part(model, "rpn", "RegionProposalNetwork") if family is Family.RCNN else model
@@ -213,3 +216,192 @@ def _bases(part: Any) -> list[type]:
 def _base(part: Any, *names: str) -> str | None:
     """Which of these torchvision classes it is. By name, as torchvision may not be installed."""
     return next((kind.__name__ for kind in _bases(part) if kind.__name__ in names), None)
+
+
+_MAX_NUMBER = 100_000
+_MAX_IN_A_LIST = 32
+# Under autocast the generator keeps its anchors in bfloat16.
+_CACHE_TOLERANCE = 0.01
+
+
+def read_anchors(
+    generator: Any, strides: tuple[int, ...], report: Reporter
+) -> tuple[TorchvisionAnchors, list[Problem]]:
+    sizes, ratios = (_rows(name, getattr(generator, name)) for name in ("sizes", "aspect_ratios"))
+    # torchvision pairs them with zip.
+    n_given, n_levels = min(len(sizes), len(ratios)), len(strides)
+    if n_given == n_levels:
+        made = list(map(generator.generate_anchors, sizes, ratios))
+        problems = list(_stale(generator.cell_anchors, made, report))
+    else:
+        mismatch = _mismatch(n_given, n_levels)
+        sizes, ratios = _as_meant(sizes, n_levels), ratios[:1] * n_levels * (len(set(ratios)) == 1)
+        if not len(sizes) == len(ratios) == n_levels:
+            raise ConfigError(f"{mismatch}; give it sizes and aspect ratios for each")
+        message = f"{mismatch}, so the model cannot run; the sizes are taken as {sizes}"
+        problems = [report("level_mismatch", message)]
+    anchors = TorchvisionAnchors(
+        feature_strides=strides, sizes=sizes[:n_levels], aspect_ratios=ratios[:n_levels]
+    )
+    if len(set(anchors.counts)) > 1:
+        raise ConfigError(
+            f"its levels have {anchors.counts} anchors per cell; they share one head, so give "
+            "each the same number"
+        )
+    return anchors, problems
+
+
+def read_default_boxes(
+    generator: Any, strides: tuple[int, ...], input_wh: tuple[int, int], report: Reporter
+) -> tuple[TorchvisionDefaultBoxes, list[Problem]]:
+    ratios = tuple(_numbers("aspect_ratios", row, 0) for row in generator.aspect_ratios)
+    if len(ratios) != len(strides):
+        raise ConfigError(f"{_mismatch(len(ratios), len(strides))}; give it ratios for each")
+    steps = generator.steps
+    if steps is not None:
+        steps = _numbers("steps", steps, len(strides))[: len(strides)]
+        if any(step % 1 for step in steps):
+            raise ConfigError(f"its generator's steps are {steps}; expected whole pixels")
+    boxes = TorchvisionDefaultBoxes(
+        feature_strides=strides,
+        input_wh=input_wh,
+        aspect_ratios=ratios,
+        scales=_numbers("scales", generator.scales, len(strides) + 1)[: len(strides) + 1],
+        steps=steps,
+        clip=bool(generator.clip),
+    )
+    made = generator._generate_wh_pairs(len(strides))
+    return boxes, list(_stale(generator._wh_pairs, made, report))
+
+
+def _as_meant(sizes: tuple[Numbers, ...], n_levels: int) -> tuple[Numbers, ...]:
+    """One tuple for several levels, or several tuples for one level."""
+    if n_levels == 1:
+        return (tuple(dict.fromkeys(sum(sizes, ()))),)
+    if len(set(sizes)) > 1:
+        return sizes
+    return tuple(zip(sizes[0])) if len(sizes[0]) == n_levels else sizes[:1] * n_levels
+
+
+def _mismatch(n_given: int, n_levels: int) -> str:
+    return f"the number of feature maps is {n_levels}, but the generator has anchors for {n_given}"
+
+
+def _stale(kept: Sequence[Any], made: Sequence[Any], report: Reporter) -> Iterator[Problem]:
+    """A generator makes its anchors once, in its constructor."""
+    is_current = len(kept) == len(made) and all(
+        old.shape == new.shape and old.to(new).allclose(new, rtol=_CACHE_TOLERANCE)
+        for old, new in zip(kept, made, strict=True)
+    )
+    if not is_current:
+        yield report(
+            "stale_anchors",
+            "the generator's numbers were set after it was built, so the model still uses the "
+            "old anchors; assign a new generator",
+        )
+
+
+def _rows(name: str, rows: Any) -> tuple[Numbers, ...]:
+    return tuple(_numbers(name, row) for row in rows)
+
+
+def _numbers(name: str, given: Any, at_least: int = 1) -> Any:
+    try:
+        # Rounded, so that a computed 0.35000000000000003 is printed as 0.35.
+        values = np.array([round(float(value), 12) for value in given])
+    except (TypeError, ValueError):
+        values = np.array([np.nan])
+    is_in_range = ((values > 0) & (values <= _MAX_NUMBER)).all()
+    if not (is_in_range and at_least <= len(values) <= _MAX_IN_A_LIST):
+        raise ConfigError(
+            f"its generator has {reprlib.repr(given)} in {name}; expected a list of {at_least} to "
+            f"{_MAX_IN_A_LIST} positive numbers, none over {_MAX_NUMBER:,}"
+        )
+    return numbers(values)
+
+
+_QUICK_WH = (512, 128)
+
+
+class Strides(NamedTuple):
+    """`are_exact` if each level has ceil(side / stride) cells. Unpadded layers give fewer."""
+
+    strides: tuple[int, ...]
+    are_exact: bool
+
+
+def backbone_strides(backbone: Any, input_wh: tuple[int, int], *, is_fixed: bool) -> Strides:
+    """In the order of its feature maps. `is_fixed` says that it gets no other input."""
+    import torch
+
+    if any(map(torch.nn.parameter.is_lazy, [*backbone.parameters(), *backbone.buffers()])):
+        raise ConfigError("its backbone has lazy layers without weights; run the model once first")
+    if not is_fixed:
+        try:
+            cells = _grids(backbone, _QUICK_WH)
+        except ConfigError:
+            pass  # It may need a larger image.
+        else:
+            strides = _QUICK_WH[0] // cells[:, 0]
+            is_plain = (np.ceil(_QUICK_WH / strides[:, None]) == cells).all()
+            if is_plain and cells[:, 0].min() > 1 and not (_QUICK_WH[0] % cells[:, 0]).any():
+                return Strides(tuple(strides.tolist()), True)
+    found = [_stride(input_wh, cells) for cells in _grids(backbone, input_wh)]
+    return Strides(tuple(stride for stride, _ in found), all(is_exact for _, is_exact in found))
+
+
+def _stride(input_wh: tuple[int, int], cells: Ints) -> tuple[int, bool]:
+    """The stride whose grid is closest. Of several, a power of two, or else the smallest."""
+    strides = np.arange(1, 2 * max(input_wh))
+    errors = abs(np.ceil(input_wh / strides[:, None]) - cells).sum(axis=1)
+    closest = strides[errors == errors.min()].tolist()
+    return min(closest, key=lambda stride: stride.bit_count() > 1), not errors.min()
+
+
+def _grids(backbone: Any, input_wh: tuple[int, int]) -> Ints:
+    """(levels, 2) columns and rows."""
+    import torch
+
+    # `forward` of the original module compiles nothing.
+    backbone = getattr(backbone, "_orig_mod", backbone)
+    weight = next(backbone.parameters(), torch.empty(0))
+    width, height = input_wh
+    with _left_as_it_was(backbone, weight.device):
+        try:
+            maps = backbone.forward(weight.new_zeros((1, _channels(backbone), height, width)))
+            maps = maps.values() if isinstance(maps, Mapping) else [maps]
+            return np.array([(each.shape[3], each.shape[2]) for each in maps])
+        except Exception as error:
+            raise ConfigError(
+                f"its backbone gives no feature maps for a blank image of {width}x{height}, so "
+                f"its strides are not known ({type(error).__name__}: {error})"
+            ) from error
+
+
+def _channels(backbone: Any) -> int:
+    """Grey and multispectral models have another first convolution."""
+    import torch
+
+    convolutions = (each for each in backbone.modules() if isinstance(each, torch.nn.Conv2d))
+    return next((each.in_channels for each in convolutions), 3)
+
+
+@contextmanager
+def _left_as_it_was(module: Any, device: Any) -> Iterator[None]:
+    """Evaluation mode. The buffers are saved because a quantiser's observers learn in any mode."""
+    import torch
+
+    modes = {each: each.training for each in module.modules()}
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    # Not `eval()`: users override it, to freeze layers for example.
+    for each in modes:
+        each.training = False
+    try:
+        with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
+            yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+        for buffer, saved in buffers:
+            if not (buffer.is_meta or torch.equal(buffer, saved)):
+                buffer.data = saved
