@@ -11,7 +11,7 @@ from anchorkit.configs.config import Config, with_anchors_checked
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, comma_list
-from anchorkit.configs.trainers.yolov5.training import YOLOV5, YOLOV7, training_config
+from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, training_config
 from anchorkit.detector.anchors import AnchorList, consecutive_masks
 
 # The examples split the list equally in three, whatever its length.

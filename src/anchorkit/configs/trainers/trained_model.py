@@ -9,8 +9,7 @@ from typing import Any
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import USUAL_SIZE, ReadOptions
 from anchorkit.configs.trainers.darknet.reader import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
-from anchorkit.configs.trainers.yolov5.input_size import default_side
-from anchorkit.configs.trainers.yolov5.training import YOLOV5, training_config
+from anchorkit.configs.trainers.yolov5 import YOLOV5, default_side, training_config
 from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
 from anchorkit.detector.anchors import finest_first
 from anchorkit.detector.augmentation import JitterCrop, RandomMultiScale

@@ -16,10 +16,9 @@ from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
-from anchorkit.configs.trainers.yolov5.graph import find_anchor_free_levels
-from anchorkit.configs.trainers.yolov5.layers import LayerGraph, parse_layers
-from anchorkit.configs.trainers.yolov5.network import YamlLayers
-from anchorkit.configs.trainers.yolov5.training import YOLOV5
+from anchorkit.configs.trainers.model_yaml.layers import LayerGraph, parse_layers
+from anchorkit.configs.trainers.model_yaml.levels import YamlLayers
+from anchorkit.configs.trainers.model_yaml.strides import find_anchor_free_levels
 from anchorkit.detector import Assigner, Detector, Points, Preprocessing, TaskAligned
 from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
 from anchorkit.detector.augmentation import Augmentation, Scale, Step
@@ -49,7 +48,7 @@ _FORK = replace(
     ULTRALYTICS,
     name="Anchor-free YOLOv5",
     aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
-    size_flags=YOLOV5.size_flags,
+    size_flags=SizeFlags("--img {size}", "--imgsz {height} {width}"),
     command=None,
 )
 

@@ -1,30 +1,116 @@
-"""Solves for the strides of a model YAML, which may hold modules that only its fork defines.
-
-Facts come first: the steps of the stock modules, and that joined layers share a grid. What they
-leave open is settled by customs, the most reliable first. A custom never overrides what is already
-known. Where the customs leave two answers, or none, the model is refused.
-"""
+"""The levels of a model YAML: which layers they read, and at what strides."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import log2
+from typing import TypeAlias
 
-from anchorkit.configs.syntax.tree import MAX_NUMBER
-from anchorkit.configs.trainers.yolov5.grids import Grids, Link
-from anchorkit.configs.trainers.yolov5.layers import IMAGE, Layer, LayerGraph
-from anchorkit.configs.trainers.yolov5.modules import (
+from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
+from anchorkit.configs.trainers.model_yaml.layers import IMAGE, STOCK_HEADS, Layer, LayerGraph
+from anchorkit.configs.trainers.model_yaml.modules import (
     grid_sources,
     is_block_variant,
     is_like_strided_conv,
     is_plain,
     stock_step,
 )
+from anchorkit.detector.anchors import in_order_of
 from anchorkit.errors import ConfigError, argument
+
+
+@dataclass(frozen=True)
+class DetectLevels:
+    """The detection layer's levels.
+
+    Attributes:
+        strides: In the order of its inputs.
+        layer_strides: For each layer before it. None if the user's strides overrule the layers.
+    """
+
+    strides: list[int]
+    layer_strides: list[float] | None
+    assumptions: list[str]
+
+
+def find_levels(graph: LayerGraph, given: tuple[int, ...] | None = None) -> DetectLevels:
+    """`given` is the user's `model_strides`, finest first. They win over the layers."""
+    if given is None:
+        return _solved(graph)
+    try:
+        solved = _solved(graph)
+    except ConfigError:
+        solved = None
+    if solved and tuple(sorted(solved.strides)) == given:
+        return DetectLevels(solved.strides, solved.layer_strides, [])
+    rows, option = graph.anchors(), argument("model_strides")
+    n_levels = len(rows.value if isinstance(rows.value, list) else graph.detect.sources)
+    is_open = graph.detect.module not in STOCK_HEADS and not isinstance(rows.value, list)
+    if graph.detect.module == "IAuxDetect":
+        n_levels = _count_levels(graph, rows)
+    if len(given) != n_levels and not is_open:
+        raise rows.error(f"the model has {n_levels} levels, but {option} has {len(given)} strides")
+    if not solved or len(solved.strides) != len(given):
+        return DetectLevels(list(given), None, [])
+    note = f"The strides are those of {option}, though the layers suggest {sorted(solved.strides)}."
+    return DetectLevels(in_order_of(given, solved.strides), None, [note])
+
+
+def find_anchor_free_levels(graph: LayerGraph, given: tuple[int, ...] | None) -> DetectLevels:
+    """As `find_levels`, where no rows of anchors show how many levels there are."""
+    detect = graph.detect
+    if not isinstance(detect.row.at(0), list):
+        raise detect.row.error(f"{detect.module} reads no list of levels, so this is no detector")
+    if given:
+        return DetectLevels(list(given), None, [])
+    solution = solve_strides(graph, detect.sources)
+    # Some heads read two branches for each level.
+    strides = list(dict.fromkeys(solution.of_levels))
+    if detect.module != "Detect" and sorted(strides) not in (strides, strides[::-1]):
+        # YOLOv9's DSegment reads the features for its masks last.
+        raise detect.row.error(
+            f"{detect.module} reads strides {strides}, which may not all be levels; "
+            f"{how_to_settle()}"
+        )
+    return DetectLevels(strides, solution.of_layers, solution.assumptions)
+
+
+def _solved(graph: LayerGraph) -> DetectLevels:
+    detect, rows = graph.detect, graph.anchors()
+    if detect.module not in STOCK_HEADS and not isinstance(rows.value, list):
+        raise detect.row.error(
+            f"the code of {detect.module} is not known, and no rows of anchors show how many "
+            f"levels it has; {how_to_settle()}"
+        )
+    n_levels = _count_levels(graph, rows)
+    solution = solve_strides(graph, detect.sources[:n_levels])
+    strides, assumptions = solution.of_levels, solution.assumptions
+    if detect.module not in STOCK_HEADS:
+        if len(set(strides)) < n_levels < len(detect.sources):
+            # Not auxiliary inputs, but two branches for each level.
+            solution = solve_strides(graph, detect.sources[::2])
+            strides, assumptions = solution.of_levels, solution.assumptions
+        assumptions = [*assumptions, f"{detect.module} uses its anchors as Detect does."]
+    return DetectLevels(strides, solution.of_layers, assumptions)
+
+
+def _count_levels(graph: LayerGraph, rows: Node) -> int:
+    """A second half of the inputs is auxiliary, and uses the anchors of the first again."""
+    n_inputs = len(graph.detect.sources)
+    has_twice_the_rows = isinstance(rows.value, list) and n_inputs == 2 * len(rows.value) > 2
+    is_auxiliary = graph.detect.module == "IAuxDetect" or has_twice_the_rows
+    return n_inputs // 2 or 1 if is_auxiliary else n_inputs
+
+
+# Solves for the strides of a model YAML, which may hold modules that only its fork defines.
+#
+# Facts come first: the steps of the stock modules, and that joined layers share a grid. What they
+# leave open is settled by customs, the most reliable first. A custom never overrides what is
+# already known. Where the customs leave two answers, or none, the model is refused.
 
 _P5, _P6 = 5, 6
 _P6_LEVELS = 4
@@ -311,3 +397,60 @@ def _names(layers: Sequence[Layer]) -> str:
 
 def _listed(strides: Sequence[float]) -> str:
     return ", ".join(f"{stride:g}" for stride in strides)
+
+
+Link: TypeAlias = tuple[int, int, float]
+"""(a, b, n): the stride of layer b is 2**n times that of layer a."""
+
+_TOLERANCE = 1e-6
+
+
+class Grids:
+    """A union-find of layers. Within one set, every ratio of strides is known."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, tuple[int, float]] = {}
+
+    def octaves(self, a: int, b: int) -> float | None:
+        """log2 of b's stride over a's, or None if nothing ties them together yet."""
+        (root_a, above_a), (root_b, above_b) = self._find(a), self._find(b)
+        return above_b - above_a if root_a == root_b else None
+
+    def are_tied(self, a: int, b: int) -> bool:
+        return self.octaves(a, b) is not None
+
+    def link(self, links: Iterable[Link]) -> bool:
+        """Adds all of the links, or none if one contradicts what is known. Says which it did."""
+        moved = []
+        for a, b, octaves in links:
+            (root_a, above_a), (root_b, above_b) = self._find(a), self._find(b)
+            gap = above_a + octaves - above_b
+            if root_a != root_b:
+                # The earlier layer stays the root, which keeps the trees flat.
+                root, child, gap = (
+                    (root_a, root_b, gap) if root_a < root_b else (root_b, root_a, -gap)
+                )
+                self._parents[child] = root, gap
+                moved.append(child)
+            elif abs(gap) > _TOLERANCE:
+                for child in moved:
+                    del self._parents[child]
+                return False
+        return True
+
+    def allows(self, links: Iterable[Link]) -> bool:
+        """Whether `link` would add them."""
+        trial = Grids()
+        trial._parents = dict(self._parents)
+        return trial.link(links)
+
+    def stride(self, layer: int) -> float | None:
+        octaves = self.octaves(IMAGE, layer)
+        return None if octaves is None else round(2 ** min(octaves, 64), 6)
+
+    def _find(self, layer: int) -> tuple[int, float]:
+        total = 0.0
+        while layer in self._parents:
+            layer, octaves = self._parents[layer]
+            total += octaves
+        return layer, total
