@@ -9,14 +9,16 @@ import anchorkit as ak
 from anchorkit.detector import Padding, Preprocessing
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Atss, Fallback, MaxIou
-from anchorkit.detector.generators.pytorch import (
+from anchorkit.detector.generators import (
     Detectron2Anchors,
+    GridAnchors,
     MMDetectionAnchors,
     MMDetectionDefaultBoxes,
+    MultiscaleAnchors,
+    SsdAnchors,
     TorchvisionAnchors,
     TorchvisionDefaultBoxes,
 )
-from anchorkit.detector.generators.tensorflow import GridAnchors, MultiscaleAnchors, SsdAnchors
 
 GOLDEN = Path(__file__).parent / "detector" / "golden"
 P2_P6, P3_P7 = (4, 8, 16, 32, 64), (8, 16, 32, 64, 128)

@@ -11,7 +11,7 @@ import anchorkit as ak
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Atss, Fallback, MaxIou
-from anchorkit.detector.generators.pytorch import Detectron2Anchors
+from anchorkit.detector.generators import Detectron2Anchors
 
 INPUT_WH, IMAGE_WH = (224, 160), (190, 141)
 FALLBACKS = [

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anchorkit as ak
-from anchorkit.fitting.branch_and_bound import highest_surplus
+from anchorkit.fitting.bound import highest_surplus, spread
 from anchorkit.fitting.sizes import Sizes
-from anchorkit.fitting.spreading import spread
 
 
 @given(few_boxes, st.integers(1, 3))

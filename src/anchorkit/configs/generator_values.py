@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.detector.augmentation import Window
-from anchorkit.detector.generators.generator import Numbers
+from anchorkit.detector.generators import Numbers
 
 MAX_INPUT_PX = 16_384
 

@@ -1,8 +1,7 @@
 """Box sizes in, anchors out. Reads no files."""
 
 from anchorkit.fitting.bound import upper_bound
-from anchorkit.fitting.fitter import Fit, fit
+from anchorkit.fitting.fitter import Fit, Sweep, fit, sweep
 from anchorkit.fitting.scoring import mean_iou, ratio_score
-from anchorkit.fitting.sweep import Sweep, sweep
 
 __all__ = ["Fit", "Sweep", "fit", "mean_iou", "ratio_score", "sweep", "upper_bound"]

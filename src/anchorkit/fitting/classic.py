@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from anchorkit.fitting.objectives import BLOCK_PAIRS, best_anchor
+from anchorkit.fitting.scoring import BLOCK_PAIRS, best_anchor
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.geometry.boxes import shape_iou

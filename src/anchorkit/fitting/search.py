@@ -7,15 +7,13 @@ summary.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from anchorkit.fitting.binning import coarsened
-from anchorkit.fitting.climb import climb
-from anchorkit.fitting.objectives import Objective
-from anchorkit.fitting.polish import polish
-from anchorkit.fitting.search_budget import SearchBudget
-from anchorkit.fitting.sizes import Sizes
-from anchorkit.geometry.arrays import Floats
+from anchorkit.fitting.scoring import BLOCK_PAIRS, Objective
+from anchorkit.fitting.sizes import Sizes, coarsened
+from anchorkit.geometry.arrays import Floats, Ints
 
 _USUAL_K = 9
 # More anchors get more sizes and rounds, up to this factor, and beyond it fewer sets.
@@ -146,3 +144,172 @@ def _best_distinct(sets_wh: Floats, scores: Floats, count: int) -> Floats:
     apart = np.abs(sides[:, None] - sides[..., None]).max(axis=0)
     alike = apart <= _SAME_PEAK * max(1 - scores.max(), 0)
     return sets_wh[alike.argmax(axis=0) == np.arange(len(sets_wh))][:count]
+
+
+_ALL_BINS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`sets` sets of anchors climb on a summary of `sizes` sizes; each round adds as many tries.
+
+    After each of the steps in `halved_after`, only the better half of the sets climbs on.
+    """
+
+    sizes: int
+    sets: int
+    rounds: int
+    steps: int
+    reach: float
+    halved_after: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class SearchBudget:
+    """Stages on finer and finer summaries, scaled for nine anchors.
+
+    Sets and sizes grow by up to `max_effort` times where many boxes share a bin.
+    """
+
+    stages: tuple[Stage, ...]
+    polish: bool = False
+    max_effort: float = 1
+
+
+THOROUGH = SearchBudget(
+    (
+        Stage(sizes=300, sets=14, rounds=1, steps=8, reach=0.35, halved_after=(4,)),
+        Stage(sizes=800, sets=7, rounds=2, steps=10, reach=0.2, halved_after=(4, 7)),
+        Stage(sizes=2200, sets=3, rounds=0, steps=12, reach=0.05, halved_after=(4, 8)),
+    ),
+    polish=True,
+    max_effort=2.5,
+)
+# Enough when the best set of k - 1 anchors is the start.
+ONWARD = SearchBudget(
+    (
+        Stage(sizes=350, sets=14, rounds=1, steps=8, reach=0.35),
+        Stage(sizes=1600, sets=3, rounds=0, steps=12, reach=0.15),
+        Stage(sizes=_ALL_BINS, sets=1, rounds=0, steps=8, reach=0.02),
+    )
+)
+# Enough for estimates, and for a few anchors on a smooth cloud of boxes.
+ROUGH = SearchBudget((Stage(sizes=400, sets=4, rounds=0, steps=12, reach=0.3),))
+
+# By the product of a slope's sign and its last: 0, 1 or -1.
+_STEP_FACTORS = np.array([1, 1.25, 0.55], np.float32)
+
+
+def climb(
+    sizes: Sizes, sets_wh: Floats, objective: Objective, stage: Stage
+) -> tuple[Floats, Floats]:
+    """The best place that each of the (sets, k, 2) anchor sets passed through, and its score.
+
+    The scores are made of ridges, so the size of a slope says little and only its sign is used
+    (Rprop; Riedmiller and Braun, 1993): each coordinate has its own step, which grows while the
+    sign holds and shrinks when it flips. The first step is `stage.reach` times the mean shortfall
+    of a box's similarity, which is the scale of the clusters.
+    """
+    best_wh = sets_wh.copy()
+    best_scores, slopes = _survey(sizes, sets_wh, objective)
+    step = np.full_like(sets_wh, stage.reach * max(1 - best_scores.max(), 1e-5))
+    last_sign = np.zeros_like(sets_wh)
+    for done in range(stage.steps):
+        if done in stage.halved_after:
+            ahead = np.argsort(-best_scores, kind="stable")[: (len(sets_wh) + 1) // 2]
+            sets_wh, best_wh, best_scores, slopes, step, last_sign = (
+                each[ahead] for each in (sets_wh, best_wh, best_scores, slopes, step, last_sign)
+            )
+        sign = np.sign(slopes)
+        turn = sign * last_sign
+        step *= _STEP_FACTORS.take(turn.astype(np.intp))
+        last_sign = sign * (turn >= 0)
+        sets_wh = sets_wh * np.exp((sign * step) @ objective.axes)
+        scores, slopes = _survey(sizes, sets_wh, objective)
+        np.copyto(best_wh, sets_wh, where=(scores > best_scores)[:, None, None])
+        best_scores = np.maximum(best_scores, scores)
+    return best_wh, best_scores
+
+
+def _survey(sizes: Sizes, sets_wh: Floats, objective: Objective) -> tuple[Floats, Floats]:
+    """Each set's score, and its slope for each anchor along each of the objective's axes."""
+    n_sets, k, _ = sets_wh.shape
+    if n_sets > 1 and n_sets * k * len(sizes) > BLOCK_PAIRS:
+        halves = [_survey(sizes, half, objective) for half in np.array_split(sets_wh, 2)]
+        scores, slopes = map(np.concatenate, zip(*halves, strict=True))
+        return scores, slopes
+    similarity, anchor = objective.nearest(sizes.wh, sets_wh)
+    anchor = anchor + np.arange(0, n_sets * k, k)[:, None]
+    own_wh = sets_wh.reshape(-1, 2).T.take(anchor, axis=1).transpose(1, 2, 0)
+    slopes = np.empty((n_sets * k, 2), np.float32)
+    for axis, slope in enumerate(objective.slopes(sizes.wh, own_wh, similarity)):
+        slopes[:, axis] = np.bincount(anchor.ravel(), (slope * sizes.shares).ravel(), n_sets * k)
+    return (objective.score(similarity) * sizes.shares).sum(axis=1), slopes.reshape(sets_wh.shape)
+
+
+# Improves one set of anchors by local search, where gradients do not help.
+#
+# Whole-pixel labels make the score bumpy, and boxes as wide as their image make cliffs in the ratio
+# score. With few boxes the peaks stand far apart, and most are no box's own size.
+
+# The shortest move of a side in each pass, in units of the boxes' mean shortfall, and whether the
+# moves end on the sides of boxes. The peaks of IoU lie there, but not all those of the ratio score.
+_PASSES = ((0.04, True), (0.008, False))
+_MAX_ROUNDS = 4
+_MARGIN = 1e-3
+_WORTH_ANOTHER_ROUND = 4e-5
+# Each side tries as many moves up and down as fit in this many pairs of a box and a try.
+_PAIRS, _MAX_MOVES = 200_000, 5
+
+
+def polish(sizes: Sizes, anchor_wh: Floats, objective: Objective) -> Floats:
+    """(k, 2) anchors that score at least as well as those given."""
+    anchor_wh, sides = anchor_wh.copy(), [np.unique(side) for side in sizes.wh.T]
+    covered, _ = objective.nearest(sizes.wh, anchor_wh)
+    shortfall = max(1 - float((covered * sizes.shares).sum()), 0)
+    n_moves = int(np.clip((np.sqrt(_PAIRS / len(sizes)) - 1) / 2, 1, _MAX_MOVES))
+    ranks = np.arange(-n_moves, n_moves + 1)
+    for shortest, snaps in _PASSES:
+        factors = np.exp(shortest * shortfall * ranks * np.abs(ranks), dtype=np.float32)
+        for _ in range(_MAX_ROUNDS):
+            widths, heights = anchor_wh.T[..., None] * factors
+            if snaps:
+                widths = _snapped(widths, sides[0], ranks)
+                heights = _snapped(heights, sides[1], ranks)
+            pairs = np.broadcast_arrays(widths[:, :, None], heights[:, None])
+            tries_wh = np.stack(pairs, axis=3).reshape(len(anchor_wh), -1, 2)
+            if _take_best(sizes, anchor_wh, tries_wh, covered, objective) < _WORTH_ANOTHER_ROUND:
+                break
+    return anchor_wh
+
+
+def _snapped(tries: Floats, sides: Floats, ranks: Ints) -> Floats:
+    """The nearest of the sorted `sides`, but at least `ranks` places from each row's middle try."""
+    place = ((sides[1:] + sides[:-1]) / 2).searchsorted(tries)
+    middle = place[:, ranks == 0]
+    places_away = np.maximum(np.abs(place - middle), np.abs(ranks))
+    return sides.take(middle + np.sign(ranks) * places_away, mode="clip")
+
+
+def _take_best(
+    sizes: Sizes, anchor_wh: Floats, tries_wh: Floats, covered: Floats, objective: Objective
+) -> float:
+    """Each anchor in turn takes the best of its (k, tries, 2) tries, or stays. Returns the gain.
+
+    Updates `anchor_wh`, and `covered`, which is each box's best similarity.
+    """
+    k, gain = len(anchor_wh), 0.0
+    # An anchor is judged on its own boxes and on those that it nearly has. The rest cannot lose.
+    margins = objective.similarity(anchor_wh[:, None], tries_wh).min(axis=1) ** 0.5 - _MARGIN
+    for i, margin in enumerate(margins):
+        rows = np.flatnonzero(objective.similarity(sizes.wh, anchor_wh[i]) >= covered * margin)
+        # The other anchors, then this one, which so wins a tie, and then its tries.
+        parts = (anchor_wh[:i], anchor_wh[i + 1 :], anchor_wh[i : i + 1], tries_wh[i])
+        all_wh = np.concatenate(parts)
+        similarity = objective.similarity(sizes.wh.T.take(rows, axis=1).T, all_wh[:, None])
+        tried = np.maximum(similarity[k - 1 :], similarity[: k - 1].max(axis=0, initial=0))
+        scores = (objective.score(tried) * sizes.shares[rows]).sum(axis=1)
+        best = scores.argmax()
+        anchor_wh[i], covered[rows] = all_wh[k - 1 + best], tried[best]
+        gain += scores[best] - scores[0]
+    return gain

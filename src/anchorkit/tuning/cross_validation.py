@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anchorkit.fitting.folds import image_folds
+from anchorkit.fitting.fitter import image_folds
 from anchorkit.geometry.arrays import Floats
 from anchorkit.trial.sampling import Sample
 from anchorkit.tuning.metrics import Trial

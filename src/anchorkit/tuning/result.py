@@ -11,8 +11,7 @@ from anchorkit.datasets import Boxes
 from anchorkit.detector import Level
 from anchorkit.display import Displayable
 from anchorkit.errors import Problem
-from anchorkit.fitting.binning import binned
-from anchorkit.fitting.sizes import Sizes, checked_sizes
+from anchorkit.fitting.sizes import Sizes, binned, checked_sizes
 from anchorkit.geometry.arrays import Floats
 from anchorkit.trial.limits import Recommendation
 from anchorkit.tuning.box_stats import ServedBox, worst_boxes

@@ -28,7 +28,7 @@ from anchorkit.detector import Detector, Padding, Preprocessing
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Augmentation, Scale, Step, one_of
-from anchorkit.detector.generators.tensorflow import SsdAnchors
+from anchorkit.detector.generators import SsdAnchors
 from anchorkit.errors import Problem, argument, listed
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import resize_scale

@@ -13,8 +13,7 @@ from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import Splice
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.detector import Generator, Preprocessing
-from anchorkit.detector.generators.generator import Numbers
-from anchorkit.detector.generators.tensorflow import GridAnchors, MultiscaleAnchors, SsdAnchors
+from anchorkit.detector.generators import GridAnchors, MultiscaleAnchors, Numbers, SsdAnchors
 from anchorkit.errors import Problem, listed
 
 _SIDES = ("width", "height")

@@ -21,7 +21,7 @@ from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, TORCHVISION
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
-from anchorkit.detector.generators.pytorch import TorchvisionAnchors, TorchvisionDefaultBoxes
+from anchorkit.detector.generators import TorchvisionAnchors, TorchvisionDefaultBoxes
 from anchorkit.errors import ConfigError, Problem, argument
 
 _MAX_LITERAL_CHARS = 70

@@ -23,8 +23,12 @@ from anchorkit.configs.trainers.torchvision import (
 )
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import MaxIou
-from anchorkit.detector.generators.generator import Numbers, numbers
-from anchorkit.detector.generators.pytorch import TorchvisionAnchors, TorchvisionDefaultBoxes
+from anchorkit.detector.generators import (
+    Numbers,
+    TorchvisionAnchors,
+    TorchvisionDefaultBoxes,
+    numbers,
+)
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
 from anchorkit.geometry.arrays import Ints
 from anchorkit.geometry.placement import size_wh

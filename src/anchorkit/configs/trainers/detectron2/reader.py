@@ -21,8 +21,7 @@ from anchorkit.configs.trainers.detectron2.resizing import read_resizing
 from anchorkit.detector import Detector, Padding
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
-from anchorkit.detector.generators.generator import Numbers
-from anchorkit.detector.generators.pytorch import Detectron2Anchors
+from anchorkit.detector.generators import Detectron2Anchors, Numbers
 from anchorkit.errors import ConfigError, Problem
 
 _COMMAND = Command(

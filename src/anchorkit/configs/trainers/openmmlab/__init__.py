@@ -32,7 +32,7 @@ from anchorkit.detector import AnchorList, Assigner, Detector, Points, TaskAlign
 from anchorkit.detector.anchors import Level, in_order_of
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
 from anchorkit.detector.assigners.region import FIRST_SIM_OTA
-from anchorkit.detector.generators.pytorch import MMDetectionDefaultBoxes
+from anchorkit.detector.generators import MMDetectionDefaultBoxes
 from anchorkit.errors import ConfigError, Problem, argument
 
 _COMMAND = Command(

@@ -13,8 +13,7 @@ from anchorkit.configs.trainers.openmmlab import language
 from anchorkit.detector import Generator, Padding
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Atss, Fallback, IouAssigner, MaxIou
-from anchorkit.detector.generators.generator import Numbers
-from anchorkit.detector.generators.pytorch import MMDetectionAnchors, MMDetectionDefaultBoxes
+from anchorkit.detector.generators import MMDetectionAnchors, MMDetectionDefaultBoxes, Numbers
 from anchorkit.errors import Problem
 
 _OCTAVE = "octave_base_scale", "scales_per_octave"
