@@ -8,8 +8,7 @@ from setting import Setting, run
 from timing import best_seconds, print_table
 
 import anchorkit as ak
-from anchorkit.planning.accuracy import HALF_SCORE_PX, STEEPNESS, box_scores
-from anchorkit.planning.scene import some_rows
+from anchorkit.planning.accuracy import HALF_SCORE_PX, STEEPNESS, box_scores, some_rows
 
 SIZES_PX = (320, 224, 160)
 MAP = {

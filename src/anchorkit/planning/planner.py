@@ -13,13 +13,11 @@ from anchorkit.datasets import Boxes
 from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, Problem, argument
 from anchorkit.geometry.arrays import Floats, number
+from anchorkit.geometry.tiles import Tiling
 from anchorkit.head import Head
-from anchorkit.planning import selection
-from anchorkit.planning.accuracy import MEAN_ERROR, too_large, too_small
-from anchorkit.planning.scene import Scene, some_rows
-from anchorkit.planning.tiles import Tiling
-from anchorkit.planning.variants import Variant, Variants
-from anchorkit.planning.wording import notes, recommendation_words
+from anchorkit.planning.accuracy import MEAN_ERROR, Scene, some_rows, too_large, too_small
+from anchorkit.planning.advice import notes, recommendation_words
+from anchorkit.planning.variants import Variant, Variants, front, recommended, worth_showing
 from anchorkit.trial.inputs import DataLike, InputOptions, read_inputs
 from anchorkit.trial.limits import assumed_strides
 
@@ -144,8 +142,8 @@ def plan(
             f"{argument('max_cost')} is {max_cost:g}, but the smallest input, "
             "{}x{}, costs {:.3f}".format(*cheapest.input_wh, cheapest.cost + 5e-4)
         )
-    chosen = selection.recommended(affordable, present)
-    shown = selection.worth_showing(affordable, chosen, present)
+    chosen = recommended(affordable, present)
+    shown = worth_showing(affordable, chosen, present)
     described = tuple(_described(shown, variants, scene, boxes))
     return Plan(
         options=described,
@@ -153,10 +151,10 @@ def plan(
         reason=recommendation_words(chosen, variants),
         advice=(
             *(each.text for each in assumed_strides(config)),
-            *notes(shown, chosen, selection.recommended(found, present), variants),
+            *notes(shown, chosen, recommended(found, present), variants),
         ),
         accuracy_error=MEAN_ERROR,
-        front=np.array([(each.cost, each.kept) for each in selection.front(found)]),
+        front=np.array([(each.cost, each.kept) for each in front(found)]),
         config=config,
         boxes=boxes,
     )
@@ -175,9 +173,9 @@ def _described(
         kept = np.bincount(boxes.class_id, scores)[classes] / best_by_class[classes]
         columns, rows = tiling.counts(np.array(variants.scene.usual_image_wh)) if tiling else (1, 1)
         strides = variant.strides
-        if generator := variants.config.generator:
+        if strides == variants.config.strides:
             # SSD spreads its cells over the input, so its strides change a little with the size.
-            strides = generator.with_input_size(variant.input_wh).strides
+            strides = variants.config.detector.with_input_size(variant.input_wh).strides
         yield PlanOption(
             input_size=variant.input_wh,
             strides=strides,
@@ -187,7 +185,7 @@ def _described(
             accuracy_kept=variant.kept,
             too_small=float(too_small(wh_px, variant.strides).mean()),
             too_large=float(too_large(wh_px, variants.scored(strides)).mean()),
-            cut=float(1 - tiling.holds(scene).mean()) if tiling else 0.0,
+            cut=float(scene.is_cut(tiling).mean()) if tiling else 0.0,
             worst_class=boxes.class_names[int(classes[kept.argmin()])],
             worst_class_kept=min(float(kept.min()), 1.0),
             tiling=tiling,

@@ -1,4 +1,4 @@
-"""A plan, as blocks and as JSON."""
+"""A plan, as blocks, as a plot and as JSON."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from anchorkit.export.wording import input_words, pairs
 from anchorkit.report.blocks import Block, Points, Table, Text, name, percent
 from anchorkit.report.datasets import dataset_words
 from anchorkit.report.json import Payload, dataset_payload
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from anchorkit.planning.planner import Plan, PlanOption
 
 
@@ -27,7 +31,7 @@ def option_table(plan: Plan) -> Table:
     error = f"{100 * plan.accuracy_error:.0f} points"
     hidden = [] if any(option.tiling for option in plan.options) else ["tiles"]
     ending = f"{error}. Small, large: boxes too small or too large for the levels."
-    if plan.config.generator:
+    if plan.config.detector.preprocessing.padding:
         hidden += ["strides", "large"]
         ending = f"{error} on YOLOv5. Small: boxes smaller than a cell."
         ending += " Input: long limit x short side." * (plan.config.resize == "short_side")
@@ -60,6 +64,41 @@ def setting(plan: Plan) -> Text:
         cost = f"{option.gflops / option.cost:.3g} GFLOPs"
     now = f"Cost 1 is {input_words(config.input_size, config.resize)} ({cost})."
     return Text(f"{dataset_words(plan.boxes)} {now}", "aside")
+
+
+def trade_off(plan: Plan) -> Figure:
+    from matplotlib.figure import Figure
+
+    from anchorkit.report.plots import COLOURS, GREY, WIDTH_IN, log_ticks, new_axes
+
+    figure = Figure(figsize=(WIDTH_IN, 3.6))
+    place = 0.14, 0.14, 0.83, 0.76
+    axes = new_axes(figure, place, "cost (1 is the config now)", "estimated accuracy kept, %")
+    log_cost, kept = np.log10(plan.front[:, 0]), 100 * plan.front[:, 1]
+    error = 100 * plan.accuracy_error
+    axes.fill_between(log_cost, kept - error, kept + error, color=GREY, alpha=0.15, lw=0)
+    axes.plot(log_cost, kept, color=GREY, lw=1)
+    for i, option in enumerate(plan.options):
+        x, y = np.log10(option.cost), 100 * option.accuracy_kept
+        is_chosen = option is plan.recommended
+        label = "recommended" if is_chosen else "now" if option.is_present else None
+        colour = COLOURS[2] if is_chosen else COLOURS[1] if option.is_present else COLOURS[0]
+        axes.scatter(x, y, s=70 if label else 30, color=colour, label=label, zorder=3)
+        text = (
+            "{}x{} tiles".format(*option.tiles)
+            if option.tiling
+            else "{}x{}".format(*option.input_size)
+        )
+        if len(option.strides) != len(plan.config.strides):
+            text += f", strides {','.join(map(str, option.strides))}"
+        offset = 0, 8 if i % 2 else -15
+        axes.annotate(text, (x, y), offset, textcoords="offset points", ha="center", fontsize=8)
+    low, high = np.log10([plan.options[0].cost / 1.6, plan.options[-1].cost * 1.6])
+    ticks = log_ticks(low, high)
+    axes.set_xticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])
+    axes.set(xlim=(low, high), ylim=(0, 110))
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=9)
+    return figure
 
 
 def plan_payload(plan: Plan) -> Payload:

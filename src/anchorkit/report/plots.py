@@ -17,28 +17,27 @@ from matplotlib.patches import Rectangle
 from anchorkit.fitting import Sweep
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
-from anchorkit.planning.planner import Plan
 
 Groups: TypeAlias = Sequence[tuple[str, Floats]]
 """For each level, its label and its (A, 2) anchors. An idle level has none."""
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
-_INK, _GREY = "#1f2933", "#8a94a0"
-_WIDTH_IN = 4.8
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
+_INK, GREY = "#1f2933", "#8a94a0"
+WIDTH_IN = 4.8
 _CREATOR = "anchorkit plot"
 
 
 def density(sizes: Sizes, groups: Groups, old_groups: Groups = (), unit: str = "") -> Figure:
     """The boxes on log axes, with the anchors over them; `old_groups` as rings."""
-    figure = Figure(figsize=(_WIDTH_IN, 1.05 * _WIDTH_IN))
+    figure = Figure(figsize=(WIDTH_IN, 1.05 * WIDTH_IN))
     axes = new_axes(figure, (0.14, 0.1, 0.83, 0.83 / 1.05), f"width{unit}", f"height{unit}")
     # On logarithms with labels of our own: matplotlib's log axes take several times as long.
     log_w, log_h = log_sides = np.log10(sizes.wh.T)
     shown = np.vstack([log_sides.T, *(np.log10(wh) for _, wh in (*groups, *old_groups))])
     low, high = shown.min() - 0.08, shown.max() + 0.08
     if len(sizes) < 300:
-        axes.scatter(log_w, log_h, s=16, color=_GREY, alpha=0.7, linewidths=0, label="boxes")
+        axes.scatter(log_w, log_h, s=16, color=GREY, alpha=0.7, linewidths=0, label="boxes")
     else:
         edges = np.linspace(low, high, int(np.clip(np.sqrt(len(sizes)), 36, 64)) + 1)
         counts, *_ = np.histogram2d(log_h, log_w, [edges, edges], weights=sizes.weights)
@@ -60,7 +59,7 @@ def density(sizes: Sizes, groups: Groups, old_groups: Groups = (), unit: str = "
         axes.scatter(x, y, s=75, color=_colour(i), edgecolors="white", label=label)
     if old_groups:
         axes.scatter([], [], s=55, facecolors="none", edgecolors=_INK, lw=1.5, label="old anchors")
-    ticks = _log_ticks(low, high)
+    ticks = log_ticks(low, high)
     for axis in axes.xaxis, axes.yaxis:
         axis.set_ticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])
     axes.set(xlim=(low, high), ylim=(low, high))
@@ -82,13 +81,13 @@ def density(sizes: Sizes, groups: Groups, old_groups: Groups = (), unit: str = "
 def to_scale(panels: Mapping[str, Groups]) -> Figure:
     """Each panel's anchors about one centre, all panels at one scale."""
     side = max(wh.max(initial=0) for groups in panels.values() for _, wh in groups)
-    figure = Figure(figsize=(_WIDTH_IN, 3))
+    figure = Figure(figsize=(WIDTH_IN, 3))
     for column, (title, groups) in enumerate(panels.items()):
         axes = figure.add_axes((column / len(panels), 0.09, 1 / len(panels), 0.82))
         for i, (_, anchor_wh) in enumerate(groups):
             for w, h in anchor_wh:
                 axes.add_patch(Rectangle((-w / 2, -h / 2), w, h, fill=False, ec=_colour(i), lw=1.2))
-        bar = _log_ticks(np.log10(side) - 1, np.log10(side) - 0.2)[-1]
+        bar = log_ticks(np.log10(side) - 1, np.log10(side) - 0.2)[-1]
         axes.plot([-bar / 2, bar / 2], [-0.55 * side] * 2, color=_INK, lw=1.5)
         axes.text(0, -0.58 * side, f"{bar:g} px", ha="center", va="top", color=_INK, fontsize=9)
         axes.text(0, 0.56 * side, title, ha="center", color=_INK, fontsize=11)
@@ -99,10 +98,10 @@ def to_scale(panels: Mapping[str, Groups]) -> Figure:
 
 def iou_spread(series: Mapping[str, Floats]) -> Figure:
     """Histograms of the boxes' best IoU; the last is the one to look at."""
-    figure = Figure(figsize=(_WIDTH_IN, 2.6))
+    figure = Figure(figsize=(WIDTH_IN, 2.6))
     axes = new_axes(figure, (0.14, 0.19, 0.83, 0.77), "IoU with the best anchor", "% of the boxes")
     for (label, iou), colour in zip(
-        series.items(), (_GREY, _COLOURS[0])[-len(series) :], strict=True
+        series.items(), (GREY, COLOURS[0])[-len(series) :], strict=True
     ):
         counts, edges = np.histogram(iou, 40, (0, 1))
         axes.stairs(100 * counts / len(iou), edges, fill=True, color=colour, alpha=0.6, label=label)
@@ -113,45 +112,14 @@ def iou_spread(series: Mapping[str, Floats]) -> Figure:
 
 
 def curve(sweep: Sweep) -> Figure:
-    figure = Figure(figsize=(_WIDTH_IN, 3))
+    figure = Figure(figsize=(WIDTH_IN, 3))
     axes = new_axes(figure, (0.15, 0.16, 0.82, 0.8), "number of anchors", "mean IoU")
-    axes.plot(sweep.ks, [fit.mean_iou for fit in sweep.fits], "o-", color=_GREY, label="fitted")
+    axes.plot(sweep.ks, [fit.mean_iou for fit in sweep.fits], "o-", color=GREY, label="fitted")
     if sweep.held_out_iou:
-        axes.plot(sweep.ks, sweep.held_out_iou, "o-", color=_COLOURS[0], label="held out")
+        axes.plot(sweep.ks, sweep.held_out_iou, "o-", color=COLOURS[0], label="held out")
     axes.axvline(len(sweep.enough.anchors), color=_INK, lw=1, ls=":")
     axes.locator_params("x", integer=True)
     axes.legend(loc="upper left", frameon=False, fontsize=9)
-    return figure
-
-
-def trade_off(plan: Plan) -> Figure:
-    figure = Figure(figsize=(_WIDTH_IN, 3.6))
-    place = 0.14, 0.14, 0.83, 0.76
-    axes = new_axes(figure, place, "cost (1 is the config now)", "estimated accuracy kept, %")
-    log_cost, kept = np.log10(plan.front[:, 0]), 100 * plan.front[:, 1]
-    error = 100 * plan.accuracy_error
-    axes.fill_between(log_cost, kept - error, kept + error, color=_GREY, alpha=0.15, lw=0)
-    axes.plot(log_cost, kept, color=_GREY, lw=1)
-    for i, option in enumerate(plan.options):
-        x, y = np.log10(option.cost), 100 * option.accuracy_kept
-        is_chosen = option is plan.recommended
-        label = "recommended" if is_chosen else "now" if option.is_present else None
-        colour = _COLOURS[2] if is_chosen else _COLOURS[1] if option.is_present else _COLOURS[0]
-        axes.scatter(x, y, s=70 if label else 30, color=colour, label=label, zorder=3)
-        text = (
-            "{}x{} tiles".format(*option.tiles)
-            if option.tiling
-            else "{}x{}".format(*option.input_size)
-        )
-        if len(option.strides) != len(plan.config.strides):
-            text += f", strides {','.join(map(str, option.strides))}"
-        offset = 0, 8 if i % 2 else -15
-        axes.annotate(text, (x, y), offset, textcoords="offset points", ha="center", fontsize=8)
-    low, high = np.log10([plan.options[0].cost / 1.6, plan.options[-1].cost * 1.6])
-    ticks = _log_ticks(low, high)
-    axes.set_xticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])
-    axes.set(xlim=(low, high), ylim=(0, 110))
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=9)
     return figure
 
 
@@ -171,16 +139,16 @@ def is_plot(path: Path) -> bool:
 def new_axes(figure: Figure, place: tuple[float, float, float, float], x: str, y: str) -> Axes:
     axes = figure.add_axes(place, xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[:].set_color(_GREY)
-    axes.tick_params(color=_GREY, labelcolor=_INK, labelsize=9)
+    axes.spines[:].set_color(GREY)
+    axes.tick_params(color=GREY, labelcolor=_INK, labelsize=9)
     return axes
 
 
 def _colour(level: int) -> str:
-    return _COLOURS[level % len(_COLOURS)]
+    return COLOURS[level % len(COLOURS)]
 
 
-def _log_ticks(low: float, high: float) -> list[float]:
+def log_ticks(low: float, high: float) -> list[float]:
     """Round numbers between 10**low and 10**high, at most nine."""
     for steps in (1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1,):
         ticks = [s * 10.0**e for e in range(int(np.floor(low)), int(high) + 1) for s in steps]

@@ -53,7 +53,7 @@ def main_plot(result: Result) -> Figure:
     if isinstance(result, DatasetFit):
         return plots.density(result.fit.summary, _fitted_groups(result), unit=_PX)
     if isinstance(result, Plan):
-        return plots.trade_off(result)
+        return plans.trade_off(result)
     if isinstance(result, Sweep):
         return plots.curve(result)
     return plots.density(result.summary, [("anchors", result.anchors)])

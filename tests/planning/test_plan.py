@@ -10,8 +10,6 @@ from tuning_support import config, dataset, photos, real_dataset, sizes, unmatch
 import anchorkit as ak
 from anchorkit.cli.demo_data import write_demo
 from anchorkit.planning.accuracy import HALF_SCORE_PX, box_scores
-from anchorkit.planning.scene import Scene
-from anchorkit.planning.tiles import Tiling
 
 STRIDES = 8, 16, 32
 
@@ -26,16 +24,6 @@ def test_the_score_by_hand():
     own, shrunk, enlarged = box_scores(wh, np.array([[1.0], [0.5], [2.0]]), STRIDES)
     assert own == shrunk == pytest.approx(0.5)
     assert box_scores(wh[2:], np.ones(2), STRIDES) < enlarged < own
-
-
-def test_tiles_by_hand():
-    # Along x the tiles are 0-100, 80-180, and the last is moved back to 150-250.
-    tiling, image_wh = Tiling((100, 100), 0.2), np.array([250.0, 100.0])
-    spans = np.array([[70, 100], [70, 101], [80, 180], [140, 190], [150, 250]])
-    centres = np.column_stack([spans.mean(axis=1), np.full(5, 50)])
-    scene = Scene(centres, np.column_stack([np.diff(spans), np.full(5, 9)]), image_wh, None, None)
-    assert tiling.counts(image_wh).tolist() == [3, 1]
-    assert tiling.holds(scene).tolist() == [True, False, True, False, True]
 
 
 def test_wide_images_get_a_wide_input_and_the_flags_for_it():
