@@ -14,17 +14,29 @@ from anchorkit.datasets.formats import FORMATS
 
 if TYPE_CHECKING:
     from anchorkit.datasets.boxes import Boxes
-    from anchorkit.datasets.pipeline import read_boxes
+    from anchorkit.datasets.ground_truth import GroundTruth
+    from anchorkit.datasets.pipeline import read_boxes, read_ground_truth
     from anchorkit.datasets.quirks import LabelQuirk
     from anchorkit.datasets.summary import Summary, summarise
 
-__all__ = ["FORMATS", "Boxes", "LabelQuirk", "Summary", "read_boxes", "summarise"]
+__all__ = [
+    "FORMATS",
+    "Boxes",
+    "GroundTruth",
+    "LabelQuirk",
+    "Summary",
+    "read_boxes",
+    "read_ground_truth",
+    "summarise",
+]
 
 # Imported on first use, so that `--help` can list the formats without loading NumPy.
 _HOME = {
     "Boxes": "boxes",
     "LabelQuirk": "quirks",
     "read_boxes": "pipeline",
+    "GroundTruth": "ground_truth",
+    "read_ground_truth": "pipeline",
     "Summary": "summary",
     "summarise": "summary",
 }

@@ -26,6 +26,8 @@ class Images:
     """One entry per image in each array."""
 
     names: NDArray[np.object_]
+    ids: NDArray[np.object_]
+    """COCO's `id`, as written; None in other formats."""
     wh: Floats
     """(m, 2) pixels; NaN until known."""
     in_fractions: Bools
@@ -55,6 +57,7 @@ class Images:
             np.copyto(wh, stated_wh, where=possible[:, :1] & possible[:, 1:])
         return cls(
             names=np.fromiter(names, object, n),
+            ids=np.empty(n, object),
             wh=wh,
             in_fractions=np.full(n, in_fractions),
             sources=np.empty(n, object),

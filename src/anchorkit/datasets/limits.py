@@ -10,6 +10,7 @@ LABEL_BYTES = 256 * MIB
 """A file that labels one image. LabelMe embeds the image in it."""
 DESCRIPTION_BYTES = MIB
 """A data.yaml, a Darknet .data or a list of class names."""
+IMAGE_BYTES = 4_096 * MIB
 CSV_RECORD_BYTES = 4 * MIB
 CLASS_ID = 100_000
 

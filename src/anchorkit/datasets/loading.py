@@ -55,12 +55,16 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def load(sources: Sequence[LabelSource], progress: Progress | None) -> list[Loaded]:
+def load(
+    sources: Sequence[LabelSource], progress: Progress | None, keeps_crowds: bool
+) -> list[Loaded]:
     """`progress` counts files, or bytes where the one file is a long table."""
     loaded = {source: Loaded(source, bad_files=[*source.missing]) for source in sources}
     done, total = 0, sum(len(source.files) for source in sources)
     batches = (
-        batch for source in sources for batch in _batches(loaded[source], progress, total == 1)
+        batch._replace(keeps_crowds=keeps_crowds)
+        for source in sources
+        for batch in _batches(loaded[source], progress, total == 1)
     )
     many = [source for source in sources if len(source.files) >= _FILES_WORTH_A_THREAD]
     in_thread = any(source.format.suffixes != ".json" for source in many)

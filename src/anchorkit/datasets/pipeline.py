@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -13,10 +14,11 @@ from anchorkit.datasets import cleaning
 from anchorkit.datasets.box_conventions import refuse_other_convention, sample_of
 from anchorkit.datasets.boxes import Boxes
 from anchorkit.datasets.deduplicate import deduplicate, merge_shared_images
-from anchorkit.datasets.discovery import splits
 from anchorkit.datasets.discovery.paths import find_sources, open_tree, unrecognised_note
+from anchorkit.datasets.discovery.splits import SplitChoice
 from anchorkit.datasets.files.tree import Disk
 from anchorkit.datasets.formats import BY_NAME, FORMATS, LabelFormat
+from anchorkit.datasets.ground_truth import GroundTruth
 from anchorkit.datasets.images import Progress
 from anchorkit.datasets.loading import Loaded, load
 from anchorkit.datasets.rows import Rows
@@ -64,17 +66,48 @@ def read_boxes(
         >>> boxes.format, boxes.problems
         ('voc', ())
     """
-    if progress is not None and not callable(progress):
-        raise DatasetError(f"{argument('progress')} is {progress!r}; expected a function")
+    choice = SplitChoice(_split_names(split))
     for name, flag in (("skip_difficult", skip_difficult), ("strict", strict)):
         require_type(name, flag, int | np.bool_ | None, "True or False")
+    boxes = _read(paths, format, choice, image_size, progress, skip_difficult)
+    boxes = replace(boxes if classes is None else boxes.only_classes(classes), _strict=strict)
+    if strict:
+        cleaning.refuse_problems(boxes.problems)
+    return boxes
+
+
+def read_ground_truth(
+    paths: AnyPath | Iterable[AnyPath],
+    *,
+    format: str | None = None,
+    split: str | Iterable[str] | None = None,
+    image_size: Size | None = None,
+    progress: Progress | None = None,
+) -> GroundTruth:
+    """Reads a dataset as `read_boxes` does, but with its crowds, to score or to copy it.
+
+    By default the validation split is read, else the test split, else what `read_boxes` reads.
+    """
+    choice = SplitChoice(_split_names(split), for_scoring=True)
+    return GroundTruth.of(_read(paths, format, choice, image_size, progress), choice.met)
+
+
+def _read(
+    paths: AnyPath | Iterable[AnyPath],
+    format: str | None,
+    choice: SplitChoice,
+    image_size: Size | None,
+    progress: Progress | None,
+    skip_difficult: bool = False,
+) -> Boxes:
+    if progress is not None and not callable(progress):
+        raise DatasetError(f"{argument('progress')} is {progress!r}; expected a function")
     given = _as_paths(paths)
     what = ", ".join(given)
     default_wh = None if image_size is None else size_wh(image_size, "image_size")
-    split = _split_names(split)
-    loaded, notes = _load(given, _format_named(format), split, progress)
+    loaded, notes = _load(given, _format_named(format), choice, progress)
     for part in loaded:
-        notes += _choose_inside(part, split)
+        notes += _choose_inside(part, choice)
 
     bad_files = [problem for part in loaded for problem in part.bad_files]
     bad_rows = [problem for part in loaded for problem in part.bad_rows]
@@ -99,12 +132,7 @@ def read_boxes(
     if len(loaded) > 1:
         rows = merge_shared_images(rows)
     problems = (*((problem, None) for problem in (*bad_files, *bad_rows)), *repairs)
-    boxes = Boxes("+".join(formats), (*dict.fromkeys(notes),), rows, problems, default_wh, strict)
-    if classes is not None:
-        boxes = boxes.only_classes(classes)
-    if strict:
-        cleaning.refuse_problems(boxes.problems)
-    return boxes
+    return Boxes("+".join(formats), (*dict.fromkeys(notes),), rows, problems, default_wh)
 
 
 def _as_paths(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
@@ -134,21 +162,21 @@ def _format_named(name: str | None) -> LabelFormat | None:
 
 
 def _load(
-    given: Sequence[str], forced: LabelFormat | None, split: str | None, progress: Progress | None
+    given: Sequence[str], forced: LabelFormat | None, choice: SplitChoice, progress: Progress | None
 ) -> tuple[list[Loaded], list[str]]:
     sources, notes, disk = [], [], Disk()
     with ExitStack() as open_trees:
         for name in given:
             tree, path = open_tree(disk, name)
             open_trees.callback(tree.close)
-            found, remarks = find_sources(tree, path, forced, split)
+            found, remarks = find_sources(tree, path, forced, choice)
             sources += found
             notes += remarks
         sources.sort(key=lambda source: (source.folder, source.files[0]))
-        return load(sources, progress), notes
+        return load(sources, progress, choice.for_scoring), notes
 
 
-def _choose_inside(part: Loaded, wanted: str | None) -> list[str]:
+def _choose_inside(part: Loaded, choice: SplitChoice) -> list[str]:
     """Keeps the wanted splits of a file that holds several. Returns what to tell the user."""
     source = part.source
     if not (source.format.may_name_splits and part.parts):
@@ -157,7 +185,7 @@ def _choose_inside(part: Loaded, wanted: str | None) -> list[str]:
     named = {text: (text or "").strip().lower() or None for text in set(rows.images.splits)}
     if not (any(named.values()) or source.split_in_contents):
         return []
-    chosen, notes = splits.choose({*named.values()}, wanted, source.shown)
+    chosen, notes = choice.among({*named.values()}, source.shown)
     if any(name not in chosen for name in named.values()):
         is_chosen = np.array([named[s] in chosen for s in rows.images.splits], bool)
         part.parts[0] = rows.only_images(is_chosen, in_place=True)

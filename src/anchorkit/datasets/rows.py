@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ UNREADABLE = "unreadable_file"
 FOREIGN = "foreign_file"
 """A valid file of some other kind. It is a problem only if an image expects its labels there."""
 UNNAMED_CLASS = "object"
+EVERY_CLASS = -1
 _CLASSES_LISTED = 100
 _ROWS_AT_ONCE = 32_768
 
@@ -33,6 +34,7 @@ class LabelBatch(NamedTuple):
     contents: list[bytes]
     """Empty if the format `is_streamed`."""
     progress: Progress | None = None
+    keeps_crowds: bool = False
 
     def stems(self) -> list[str]:
         return [file.rpartition(".")[0] or file for file in self.files]
@@ -52,9 +54,10 @@ class Classes(NamedTuple):
     """The class of each row."""
 
     ids: Ints
+    """Positions in `names`. A crowd may have `EVERY_CLASS`."""
     names: list[str]
-    numbers: dict[int, str] | None = None
-    """The dataset's own numbers for its classes, where they are not the positions in `names`."""
+    numbers: dict[str, int] | None = None
+    """The position in `names` for each of the dataset's own ids, where it has such ids."""
 
     @classmethod
     def named(cls, labels: Sequence[str], declared: Sequence[str] = ()) -> Classes:
@@ -73,31 +76,36 @@ class Classes(NamedTuple):
     @classmethod
     def from_one(cls, numbers: Ints, names: Sequence[str]) -> Classes:
         """The fixed classes of a dataset that counts them from 1."""
-        return cls(numbers - 1, [*names], dict(enumerate(names, 1)))
+        ids = np.where(numbers > len(names), EVERY_CLASS, numbers - 1)
+        return cls(ids, [*names], {str(i + 1): i for i in range(len(names))})
 
     @classmethod
     def join(cls, parts: Sequence[Classes]) -> Classes:
         """Ids stay as they are if the lists of names agree; else classes are matched by name."""
         names = max((part.names for part in parts), key=len)
-        if all(part.names == names[: len(part.names)] for part in parts):
-            ids = [part.ids for part in parts]
-        else:
+        moves = [np.arange(len(part.names)) for part in parts]
+        if any(part.names != names[: len(part.names)] for part in parts):
             names = sorted({name for part in parts for name in part.names})
             position = {name: i for i, name in enumerate(names)}
-            ids = [np.array([position[n] for n in p.names], np.intp)[p.ids] for p in parts]
-        numbers = {n: name for p in reversed(parts) for n, name in (p.numbers or {}).items()}
-        return cls(np.concatenate(ids), names, numbers or None)
+            moves = [np.array([position[name] for name in part.names], np.intp) for part in parts]
+        pairs = [*zip(parts, moves, strict=True)]
+        ids = np.concatenate([np.append(move, EVERY_CLASS)[part.ids] for part, move in pairs])
+        numbers = {n: int(move[i]) for p, move in pairs[::-1] for n, i in (p.numbers or {}).items()}
+        return cls(ids, names, numbers or None)
+
+    def own_ids(self) -> dict[str, int]:
+        return self.numbers or {str(i): i for i in range(len(self.names))}
 
     def find(self, wanted: str | int | Iterable[str | int]) -> list[int]:
         """The ids of classes. A name is tried as written, then as a number, then in any case."""
         require_type("classes", wanted, Integral | Iterable, "names or numbers of classes")
-        numbers = self.numbers or dict(enumerate(self.names))
+        numbers = {n: self.names[i] for n, i in self.own_ids().items()}
         ids = []
         for item in [wanted] if isinstance(wanted, str | int | Integral) else wanted:
             text = tidy_name(item)
             name = text if isinstance(item, str) and text in self.names else None
             if name is None and text.isdecimal() and len(text) < 20:
-                name = numbers.get(int(text))
+                name = numbers.get(str(int(text)))
             matches = [
                 i
                 for i, other in enumerate(self.names)
@@ -139,9 +147,14 @@ class Rows:
     notes: list[str] = field(default_factory=list)
     convention: BoxConvention | None = None
     """What the four numbers of a box were taken to mean, where a script may have meant another."""
+    crowd: Bools | None = None
+    """Regions in which a detection counts as neither right nor wrong. Kept only for scoring."""
 
     def __len__(self) -> int:
         return len(self.image_index)
+
+    def flags(self, column: Bools | None) -> Bools:
+        return np.zeros(len(self), bool) if column is None else column
 
     def boxes_per_image(self) -> Ints:
         return np.bincount(self.image_index, minlength=len(self.images))
@@ -161,14 +174,7 @@ class Rows:
                 n += block.shape[-1]
             return column[..., :n]
 
-        return replace(
-            self,
-            corners=kept(self.corners),
-            classes=self.classes._replace(ids=kept(self.classes.ids)),
-            image_index=kept(self.image_index),
-            place=kept(self.place),
-            difficult=None if self.difficult is None else kept(self.difficult),
-        )
+        return self._mapped(kept)
 
     def without(self, regions: Bools, what: str) -> Rows:
         """Leaves out regions that the format marks as not being objects, and says so."""
@@ -176,12 +182,31 @@ class Rows:
             return self
         return replace(self.only(~regions), notes=[*self.notes, not_boxes(what)])
 
-    def without_class(self, name: str, what: str) -> Rows:
+    def with_crowds(self, regions: Bools, what: str, batch: LabelBatch) -> Rows:
+        """Flags the regions that scoring must ignore. Any other read leaves them out."""
+        return replace(self, crowd=regions) if batch.keeps_crowds else self.without(regions, what)
+
+    def with_crowd_class(self, name: str, what: str, batch: LabelBatch) -> Rows:
         """The same, where the mark is a class of that lower-case `name`."""
-        marks = np.array([other.lower() == name for other in self.classes.names], bool)
-        rows = self.without(marks[self.classes.ids], what)
-        names = [other for other in self.classes.names if other.lower() != name]
-        return replace(rows, classes=Classes(np.cumsum(~marks)[rows.classes.ids] - 1, names))
+        ids, names = self.classes.ids, self.classes.names
+        marks = np.array([other.lower() == name for other in names], bool)
+        new_ids = np.where(marks, EVERY_CLASS, np.cumsum(~marks) - 1)
+        classes = Classes(new_ids[ids], [other for other in names if other.lower() != name])
+        return replace(self, classes=classes).with_crowds(marks[ids], what, batch)
+
+    def take(self, at: Ints) -> Rows:
+        return self._mapped(lambda column: column.take(at, axis=-1))
+
+    def _mapped(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> Rows:
+        return replace(
+            self,
+            corners=change(self.corners),
+            classes=self.classes._replace(ids=change(self.classes.ids)),
+            image_index=change(self.image_index),
+            place=change(self.place),
+            difficult=None if self.difficult is None else change(self.difficult),
+            crowd=None if self.crowd is None else change(self.crowd),
+        )
 
     def only_images(self, keep: Bools, *, in_place: bool = False) -> Rows:
         if keep.all():
@@ -195,16 +220,16 @@ class Rows:
         if len(parts) == 1:
             return parts[0]
         firsts = np.cumsum([0, *(len(part.images) for part in parts[:-1])])
-        flags = [np.zeros(len(p), bool) if p.difficult is None else p.difficult for p in parts]
         return cls(
             np.concatenate([part.corners for part in parts], axis=1),
             Classes.join([part.classes for part in parts]),
             np.concatenate([p.image_index + first for p, first in zip(parts, firsts, strict=True)]),
             np.concatenate([part.place for part in parts]),
             Images.join([part.images for part in parts]),
-            np.concatenate(flags),
+            np.concatenate([part.flags(part.difficult) for part in parts]),
             notes=[*dict.fromkeys(note for part in parts for note in part.notes)],
             convention=parts[0].convention,
+            crowd=np.concatenate([part.flags(part.crowd) for part in parts]),
         )
 
 

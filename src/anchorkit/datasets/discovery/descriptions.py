@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterator
+from pathlib import Path
 
 from anchorkit.datasets.discovery import conventions, splits
 from anchorkit.datasets.discovery.class_names import read_description
@@ -33,24 +34,26 @@ class Description:
         tops = conventions.locate(tree, top, near) if isinstance(top, str) and top else ()
         self._bases = [*dict.fromkeys([*filter(tree.is_folder, tops), *near])]
 
-    def sources(self, wanted: str | None) -> tuple[list[LabelSource], list[str]]:
+    def sources(self, choice: splits.SplitChoice) -> tuple[list[LabelSource], list[str]]:
         """The label files of the chosen splits, and what to tell the user."""
         shown = self._tree.shown(self._path)
         if not self.splits:
             raise DatasetError(
                 f"{shown}: it has no train entry; add one, or pass the labels folder"
             )
-        chosen, notes = splits.choose(self.splits, wanted, shown)
+        chosen, notes = choice.among(self.splits, shown)
+        training = [w for s in self.splits if splits.is_training(s) for w in self.splits[s]]
         sources = []
         for split, written in ((s, w) for s in self.splits if s in chosen for w in self.splits[s]):
             found = next(filter(None, self._candidates(written)), [])
             if not found:
                 message = f"{shown}: no labels were found for {split}: {quoted(written)}"
-                if wanted != splits.ALL:
+                if choice.wanted != splits.ALL:
                     raise DatasetError(f"{message}. Correct that path, or pass the labels folder")
                 notes.append(f"{message}.")
             for source in found:
                 source.split, source.description = split, self._path
+                source.is_trained_on = Path(written) in map(Path, training)
             sources += found
         if not sources:
             raise DatasetError(f"{shown}: no labels were found for any split")

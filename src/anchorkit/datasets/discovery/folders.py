@@ -25,11 +25,12 @@ class FolderSearch:
     """One search of `root`. Afterwards, `unrecognised` holds the files of no known format."""
 
     def __init__(
-        self, tree: Tree, root: str, forced: LabelFormat | None, wanted: str | None
+        self, tree: Tree, root: str, forced: LabelFormat | None, choice: splits.SplitChoice
     ) -> None:
-        self._tree, self._root, self._forced, self._wanted = tree, root, forced, wanted
+        self._tree, self._root, self._forced, self._choice = tree, root, forced, choice
+        self._wanted = choice.wanted
         self._notes: list[str] = []
-        self._is_divided = wanted is not None
+        self._is_divided = choice.wanted is not None
         self.unrecognised: list[str] = []
 
     def run(self) -> tuple[list[LabelSource], list[str]]:
@@ -68,7 +69,7 @@ class FolderSearch:
             try:
                 description = Description(self._tree, path, self._forced)
                 if description.splits:
-                    sources, notes = description.sources(self._wanted)
+                    sources, notes = description.sources(self._choice)
                     self._notes += notes
                     self._is_divided |= len(description.splits) > 1
                     return sources
@@ -180,8 +181,7 @@ class FolderSearch:
         searched = {source.folder for source in found if not source.listed}
         named = {source.split for source in found}
         # Lists divide up the folders that they point into, which then form no split of their own.
-        has_training = any(split and splits.kind(split).startswith("train") for split in named)
-        if self._wanted != splits.ALL and (has_training or self._wanted):
+        if self._wanted != splits.ALL and (self._wanted or any(map(self._choice.suits, named))):
             found = [source for source in found if source.listed or source.folder not in listed]
         else:
             found = [s for s in found if not s.listed or s.folder not in searched]
@@ -190,7 +190,7 @@ class FolderSearch:
         there = {source.split for source in (*found, *described)}
         if there == {None} and all(source.format.may_name_splits for source in found):
             return [replace(source, split_in_contents=True) for source in found]
-        chosen, notes = splits.choose(there, self._wanted, where)
+        chosen, notes = self._choice.among(there, where)
         self._notes += notes
         return [source for source in found if source.split in chosen]
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from anchorkit.datasets.discovery.class_names import ClassList, find_class_list
 from anchorkit.datasets.discovery.image_paths import ImagePaths
+from anchorkit.datasets.discovery.splits import split_in
 from anchorkit.datasets.files.tree import Tree, join
 from anchorkit.datasets.formats import LabelFormat
 from anchorkit.errors import Problem
@@ -36,6 +37,14 @@ class LabelSource:
     """Entries of a list for which nothing was found."""
     split_in_contents: bool = False
     """Whether the split that was asked for can only be named inside the file."""
+    is_trained_on: bool = False
+    """Whether the description names these files for training, whatever else it names them for."""
+
+    @property
+    def named_split(self) -> str | None:
+        """Its split, also where the user pointed right at it and so nothing was to choose."""
+        names = [*self.files[: not self.format.per_image], *self.folder.split("/")[:-3:-1]]
+        return self.split or next(filter(None, map(split_in, names)), None)
 
     @property
     def shown(self) -> str:

@@ -43,15 +43,15 @@ def open_tree(disk: Disk, given: str) -> tuple[Tree, str]:
 
 
 def find_sources(
-    tree: Tree, path: str, forced: LabelFormat | None, split: str | None
+    tree: Tree, path: str, forced: LabelFormat | None, choice: splits.SplitChoice
 ) -> tuple[list[LabelSource], list[str]]:
     """The label files that `path` stands for (at least one), and notes for the user."""
     if tree.is_folder(path):
-        return _in_folder(tree, path, forced, split)
+        return _in_folder(tree, path, forced, choice)
     if path.lower().endswith(DESCRIPTION_SUFFIXES):
         from anchorkit.datasets.discovery.descriptions import Description
 
-        return Description(tree, path, forced).sources(split)
+        return Description(tree, path, forced).sources(choice)
     folder, name = posixpath.split(path)
     format = None if forced and not forced.per_image else recognise(tree, path)
     if format is None and suffix_of(path) in (".csv", ".tsv"):
@@ -61,8 +61,8 @@ def find_sources(
         format = BY_NAME["coco"]
     own = splits.split_in(name) or splits.split_in(posixpath.basename(folder))
     in_contents = own is None and any(f and f.may_name_splits for f in (forced, format))
-    if split is not None and not in_contents:
-        splits.choose([own], split, tree.shown(path))
+    if choice.wanted and not in_contents:
+        choice.among([own], tree.shown(path))
     is_text = suffix_of(path) not in (*_CAN_EXPLAIN, *IMAGE_SUFFIXES)
     may_be_list = format is None and is_text and (forced is None or forced.per_image)
     if may_be_list and (sources := listed_sources(tree, path, folder, forced)):
@@ -75,11 +75,11 @@ def find_sources(
 
 
 def _in_folder(
-    tree: Tree, path: str, forced: LabelFormat | None, split: str | None
+    tree: Tree, path: str, forced: LabelFormat | None, choice: splits.SplitChoice
 ) -> tuple[list[LabelSource], list[str]]:
     from anchorkit.datasets.discovery.folders import FolderSearch
 
-    search = FolderSearch(tree, path, forced, split)
+    search = FolderSearch(tree, path, forced, choice)
     sources, notes = search.run()
     if sources:
         skipped = [
@@ -90,7 +90,7 @@ def _in_folder(
         return sources, [*notes, unrecognised_note(skipped)] if skipped else notes
     # The user may have passed the images folder, as for a YOLO trainer.
     for mirror in conventions.mirror_folders(tree, path, of_images=True) if tree.on_disk else ():
-        sources, notes = FolderSearch(tree, mirror, forced, split).run()
+        sources, notes = FolderSearch(tree, mirror, forced, choice).run()
         if sources:
             return sources, [f"Read the labels in {tree.shown(mirror)}.", *notes]
     message = f"{tree.shown(path)}: no {f'{forced.name} ' if forced else ''}annotations were found"

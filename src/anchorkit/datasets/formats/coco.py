@@ -12,8 +12,8 @@ import numpy as np
 
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
-from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, ids
-from anchorkit.datasets.parsing.numbers import flags, numbers
+from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode
+from anchorkit.datasets.parsing.numbers import flags, ids, numbers
 from anchorkit.datasets.parsing.text import quoted
 from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, tidy_name
 from anchorkit.errors import DatasetError
@@ -104,12 +104,13 @@ def parse(batch: LabelBatch) -> Rows:
     place = np.fromiter(own_ids, object, len(found))
     classes = _classes([a.category_id for a in found], categories)
     rows = Rows(corners, classes, image_index, place, Images.of(names, wh.T), convention=convention)
+    rows.images.ids[:] = np.fromiter(image_ids, object, len(image_ids))
 
     crowd = flags([a.iscrowd for a in found]) | flags([a.ignore for a in found])
     for i in np.flatnonzero((image_index < 0) & ~crowd).tolist():
         reason = f"its image_id, {quoted(found[i].image_id)}, is not among the images; dropped"
         rows.problems.append(ParseProblem("unknown_image", reason, place=place[i]))
-    rows = rows.without(crowd, "Crowd and ignored regions")
+    rows = rows.with_crowds(crowd, "Crowd and ignored regions", batch)
     return rows.only(rows.image_index >= 0)
 
 
@@ -194,8 +195,7 @@ def _classes(references: list[Any], categories: list[_Category]) -> Classes:
         names += sorted(unlisted, key=lambda key: (len(key), key))
         known += names[len(known) :]
         positions = _positions(references, known)
-    pairs = zip(ids(known), names, strict=True)
-    return Classes(positions, names, {int(k): n for k, n in pairs if k.isdecimal() and len(k) < 20})
+    return Classes(positions, names, {key: i for i, key in enumerate(ids(known))})
 
 
 def _polygon_hull(segmentation: msgspec.Raw) -> Floats:

@@ -47,7 +47,10 @@ def parse(batch: LabelBatch) -> Rows:
         text = text_stream(file)
         head = [*islice(iter(text.readline, ""), LINES_SEARCHED)]
         layout = find_layout(head)
-        table, is_long = _Table(layout, size_bytes), size_bytes > _LONG_FILE_BYTES
+        table, is_long = (
+            _Table(layout, size_bytes, batch.keeps_crowds),
+            size_bytes > _LONG_FILE_BYTES,
+        )
         blocks = _blocks("".join(head[layout.first_line :]), text)
         records = read_records(blocks, layout.delimiter, layout.first_line + 1)
         if is_long:
@@ -109,14 +112,15 @@ def _with_mark(cells: Cells, lines: Ints, mark: str) -> Iterator[tuple[int, str]
 class _Table:
     """Gathers records into columns."""
 
-    def __init__(self, layout: CsvLayout, size_bytes: int) -> None:
+    def __init__(self, layout: CsvLayout, size_bytes: int, keeps_crowds: bool) -> None:
+        self._keeps_crowds = keeps_crowds
         self._layout, self._size_bytes = layout, size_bytes
         self._images = CsvImages()
         self._labels, self._flags = Vocabulary(), Vocabulary()
         self._is_true: Bools = np.empty(0, bool)
-        kinds = (np.int32, np.int32, np.uint32, bool)
+        kinds = (np.int32, np.int32, np.uint32, bool, bool)
         self._columns = [np.empty((4, 0)), *(np.empty(0, kind) for kind in kinds)]
-        """The box, its label, image and line, and whether it is difficult."""
+        """The box, its label, image and line, and whether it is difficult, or a crowd."""
         self._n_rows = self._n_bytes = 0
         self._has_rows = self._has_groups = False
         self._problems: list[ParseProblem] = []
@@ -150,7 +154,8 @@ class _Table:
         if layout.split is not None:
             self._images.state_splits(image_index, block.cells(layout.split))
 
-        keep = ~self._flags_in(block, layout.group)
+        crowd = self._flags_in(block, layout.group)
+        keep = ~crowd | self._keeps_crowds
         self._has_groups |= not keep.all()
         if len(odd := np.isnan(box[0]).nonzero()[0]):  # no box at all marks a background
             filled = [bool(text.strip()) for text in block.box_cells[:, odd].texts()]
@@ -159,7 +164,7 @@ class _Table:
         if layout.label is not None:
             labels = self._labels.ids(block.cells(layout.label))
         difficult = self._flags_in(block, layout.difficult)
-        columns = [box, labels, image_index, lines, difficult]
+        columns = [box, labels, image_index, lines, difficult, crowd]
         return columns if keep.all() else [column.compress(keep, -1) for column in columns]
 
     def _append(self, columns: Sequence[np.ndarray]) -> None:
@@ -185,7 +190,9 @@ class _Table:
         if not self._has_rows:
             cause = f" (line {problems[0].place}: {problems[0].reason})" if problems else ""
             raise DatasetError(f"it has no rows of boxes{cause}")
-        box, labels, image_index, lines, difficult = (c[..., : self._n_rows] for c in self._columns)
+        box, labels, image_index, lines, difficult, crowd = (
+            c[..., : self._n_rows] for c in self._columns
+        )
         # Width and height are then the box's own, unless each box is its whole image.
         sizes_are_boxes = self._sizes_match_boxes and bool((box[:2] > 1).any())
         images, new_index = self._images.images(
@@ -203,7 +210,7 @@ class _Table:
             refuse_sizes_as_corners(box)
         classes = _classes(labels, self._labels.texts or [""])
         return Rows(
-            box, classes, image_index, lines, images, difficult, problems, notes, convention
+            box, classes, image_index, lines, images, difficult, problems, notes, convention, crowd
         )
 
 

@@ -19,7 +19,7 @@ def parse(batch: LabelBatch) -> Rows:
     corners = fields.numbers((fields.first + n_words)[good] + np.arange(3, 7)[:, None])
     rows = fields.rows(good, corners, classes, Images.of(batch.stems()), "xyxy")
     rows.problems = fields.problems(good, "the 15 fields of a KITTI label")
-    return rows.without_class("dontcare", "DontCare regions")
+    return rows.with_crowd_class("dontcare", "DontCare regions", batch)
 
 
 def _name_lengths(fields: Fields) -> Ints:

@@ -12,8 +12,8 @@ import numpy as np
 from anchorkit.datasets.files.headers import header_wh
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import outlines
-from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, ids, labels, tuples
-from anchorkit.datasets.parsing.numbers import flags
+from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, labels, tuples
+from anchorkit.datasets.parsing.numbers import flags, ids
 from anchorkit.datasets.rows import (
     FOREIGN,
     UNREADABLE,
@@ -84,7 +84,7 @@ def parse(batch: LabelBatch) -> Rows:
         whole = _merge_groups(rows, {i: shapes[i].group_id for i in grouped if not without_area[i]})
         rows, without_area = rows.only(whole), without_area[whole]
     rows = rows.without(without_area, "Points and lines")
-    return rows.without_class("__ignore__", "Shapes labelled __ignore__")
+    return rows.with_crowd_class("__ignore__", "Shapes labelled __ignore__", batch)
 
 
 def _merge_groups(rows: Rows, group_of: dict[int, object]) -> Bools:

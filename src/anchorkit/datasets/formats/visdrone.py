@@ -27,4 +27,4 @@ def parse(batch: LabelBatch) -> Rows:
     rows = fields.rows(good, corners, classes, Images.of(batch.stems()), "xywh")
     rows.problems = fields.problems(good, "eight numbers, the sixth a class from 0 to 11")
     ignored = (score == 0) | (number == _IGNORED_REGION) | (number == _OTHERS)
-    return rows.without(ignored, 'Ignored regions and the class "others"')
+    return rows.with_crowds(ignored, 'Ignored regions and the class "others"', batch)

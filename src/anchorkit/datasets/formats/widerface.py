@@ -45,4 +45,4 @@ def parse(batch: LabelBatch) -> Rows:
         corners, classes, image_index, fields.line[is_box], Images.of(names), None, problems
     )
     rows.convention = "xywh"
-    return rows.only(is_face).without(invalid[is_face], "Faces marked invalid")
+    return rows.only(is_face).with_crowds(invalid[is_face], "Faces marked invalid", batch)

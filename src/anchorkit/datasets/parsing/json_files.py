@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from anchorkit.datasets.parsing.numbers import numbers
+from anchorkit.datasets.parsing.numbers import ids, numbers
 from anchorkit.datasets.parsing.text import utf8
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Floats
@@ -57,11 +57,6 @@ def tuples(values: Sequence[Any], length: int) -> Floats:
         missing = [np.nan] * length
         values = [v if isinstance(v, list) and len(v) == length else missing for v in values]
     return numbers([*chain.from_iterable(values)]).reshape(-1, length).T
-
-
-def ids(values: Sequence[Any]) -> list[str]:
-    """Identifiers as text, so that 7, 7.0 and "7" are the same."""
-    return [str(int(v)) if type(v) is float and v.is_integer() else str(v) for v in values]
 
 
 def labels(values: list[Any]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,3 +51,8 @@ def flags(values: Sequence[Any]) -> Bools:
     if not any(truth.values()):
         return np.zeros(len(values), bool)
     return np.fromiter(map(truth.__getitem__, values), bool, len(values))
+
+
+def ids(values: Iterable[Any]) -> list[str]:
+    """Identifiers as text, so that 7, 7.0 and "7" are the same."""
+    return [str(int(v)) if type(v) is float and v.is_integer() else str(v) for v in values]
