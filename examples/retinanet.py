@@ -33,7 +33,7 @@ def fitted_model(data: ImageData, *, from_scratch: bool, stock: bool) -> tuple[R
     )
     if stock:
         config = ak.read_config(model, classes=len(data.class_names))
-        lines = config.code.lines(config, from_scratch=from_scratch)
+        lines = config.origin.lines(config.detector, config.classes, from_scratch)
     else:
         # The model tells anchorkit its strides, its thresholds and the sizes that it trains at.
         result = ak.tune(as_boxes(data), model, classes_from_data=True, from_scratch=from_scratch)

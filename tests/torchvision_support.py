@@ -17,7 +17,7 @@ def changed(config, *, recounted=False):
 
 def pasted(config, model=None, from_scratch=False):
     names = {"model": model}
-    exec(config.code.lines(config, from_scratch=from_scratch), names)
+    exec(config.origin.lines(config.detector, config.classes, from_scratch), names)
     return names["model"]
 
 

@@ -91,7 +91,7 @@ def test_a_torch_model_that_is_no_detector_is_refused():
 
 def test_the_lines_for_an_ssd_with_other_classes():
     config = ak.read_config(SSD, classes=4)
-    assert config.code.lines(config, from_scratch=False).splitlines()[4:] == [
+    assert config.origin.lines(config.detector, config.classes, False).splitlines()[4:] == [
         'model = ssd300_vgg16(weights="DEFAULT")',
         "# Checkpoints hold no anchors: run these lines before load_state_dict too.",
         "model.anchor_generator = DefaultBoxGenerator(",

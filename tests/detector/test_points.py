@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from anchorkit.detector import Points, SimOTA, TaskAligned
+from anchorkit.detector import Detector, Points, Preprocessing, SimOTA, TaskAligned
 from anchorkit.detector.assigners import GroundTruth
 
 INPUT_WH = (1280, 320)
-POINTS = Points((8, 16, 32))
+POINTS = Points((8, 16, 32), reg_max=16)
 
 
 def boxes(*xyxy):
@@ -38,16 +38,18 @@ def test_reach_is_that_of_the_levels_with_a_candidate():
     found = boxes(thin, on_p5, (0, 0, 900, 99), (0, 0, 970, 99), (33, 33, 35, 35))
     out_of_reach = TaskAligned().assign(found, POINTS, INPUT_WH).out_of_reach
     assert out_of_reach.tolist() == [True, False, False, True, False]
-    for rule in TaskAligned(reg_max=1), SimOTA():
-        assert not rule.assign(found, POINTS, INPUT_WH).out_of_reach.any()
+    for rule in TaskAligned(), SimOTA():
+        assert not rule.assign(found, Points(POINTS.strides), INPUT_WH).out_of_reach.any()
 
 
 def test_detectable_sizes():
-    np.testing.assert_allclose(
-        TaskAligned().detectable_px(POINTS.with_strides([4, 8]).levels, np.inf),
-        [[4, 4], [239.84, 239.84]],
-    )
-    assert SimOTA().detectable_px(POINTS.levels, np.inf).tolist() == [[0, 0], [np.inf, np.inf]]
+    def limits(rule, points):
+        detector = Detector(points, rule, Preprocessing((1280, 1280), "letterbox"))
+        return detector.detectable_px(points.levels)
+
+    fine = POINTS.with_strides([4, 8])
+    np.testing.assert_allclose(limits(TaskAligned(), fine), [[4, 4], [239.84, 239.84]])
+    assert limits(SimOTA(), Points(POINTS.strides)).tolist() == [[0, 0], [1280, 1280]]
 
 
 def test_each_axis_alone_gives_what_testing_every_cell_gives():

@@ -57,7 +57,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_yaml_is_found_by_its_scale():
     small, nano = ak.read_config("yolov8s.yaml"), ak.read_config("yolov8n.yaml")
     assert (small.strides, small.classes, small.head) == ((8, 16), 2, None)
-    assert small.detector.assigner == TaskAligned(16, widens=True)
+    assert small.detector.assigner == TaskAligned(widens=True)
     assert small.network.flops((64, 64)) > nano.network.flops((64, 64))
 
 
@@ -87,7 +87,7 @@ def test_the_settings_of_a_run():
 def test_stock_names_need_no_file():
     config = ak.read_config(ak.read_config("yolo26n-p2.yaml"), size=320)
     assert (config.strides, config.input_size) == ((4, 8, 16, 32), (320, 320))
-    assert (config.network, config.detector.assigner.reg_max) == (None, 1)
+    assert (config.network, config.detector.anchors.reg_max) == (None, 1)
     assert "no file yolo11s.pt" in ak.read_config("yolo11s.pt").assumptions[0]
     for name in "yolov5s.yaml", "runs/yolo11s.pt":
         with pytest.raises(ak.AnchorkitError, match="No such file"):
@@ -103,7 +103,7 @@ def test_a_checkpoint():
     torch.save({"model": network, "train_args": {"imgsz": 320, "scale": 0.0}}, "best.pt")
     config = ak.read_config("best.pt")
     assert (config.strides, config.input_size, config.classes) == ((8, 16), (320, 320), 2)
-    assert config.detector.assigner.reg_max == 8
+    assert config.detector.anchors.reg_max == 8
     assert config.network.flops((64, 64)) == ak.read_config("yolov8s.yaml").network.flops((64, 64))
     assert ak.read_config(config, size=96).input_size == (96, 96)
     with pytest.raises(ak.ModelError, match="anchor-free"):
@@ -129,13 +129,14 @@ def test_an_exp_file():
     ("head", "rule"),
     [
         ("type='YOLOXHead', strides=(8, 16)", SimOTA(2.5, inside_box=True)),
-        ("type='YOLOv8Head', head_module=dict(featmap_strides=[8, 16], reg_max=8)", TaskAligned(8)),
+        ("type='YOLOv8Head', head_module=dict(featmap_strides=[8, 16], reg_max=8)", TaskAligned()),
     ],
 )
 def test_openmmlab_heads(head, rule):
     Path("mm.py").write_text(f"model = dict(bbox_head=dict({head}))")
     config = ak.read_config("mm.py")
     assert (config.strides, config.detector.assigner) == ((8, 16), rule)
+    assert config.detector.anchors.reg_max == (8 if "reg_max" in head else 1)
 
 
 def test_a_batch_size_replaces_the_pipelines_size():

@@ -67,7 +67,7 @@ def command(
     if writing and names_builder(config):
         ak.read_config(config).require_file()
     result = run_on(ak.tune, data, config, **settings)
-    edit = result.plan_edit(output) if writing or result.config.origin else None
+    edit = result.plan_edit(output) if writing or result.config.origin.file else None
     steps, diff = list(tune_steps(result, edit, writing)), edit.diff if edit else ""
     # The config is written last, so that it stays as it was if anything else fails.
     save_files(result, [*data, config], report, plot, thumbnails, steps)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, singledispatch
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.network import Layers, Network, Outputs
 from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.origin import ConfigFile, Origin
 from anchorkit.configs.problems import (
     HARMFUL_CODES,
     LASTING_CODES,
@@ -22,25 +23,15 @@ from anchorkit.configs.problems import (
     unit_problems,
     zero_problems,
 )
-from anchorkit.configs.syntax.inheritance import Origin
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
 from anchorkit.detector import Detector, Generator, Level
-from anchorkit.detector.anchors import consecutive_masks, source_of
+from anchorkit.detector.anchors import AnchorList, Anchors, consecutive_masks
 from anchorkit.detector.assigners.iou import AnchorLabels, IouAssigner
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
 from anchorkit.geometry.arrays import numbers, whole_number
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
-
-
-class ModelCode(Protocol):
-    """A model that the user's own program builds, so that there is no file to read or write."""
-
-    def read(self, options: ReadOptions) -> Config: ...
-
-    def lines(self, config: Config, *, from_scratch: bool) -> str:
-        """The Python that gives it the anchors, input size and classes of `config`."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -65,10 +56,7 @@ class Config:
     assumptions: tuple[str, ...] = ()
     head_options: dict[str, Any] | None = None
     """`Head`'s flavour and decoding options. None if no flavour covers the model."""
-    origin: Origin | None = field(default=None, repr=False)
-    """The text that was read. None if there is no file to write, as for a trained model."""
-    code: ModelCode | None = field(default=None, repr=False)
-    """In place of `origin`, for a torchvision model."""
+    origin: Origin = field(default_factory=Origin, repr=False)
     options: ReadOptions = field(default_factory=ReadOptions, repr=False)
     layers: Layers | None = field(default=None, repr=False)
     """The file's layers, behind `network`."""
@@ -162,22 +150,15 @@ class Config:
                 f"with {self.trainer.name}'s {self.generator.name}"
             )
 
-    def require_file(self) -> Origin:
+    def require_file(self) -> ConfigFile:
         """For callers that write the config. Returns `origin`.
 
         Raises:
             ConfigError: If this is a trained model or a torchvision model.
         """
-        if self.code:
-            raise ConfigError(
-                f"{self.path}: {self.trainer.name} has no config file to write or copy; `tune` "
-                "gives the lines to paste into your program"
-            )
-        if self.origin is None:
-            raise ConfigError(
-                f"{self.path}: anchors cannot be written into a trained model; name its config"
-            )
-        return self.origin
+        if self.origin.file is None:
+            raise ConfigError(f"{self.path}: {self.origin.why_no_file}")
+        return self.origin.file
 
     def assign(
         self,
@@ -234,22 +215,17 @@ class Config:
                 trainer forbids the counts.
         """
         self.require_anchors()
-        if self.generator:
-            return self._with_generator(levels)
-        strides = tuple(level.stride for level in levels)
-        config = self if strides == self.strides else self._with_strides(strides)
-        return config._with_anchors(levels)
-
-    def _with_generator(self, levels: Sequence[Level]) -> Config:
-        new = self.generator if tuple(levels) == self.levels else source_of(levels)
-        is_alike = type(new) is type(self.generator)
-        if not (new and is_alike and new.strides == self.strides):
+        if (anchors := self.detector.anchors.with_levels(levels)) is None:
             raise ConfigError(
-                f"{self.path}: {self.trainer.name} makes these anchors from sizes and ratios, so "
-                "it cannot be given any list; pass the levels of tune's result for this config"
+                f"{self.path}: {self.trainer.name} cannot be given any list of anchors for this "
+                "model; pass the levels of tune's result for this config"
             )
-        problems = tuple(problem for problem in self.problems if problem.code in LASTING_CODES)
-        return replace(self, detector=self.detector.with_anchors(new), problems=problems)
+        return self.with_anchors(anchors)
+
+    def with_anchors(self, anchors: Anchors) -> Config:
+        """As `with_levels`, for anchors of the kind that `detector` has."""
+        is_moved = anchors.strides != self.strides
+        return _holding(anchors, self._with_strides(anchors.strides) if is_moved else self)
 
     def _with_strides(self, strides: tuple[int, ...]) -> Config:
         if self.layers is None:
@@ -276,33 +252,41 @@ class Config:
             head_options=self.head_options and _per_level(self.head_options, picks),
         )
 
-    def _with_anchors(self, levels: Sequence[Level]) -> Config:
-        self._check_counts(levels)
-        old = self.detector.anchors
-        anchors = self.trainer.anchor_list(self.trainer.as_trained(levels))
-        is_sound = len(old.wh_px) == len(old.used) == sum(old.counts)
-        if is_sound and tuple(levels) == self.levels:
-            anchors = replace(old, are_placeholders=False)
-        is_shared = sum(anchors.counts) > len(anchors.used)
-        lasting = LASTING_CODES | ({"shared_anchor"} if is_shared else set())
-        problems = (
-            *(problem for problem in self.problems if problem.code in lasting),
-            *order_problems(anchors.levels, self.input_size, partial(Problem, path=str(self.path))),
-        )
-        return replace(self, detector=self.detector.with_anchors(anchors), problems=problems)
 
-    def _check_counts(self, levels: Sequence[Level]) -> None:
-        counts = [len(level.anchors) for level in levels]
-        own_counts = self.detector.anchors.counts
-        if self.trainer.fixed_counts and counts != own_counts:
-            needed = f"exactly {own_counts}"
-        elif self.trainer.equal_counts and len(set(counts)) > 1:
-            needed = "the same number on each"
-        else:
-            return
-        raise ConfigError(
-            f"{self.path}: the levels have {counts} anchors; {self.trainer.name} needs {needed}"
-        )
+@singledispatch
+def _holding(anchors: Anchors, config: Config) -> Config:
+    """`config` once `anchors` are written into it, which fixes all but the lasting problems."""
+    problems = tuple(problem for problem in config.problems if problem.code in LASTING_CODES)
+    return replace(config, detector=config.detector.with_anchors(anchors), problems=problems)
+
+
+@_holding.register
+def _holding_list(anchors: AnchorList, config: Config) -> Config:
+    """A trainer limits a list's counts, and may round it or change its order."""
+    trainer, old = config.trainer, config.detector.anchors
+    if trainer.fixed_counts and anchors.counts != old.counts:
+        raise _wrong_counts(config, anchors, f"exactly {old.counts}")
+    if trainer.equal_counts and len(set(anchors.counts)) > 1:
+        raise _wrong_counts(config, anchors, "the same number on each")
+    is_sound = len(old.wh_px) == len(old.used) == sum(old.counts)
+    if is_sound and anchors.levels == old.levels:
+        anchors = replace(old, are_placeholders=False)
+    else:
+        anchors = trainer.anchor_list(trainer.as_trained(anchors.levels))
+    is_shared = sum(anchors.counts) > len(anchors.used)
+    lasting = LASTING_CODES | ({"shared_anchor"} if is_shared else set())
+    problems = (
+        *(problem for problem in config.problems if problem.code in lasting),
+        *order_problems(anchors.levels, config.input_size, partial(Problem, path=str(config.path))),
+    )
+    return replace(config, detector=config.detector.with_anchors(anchors), problems=problems)
+
+
+def _wrong_counts(config: Config, anchors: AnchorList, needed: str) -> ConfigError:
+    return ConfigError(
+        f"{config.path}: the levels have {anchors.counts} anchors; {config.trainer.name} needs "
+        f"{needed}"
+    )
 
 
 def _per_level(settings: dict[str, Any], picks: list[int]) -> dict[str, Any]:

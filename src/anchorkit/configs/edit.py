@@ -12,15 +12,14 @@ from itertools import count
 from pathlib import Path
 from uuid import uuid4
 
-import numpy as np
-
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.origin import ConfigFile
 from anchorkit.configs.read import read_text
-from anchorkit.configs.syntax.inheritance import Origin, reference_text
+from anchorkit.configs.syntax.inheritance import reference_text
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.trainers import module_for
-from anchorkit.detector.anchors import AnchorList, Anchors, Level
+from anchorkit.detector.anchors import Level
 from anchorkit.errors import ConfigError, require_type
 
 
@@ -32,7 +31,7 @@ class Edit:
         config: What the file will hold.
     """
 
-    origin: Origin = field(repr=False)
+    origin: ConfigFile = field(repr=False)
     after: ConfigText = field(repr=False)
     config: Config
 
@@ -76,16 +75,8 @@ class Edit:
             raise ConfigError(f"{failure}: {error}") from None
         if len(found.harmful_problems) > len(planned.harmful_problems):
             raise ConfigError(f"{failure}: {found.harmful_problems[0]}")
-        got, want = (_listed(config.detector.anchors) for config in (found, planned))
-        is_same = (got.strides, got.masks) == (want.strides, want.masks)
-        is_same = is_same and got.wh_px.shape == want.wh_px.shape
-        # Anchors that are stored in cells come back with a rounding error.
-        if not (is_same and np.allclose(got.wh_px, want.wh_px, rtol=1e-12, atol=0)):
+        if not found.detector.anchors.is_like(planned.detector.anchors):
             raise ConfigError(f"{failure}; write the anchors out in this file, then try again")
-
-
-def _listed(anchors: Anchors) -> AnchorList:
-    return anchors if isinstance(anchors, AnchorList) else AnchorList.from_levels(anchors.levels)
 
 
 def plan_edit(
@@ -146,7 +137,7 @@ def edit_to(config: Config, planned: Config | None, output: str | Path | None) -
     return edit
 
 
-def _destination(origin: Origin, output: str | Path | None) -> Path:
+def _destination(origin: ConfigFile, output: str | Path | None) -> Path:
     if output is None or os.path.realpath(output) == os.path.realpath(origin.source.path):
         return origin.source.path
     if os.path.realpath(output) in (os.path.realpath(base.path) for base in origin.bases):
@@ -161,7 +152,7 @@ def _destination(origin: Origin, output: str | Path | None) -> Path:
     return Path(output)
 
 
-def _moved(origin: Origin, path: Path) -> ConfigText:
+def _moved(origin: ConfigFile, path: Path) -> ConfigText:
     """The source at `path`, with its references to base files leading where they led before."""
     old_folder, new_folder = origin.source.path.parent.resolve(), path.parent.resolve()
     splices = []

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ModelStrides, ReadOptions
-from anchorkit.configs.syntax.inheritance import Origin
+from anchorkit.configs.origin import ConfigFile, Program
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import TORCHVISION, is_config, module_for
 from anchorkit.errors import ConfigError, argument, require_type
@@ -90,7 +90,7 @@ def read_text(source: ConfigText, options: ReadOptions) -> Config:
             rounded = options.updated(ReadOptions())
             rounded.size = rounded.input_size(config.input_size, multiple)
             return read_text(source, rounded)
-    return _finished(replace(config, origin=config.origin or Origin(source)), options)
+    return _finished(replace(config, origin=config.origin.file or ConfigFile(source)), options)
 
 
 def _read(given: ConfigLike, options: ReadOptions) -> Config:
@@ -132,20 +132,18 @@ def _read_path(path: Path, options: ReadOptions) -> Config:
 def _read_again(config: Config, options: ReadOptions) -> Config:
     """With `options` over its earlier ones. Anchors and classes that the caller changed stay."""
     options = config.options.updated(options)
-    if config.origin:
-        again = read_text(config.origin.source, options)
-    elif config.code:
-        again = _finished(config.code.read(options), options)
+    if file := config.origin.file:
+        again = read_text(file.source, options)
+    elif isinstance(config.origin, Program):
+        again = _finished(config.origin.read(options), options)  # type: ignore[attr-defined]
     elif config.head:
         again = _read_head(config.head, config.path, options)
     else:
         again = _read_path(config.path, options)
     again = replace(again, classes=config.classes)
-    levels = config.levels
-    if config.generator:
-        # SSD's anchors can be fractions of the input, which may now have another size.
-        levels = config.generator.with_input_size(again.input_size).levels
-    return again if again.levels == levels else again.with_levels(levels)
+    # SSD's anchors can be fractions of the input, which may now have another size.
+    anchors = config.detector.anchors.with_input_size(again.input_size)
+    return again if again.levels == anchors.levels else again.with_anchors(anchors)
 
 
 def _read_head(head: Head, path: Path, options: ReadOptions) -> Config:

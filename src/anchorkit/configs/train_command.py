@@ -30,7 +30,7 @@ def train_command(
         One line, quoted for the shell. None if there is no trainer to run, as for a trained model.
     """
     command = config.trainer.command
-    if command is None or config.origin is None:
+    if command is None or config.origin.file is None:
         return None
     values = {
         "config": _operand(path),

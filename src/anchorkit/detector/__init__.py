@@ -3,7 +3,7 @@
 from anchorkit.detector.anchors import AnchorList, Anchors, Level, Points
 from anchorkit.detector.assigners import Assigner, BestShape, Ratio, SimOTA, TaskAligned
 from anchorkit.detector.augmentation import Augmentation
-from anchorkit.detector.detector import Detector, Padding, Preprocessing
+from anchorkit.detector.detector import Detector, Limit, Padding, Preprocessing
 from anchorkit.detector.generators import Generator
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Detector",
     "Generator",
     "Level",
+    "Limit",
     "Padding",
     "Points",
     "Preprocessing",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -43,6 +45,8 @@ class Level:
 
     stride: int
     anchors: Floats
+    source: Anchors | None = field(default=None, repr=False)
+    """What made it, if a config holds other numbers than these anchors. See `made_by`."""
 
     def __init__(self, stride: int, anchors: ArrayLike) -> None:
         try:
@@ -67,7 +71,7 @@ class Level:
 
     def made_by(self, source: Anchors) -> Level:
         """Records the generator that made this level, so that a config can be given its levels."""
-        vars(self)["_source"] = source
+        vars(self).update(source=source)
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -95,29 +99,64 @@ class Level:
         return bool(is_tiny or sizes_px.min() >= _DISABLED_ABOVE_INPUTS * max(input_wh))
 
 
-class Anchors(Protocol):
-    """What every kind of anchors provides."""
+class Anchors(ABC):
+    """A kind of anchors. It answers for itself, so that no other code asks which kind it has."""
+
+    are_placeholders: bool = False
+    """Whether the config gives only a count of anchors."""
+    decimals: ClassVar[int] = 3
+    """Those that are worth showing in an anchor's side."""
+
+    if TYPE_CHECKING:
+        # At run time, a property here would become the default of a subclass's field.
+        @property
+        def strides(self) -> tuple[int, ...]: ...
 
     @property
-    def strides(self) -> tuple[int, ...]: ...
-
-    @property
+    @abstractmethod
     def levels(self) -> tuple[Level, ...]:
         """The anchors that each cell of each level predicts from."""
 
     @property
-    def are_placeholders(self) -> bool:
-        """Whether the config gives only a count of anchors."""
+    @abstractmethod
+    def summary(self) -> dict[str, str]:
+        """The rows of a table that shows them to a user, by title."""
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a config states that `levels` do not show, under the keys that the JSON has."""
+        return {}
+
+    @property
+    def reach_cells(self) -> float:
+        """The longest distance that a cell can predict, from its centre to a box's edge."""
+        return math.inf
+
+    @abstractmethod
     def with_strides(self: AnchorsT, strides: Sequence[int]) -> AnchorsT:
         """The same kind of anchors on other levels. Levels that stay keep their anchors."""
 
     def with_input_size(self: AnchorsT, input_wh: tuple[int, int]) -> AnchorsT:
         """The anchors that the same config gives on another input."""
+        return self
+
+    def with_levels(self: AnchorsT, levels: Sequence[Level]) -> AnchorsT | None:
+        """The anchors of this kind that have these levels. None if they are not known."""
+        sources = [self, *(level.source for level in levels[:1])]
+        alike = (each for each in sources[::-1] if isinstance(each, type(self)))
+        return next((each for each in alike if each.levels == tuple(levels)), None)
+
+    def is_like(self, other: Anchors) -> bool:
+        """Whether a model gets the same from both, but for the rounding of a change of unit."""
+        both = zip(self.levels, other.levels, strict=False)
+        return (self.strides, self.reach_cells) == (other.strides, other.reach_cells) and all(
+            a.anchors.shape == b.anchors.shape and np.allclose(a.anchors, b.anchors, 1e-12, 0)
+            for a, b in both
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class AnchorList:
+class AnchorList(Anchors):
     """YOLO's anchors: one list of sizes, and for each level a mask that selects from it.
 
     Attributes:
@@ -150,8 +189,23 @@ class AnchorList:
         """The indices that are in some mask, in rising order."""
         return np.unique(np.concatenate(self.masks))
 
-    def with_input_size(self, input_wh: tuple[int, int]) -> AnchorList:
-        return self
+    @property
+    def summary(self) -> dict[str, str]:
+        rows: dict[str, list[str]] = {}
+        for level in self.levels:
+            rows.setdefault(level.name, []).append(pairs(level.anchors.round(self.decimals)))
+        return {title: "; ".join(words) for title, words in rows.items()}
+
+    def is_like(self, other: Anchors) -> bool:
+        """An anchor in no mask counts too, because it takes boxes from the others."""
+        return (
+            isinstance(other, AnchorList)
+            and (self.masks, len(self.wh_px)) == (other.masks, len(other.wh_px))
+            and super().is_like(other)
+        )
+
+    def with_levels(self, levels: Sequence[Level]) -> AnchorList | None:
+        return self.from_levels(levels) if all(len(each.anchors) for each in levels) else None
 
     def with_strides(self, strides: Sequence[int]) -> AnchorList:
         """A new level gets the nearest level's anchors, scaled with the stride."""
@@ -159,14 +213,47 @@ class AnchorList:
             min(self.levels, key=lambda level: abs(np.log(level.stride / stride)))
             for stride in strides
         ]
-        pairs = zip(strides, nearest, strict=True)
-        return self.from_levels([Level(s, old.anchors * (s / old.stride)) for s, old in pairs])
+        both = zip(strides, nearest, strict=True)
+        return self.from_levels([Level(s, old.anchors * (s / old.stride)) for s, old in both])
 
 
-def source_of(levels: Sequence[Level]) -> Anchors | None:
-    """The generator whose levels these are, if there is one."""
-    source = vars(levels[0]).get("_source") if levels else None
-    return source if source and source.levels == tuple(levels) else None
+@dataclass(frozen=True)
+class Points(Anchors):
+    """The anchors of an anchor-free detector: each cell predicts one box from its centre.
+
+    Attributes:
+        reg_max: The bins of the distribution focal loss (DFL). With 1 there is no DFL and no limit.
+    """
+
+    strides: tuple[int, ...]
+    reg_max: int = 1
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return tuple(Level.without_anchors(stride).made_by(self) for stride in self.strides)
+
+    @property
+    def summary(self) -> dict[str, str]:
+        return {"levels": " ".join(map(level_name, self.strides))} | {
+            name: str(value) for name, value in self.settings.items()
+        }
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"reg_max": self.reg_max} if self.reg_max > 1 else {}
+
+    @property
+    def reach_cells(self) -> float:
+        # The loss clamps its target to just under the last bin.
+        return self.reg_max - 1.01 if self.reg_max > 1 else math.inf
+
+    def with_strides(self, strides: Sequence[int]) -> Points:
+        return replace(self, strides=tuple(strides))
+
+
+def pairs(anchor_wh: Iterable[Iterable[float]], within: str = ",", between: str = " ") -> str:
+    """Sizes as text, with every digit that they have."""
+    return between.join(within.join(f"{side:.12g}" for side in wh) for wh in anchor_wh)
 
 
 def level_name(stride: int) -> str:
@@ -196,43 +283,3 @@ def finest_first(strides: Sequence[int]) -> list[int]:
 def in_order_of(per_level: Sequence[_T], strides: Sequence[int]) -> list[_T]:
     """Items that come finest level first, in the order of `strides`."""
     return [per_level[rank] for rank in finest_first(finest_first(strides))]
-
-
-# Labels in whole pixels often have an edge exactly on a centre. Rounding must not move it inside.
-_EDGE_PX = 1e-3
-
-
-@dataclass(frozen=True)
-class Points:
-    """Each cell predicts one box from its centre. The levels have no anchor sizes."""
-
-    strides: tuple[int, ...]
-    are_placeholders = False
-
-    @property
-    def levels(self) -> tuple[Level, ...]:
-        return tuple(map(Level.without_anchors, self.strides))
-
-    def with_input_size(self, input_wh: tuple[int, int]) -> Points:
-        return self
-
-    def with_strides(self, strides: Sequence[int]) -> Points:
-        return Points(tuple(strides))
-
-
-def centres_inside(
-    centre_xy: Floats, wh_px: Floats, stride: int, input_wh: tuple[int, int]
-) -> Floats:
-    """(n,) how many cell centres of a grid lie in each box. A centre on the edge is outside.
-
-    The boxes' own centres are in fractions of the input.
-    """
-    counts = np.ones(len(centre_xy))
-    for axis, side_px in enumerate(input_wh):
-        # In these units the centre of cell i is at i.
-        middle = centre_xy[:, axis] * (side_px / stride) - 0.5
-        half = (wh_px[:, axis] / 2 - _EDGE_PX) / stride
-        first = np.maximum(np.floor(middle - half) + 1, 0)
-        end = np.minimum(np.ceil(middle + half), -(-side_px // stride))
-        counts *= np.maximum(end - first, 0)
-    return counts

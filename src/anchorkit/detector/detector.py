@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -75,18 +75,27 @@ class Preprocessing:
         return replace(self, input_size=input_wh, padding=padding, training_sizes=sizes)
 
 
+class Limit(NamedTuple):
+    """A count that a trainer allows, and the name under which a user can raise it."""
+
+    at_most: int
+    setting: str
+
+
 @dataclass(frozen=True)
 class Detector(Generic[AnchorsT]):
     """A detector's geometry. It is immutable: the `with_` methods give variants to compare.
 
     Attributes:
         max_growth: Its decoding cannot give a side that is more than this times the anchor's.
+        max_detections: The most that it gives for one image. None for no limit.
     """
 
     anchors: AnchorsT
     assigner: Assigner[AnchorsT]
     preprocessing: Preprocessing
     max_growth: float = math.inf
+    max_detections: Limit | None = None
 
     @property
     def levels(self) -> tuple[Level, ...]:
@@ -104,6 +113,12 @@ class Detector(Generic[AnchorsT]):
     def is_anchor_free(self) -> bool:
         """Whether no level has anchor sizes."""
         return not any(len(level.anchors) for level in self.levels)
+
+    def detectable_px(self, levels: Sequence[Level]) -> Floats | None:
+        """(2, 2): the lowest and the highest (w, h) that these of its levels can learn."""
+        limits = self.assigner.detectable_px(levels, self.max_growth)
+        reach_px = 2 * self.anchors.reach_cells * levels[-1].stride
+        return None if limits is None else np.minimum(limits, self.input_size).clip(max=reach_px)
 
     def with_anchors(self, anchors: AnchorsT) -> Detector[AnchorsT]:
         return replace(self, anchors=anchors)

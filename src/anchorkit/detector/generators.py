@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,13 +11,15 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorkit.detector.anchors import Level
+from anchorkit.detector.anchors import Anchors, Level, level_name
 from anchorkit.errors import ConfigError
 from anchorkit.geometry.arrays import Floats
 
 Numbers: TypeAlias = tuple[float, ...]
 Kind: TypeAlias = Literal["size", "ratio", "elongation"]
 _G = TypeVar("_G", bound="Generator")
+
+_SHAPES_LISTED = 5
 
 
 class Grid(NamedTuple):
@@ -46,7 +48,7 @@ class Tunable(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generator(ABC):
+class Generator(Anchors):
     """A framework's recipe for anchors, with the numbers that a config gives it.
 
     Attributes:
@@ -55,7 +57,7 @@ class Generator(ABC):
 
     name: ClassVar[str]
     """Its name in the framework."""
-    are_placeholders: ClassVar[bool] = False
+    decimals = 0
 
     feature_strides: tuple[int, ...]
 
@@ -102,8 +104,24 @@ class Generator(ABC):
     def counts(self) -> list[int]:
         return [len(level.anchors) for level in self.levels]
 
-    def with_input_size(self: _G, input_wh: tuple[int, int]) -> _G:
-        return self
+    @property
+    def summary(self) -> dict[str, str]:
+        """Sizes and shapes in the same terms for every framework."""
+        every_wh, rows = self.exact_wh(), {}
+        for stride, wh in zip(self.strides, every_wh, strict=True):
+            title = f"sizes on {level_name(stride)} (px)"
+            title += ", again" * (title in rows)
+            sizes_px = np.sort(np.sqrt(wh.prod(axis=1)))
+            rows[title] = " ".join(dict.fromkeys(f"{size:.0f}" for size in sizes_px))
+        wideness = np.sort(np.divide(*np.vstack(every_wh).T))[::-1]
+        shapes = [*dict.fromkeys(f"{x:.2g}:1" if x >= 0.96 else f"1:{1 / x:.2g}" for x in wideness)]
+        is_few = len(shapes) <= _SHAPES_LISTED
+        rows["shapes (w:h)"] = " ".join(shapes) if is_few else f"{shapes[0]} to {shapes[-1]}"
+        return rows
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"generator": {"type": self.name, **self.parameters}}
 
     def with_strides(self: _G, strides: Sequence[int]) -> _G:
         raise ConfigError(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from anchorkit.detector.anchors import consecutive_masks
-from anchorkit.export.wording import input_words, pairs
+from anchorkit.detector.anchors import consecutive_masks, pairs
+from anchorkit.export.wording import input_words
 from anchorkit.tuning.dataset_fit import DatasetFit
 
 

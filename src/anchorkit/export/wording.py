@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from anchorkit.detector.anchors import pairs
 
 
 def number(value: float) -> str:
     """Every digit that the value has, and no more."""
     return f"{value:.12g}"
-
-
-def pairs(anchor_wh: Iterable[Iterable[float]], within: str = ",", between: str = " ") -> str:
-    return between.join(within.join(map(number, wh)) for wh in anchor_wh)
 
 
 def input_words(input_wh: tuple[int, int], resize: str) -> str:

@@ -73,7 +73,7 @@ def _differences(model: Model, config: Config) -> Iterator[tuple[str, str]]:
 
 def _dataset_sets_classes(config: Config) -> bool:
     """These trainers ignore the `nc` of a model YAML. A trained model's count is always real."""
-    return config.origin is not None and config.trainer.name in ("YOLOv5", "YOLOv7")
+    return config.origin.file is not None and config.trainer.name in ("YOLOv5", "YOLOv7")
 
 
 def _decoding(head: Head) -> str:

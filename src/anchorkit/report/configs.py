@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anchorkit.detector.anchors import level_name
-from anchorkit.export.wording import input_words, pairs
+from anchorkit.detector.anchors import level_name, pairs
+from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Table, Text, counted
 from anchorkit.trial.sampling import size_px
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from anchorkit.export.wording import input_words, pairs
+from anchorkit.detector.anchors import pairs
+from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Table, Text, counted, name
 from anchorkit.report.json import Payload
 

@@ -68,8 +68,8 @@ def tuning_payload(result: TuningResult) -> Payload:
         "expectation": result.expectation,
         "from_scratch": result.from_scratch,
         "levels": result.levels,
-        **_generator(result.planned or config),
-        **({"lines": result.lines} if config.code else {}),
+        **(result.planned or config).detector.anchors.settings,
+        **({"lines": lines} if (lines := result.lines) else {}),
         "advice": result.advice,
         "evidence": result.evidence,
         "before": _evaluation(result.before),
@@ -95,7 +95,7 @@ def config_payload(config: Config) -> Payload:
         "augmentation": config.detector.preprocessing.augmentation_words,
         "classes": config.classes,
         "levels": config.levels,
-        **_generator(config),
+        **config.detector.anchors.settings,
         "assumptions": config.assumptions,
         "problems": config.problems,
     }
@@ -117,11 +117,6 @@ def model_payload(model: Model) -> Payload:
 
 def error_payload(error: Exception, message: str) -> Payload:
     return {"error": message, "type": type(error).__name__, "assumptions": (), "problems": ()}
-
-
-def _generator(config: Config) -> Payload:
-    generator = config.generator
-    return {"generator": {"type": generator.name, **generator.parameters}} if generator else {}
 
 
 def _evaluation(evaluation: Evaluation) -> Payload:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anchorkit.export.wording import input_words, pairs
+from anchorkit.detector.anchors import pairs
+from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Points, Table, Text, name, percent
 from anchorkit.report.datasets import dataset_words
 from anchorkit.report.json import Payload, dataset_payload

@@ -106,7 +106,7 @@ def _anchor_sections(result: TuningResult, thumbnails: bool) -> Iterator[Block]:
         yield replace(tuning.anchor_table(result), title="Recall")
     yield from _worst_boxes(result, thumbnails)
     yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
-    if result.config.origin:
+    if result.config.origin.file:
         yield from tuning.diff_blocks(result.plan_edit().diff[:_MAX_DIFF_CHARS])
 
 

@@ -18,11 +18,8 @@ def check_steps(result: TuningResult) -> Iterator[str]:
         yield "Run `anchorkit plan` with the same arguments to choose the input size and levels."
     elif result.verdict == "keep":
         yield "Train with the anchors that you have."
-    elif result.config.code:
-        yield "Run `anchorkit tune` with the same arguments to get the lines to paste."
     else:
-        what = "the same arguments" if result.config.origin else "the trainer's config"
-        yield f"Run `anchorkit tune` with {what} to see the change, and `--write` it."
+        yield f"Run `anchorkit tune` {result.config.origin.how_to_tune}."
 
 
 def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterator[str]:
@@ -32,7 +29,7 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
         yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
     if edit and (result.after or result.config.options.size):
         yield from edit.config.trainer.advice
-    elif result.planned and result.planned.code:
+    elif result.planned and result.lines:
         yield from result.planned.trainer.advice
     if not result.after:
         if result.verdict == "keep":
@@ -40,12 +37,7 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
         return
     if result.verdict == "keep":
         yield "The new anchors are there only because of `--force`."
-    if result.config.code:
-        yield "Weights that were trained with the old anchors need fine-tuning with the new ones."
-        return
-    if not edit:
-        yield "To write these anchors, name the trainer's config in place of the model."
-    yield "To run weights that were trained with the old anchors, you need the old config."
+    yield from result.config.origin.after_tuning
 
 
 def _first_steps(result: TuningResult) -> Iterator[str]:

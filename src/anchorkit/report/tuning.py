@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from anchorkit.detector.anchors import level_name
-from anchorkit.export.wording import input_words, pairs
+from anchorkit.detector.anchors import level_name, pairs
+from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Code, Points, Table, Text, counted, name, percent
 from anchorkit.report.configs import generator_rows, trainer_words
 from anchorkit.report.datasets import dataset_words

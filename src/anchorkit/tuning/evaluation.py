@@ -79,7 +79,7 @@ class Evaluation:
 def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
     detector, sample = trial.detector, trial.boxes
     coverage = detector.assigner.coverage(labelled, detector.anchors, detector.input_size)
-    n_matches, is_trained, iou, best_level = coverage
+    n_matches, is_trained, iou, best_level, _ = coverage
     is_untrained = ~is_trained | too_long(labelled.wh_px, detector.preprocessing)
     if iou is None:
         anchor_wh = np.vstack([level.anchors for level in detector.levels])
@@ -92,12 +92,11 @@ def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
     }
     uses = tuple(map(partial(_use, trial), detector.levels, trial.assignment.positives))
     active = [level for level, use in zip(detector.levels, uses, strict=True) if not use.is_idle]
-    limits = detector.assigner.detectable_px(active or detector.levels, detector.max_growth)
     return Evaluation(
         untrained=int(is_untrained.sum()),
         bpr=float(np.mean(n_matches > 0)),
         anchors_per_target=float(n_matches.mean()),
-        detectable_px=None if limits is None else np.minimum(limits, detector.input_size),
+        detectable_px=detector.detectable_px(active or detector.levels),
         mean_iou=float(iou.mean()) if len(iou) else None,
         troubles=trial.means,
         levels=uses,

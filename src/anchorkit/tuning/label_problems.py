@@ -31,8 +31,7 @@ _QUIRKS = {
 
 
 def too_few_classes(config: Config, boxes: Boxes) -> Iterator[Problem]:
-    is_trained = not (config.origin or config.code)
-    if config.classes is None or is_trained or config.trainer.takes_classes_from_data:
+    if config.classes is None or config.origin.is_trained or config.trainer.takes_classes_from_data:
         return
     sizes = np.bincount(boxes.class_id)
     needed = len(sizes) if boxes.format in _NUMBERED_FORMATS else np.count_nonzero(sizes)

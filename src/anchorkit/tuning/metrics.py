@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.detector import Detector, Level
-from anchorkit.detector.anchors import centres_inside
 from anchorkit.detector.assigners.iou import GOOD_IOU
+from anchorkit.detector.assigners.region import centres_inside
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.boxes import shape_ratio

@@ -63,7 +63,7 @@ class TuningResult(Displayable):
     def lines(self) -> str | None:
         """For a torchvision model, the Python to paste that gives it `levels`. Else None."""
         config = self.planned or self.config
-        return config.code.lines(config, from_scratch=self.from_scratch) if config.code else None
+        return config.origin.lines(config.detector, config.classes, self.from_scratch)
 
     @property
     def worst_boxes(self) -> list[ServedBox]:

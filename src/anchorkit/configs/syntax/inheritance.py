@@ -12,21 +12,13 @@ from typing import Any
 
 import yaml
 
+from anchorkit.configs.origin import ConfigFile
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Keys, Node, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.errors import ConfigError
 
 MAX_BASES = 100
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The named file, the files that it inherits, and the places where it names them."""
-
-    source: ConfigText
-    bases: tuple[ConfigText, ...] = ()
-    references: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,7 +74,7 @@ class InheritedConfig:
         self.missing: list[Node] = []
         self.outlined: list[Node] = []
         self.own, self.tree = self._load(source, ())
-        self.origin = Origin(source, tuple(self._bases), tuple(self._references))
+        self.origin = ConfigFile(source, tuple(self._bases), tuple(self._references))
 
     def written_here(self, name: str) -> Node | None:
         """The top value called `name`, if the named file itself holds it."""

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.origin import Program
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, TORCHVISION
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
@@ -74,14 +75,19 @@ class Target:
     is_wrapped: bool = False
 
 
-def lines_for(target: Target, own: Preprocessing, config: Config, from_scratch: bool) -> str:
+def lines_for(
+    target: Target,
+    own: Preprocessing,
+    detector: Detector[Generator],
+    classes: int | None,
+    from_scratch: bool,
+) -> str:
     """`own` is what the model does without these lines."""
-    assert config.generator
     model = "detector" if target.is_wrapped else "model"
-    preprocessing = config.detector.preprocessing
+    preprocessing = detector.preprocessing
     sizes = {} if preprocessing == own else _sizes(preprocessing)
-    classes = None if config.classes == target.classes else config.classes
-    layers = list(_new_layers(target, model, config.generator.counts, classes))
+    classes = None if classes == target.classes else classes
+    layers = list(_new_layers(target, model, detector.anchors.counts, classes))
     modules = _MODULES
 
     if target.builder:
@@ -98,7 +104,7 @@ def lines_for(target: Target, own: Preprocessing, config: Config, from_scratch: 
         layers += [f"{model}.to(next({model}.parameters()).device)"] * bool(layers)
     owner = f"{model}.rpn" if target.family is Family.RCNN else model
     body.append("# Checkpoints hold no anchors: run these lines before load_state_dict too.")
-    body += [*_generator(owner, config.generator), *layers]
+    body += [*_generator(owner, detector.anchors), *layers]
 
     words = set(re.findall(r"\w+", "\n".join(body)))
     imports = sorted(f"from {modules[name]} import {name}" for name in words & modules.keys())
@@ -219,7 +225,7 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class TorchvisionModel:
+class TorchvisionModel(Program):
     """A model before any option changes it. It holds no reference to a live model."""
 
     name: str
@@ -247,11 +253,11 @@ class TorchvisionModel:
             detector=self.detector.with_input_size(preprocessing.input_size),
             classes=self.target.classes,
             problems=self.problems,
-            code=self,
+            origin=self,
         )
 
-    def lines(self, config: Config, *, from_scratch: bool) -> str:
-        return lines_for(self.target, self.detector.preprocessing, config, from_scratch)
+    def lines(self, detector: Detector[Any], classes: int | None, from_scratch: bool) -> str:
+        return lines_for(self.target, self.detector.preprocessing, detector, classes, from_scratch)
 
 
 _SIZES = (32, 64, 128, 256, 512)

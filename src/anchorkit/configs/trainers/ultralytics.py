@@ -81,18 +81,26 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
     is_yolox = re.search("yolox|detect_?x$", head, re.IGNORECASE)
     # Ultralytics' own files have no such key, but YOLOv5's parser needs one.
     if is_yolox or (graph.model.get("anchors") and not graph.model.get("scales")):
-        trainer, rule = _FORK, FIRST_SIM_OTA if is_yolox else TaskAligned(reg_max)
+        trainer, rule = _FORK, FIRST_SIM_OTA if is_yolox else TaskAligned()
         options.assume(f"{head} is trained like {'YOLOX 0.3.0' if is_yolox else 'YOLOv9'}.")
     else:
         trainer, rule = ULTRALYTICS, _rule(head, reg_max, options)
-    config = _config(source.path, trainer, tuple(sorted(levels.strides)), rule, options)
+    config = _config(
+        source.path,
+        trainer,
+        Points(tuple(sorted(levels.strides)), 1 if is_yolox else reg_max),
+        rule,
+        options,
+    )
     return replace(config, classes=graph.classes().whole(), layers=layers)
 
 
 def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Config:
     rule = _rule(saved.head, saved.reg_max, options)
     run = parse_yaml(ConfigText(saved.path, json.dumps(saved.train_args)))
-    config = _config(saved.path, _FROM_WEIGHTS, saved.strides, rule, options, run)
+    config = _config(
+        saved.path, _FROM_WEIGHTS, Points(saved.strides, saved.reg_max), rule, options, run
+    )
     config = replace(config, classes=saved.classes)
     # The layers give only the cost, so a model whose layers cannot be read is still of use.
     with suppress(ConfigError):
@@ -119,9 +127,10 @@ def read_stock_name(path: Path, options: ReadOptions) -> Config | None:
         f"There is no file {name}, so this is Ultralytics' stock model of that name, with the "
         f"strides {list(strides)}. The cost of its layers is not known."
     )
-    rule = _rule("OBB" if "-obb" in name else "Detect", 1 if "26" in name else REG_MAX, options)
+    reg_max = 1 if "26" in name else REG_MAX
+    rule = _rule("OBB" if "-obb" in name else "Detect", reg_max, options)
     trainer = _FROM_WEIGHTS if path.suffix == ".pt" else ULTRALYTICS
-    return _config(path, trainer, strides, rule, options)
+    return _config(path, trainer, Points(strides, reg_max), rule, options)
 
 
 def _rule(head: str, reg_max: int, options: ReadOptions) -> TaskAligned:
@@ -133,13 +142,13 @@ def _rule(head: str, reg_max: int, options: ReadOptions) -> TaskAligned:
         options.assume(f"{head} is trained like Detect, with reg_max {reg_max}.")
     if "OBB" in head:
         options.assume("Each rotated box counts as the upright box around it.")
-    return TaskAligned(reg_max, widens=True)
+    return TaskAligned(widens=True)
 
 
 def _config(
     path: Path,
     trainer: Trainer,
-    strides: tuple[int, ...],
+    points: Points,
     rule: Assigner[Points],
     options: ReadOptions,
     saved_run: Node | None = None,
@@ -152,17 +161,17 @@ def _config(
         side = max(item.whole() for item in (size.items() if size.get(0) else [size]))
         if side > MAX_SIDE_PX:
             raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
-        side, because = whole_cells(side, strides[-1]), f"as in {size.source.path}"
+        side, because = whole_cells(side, points.strides[-1]), f"as in {size.source.path}"
     if "scale" not in found:
         options.assume("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
     preprocessing = Preprocessing(
-        options.input_size((side, side), strides[-1], because=because),
+        options.input_size((side, side), points.strides[-1], because=because),
         options.resize_mode("letterbox"),
         Augmentation(tuple(step for step in _steps(found) if step != Scale(1, 1))),
         _MIN_SIDE_PX,
         max_aspect=_MAX_ASPECT,
     )
-    detector = Detector(Points(strides), rule, preprocessing)
+    detector = Detector(points, rule, preprocessing)
     return Config(path=path, trainer=trainer, detector=detector, classes=None)
 
 

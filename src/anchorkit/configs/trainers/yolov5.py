@@ -138,7 +138,7 @@ def write(source: ConfigText, config: Config) -> ConfigText:
         splices += rewrite(graph.classes(), config.classes)
     recorded = recorded_input(source, max(detect.strides))
     assumed = recorded.size or (usual_side(detect.strides, node),) * 2, recorded.resize
-    is_as_read = config.origin is not None and source.text == config.origin.source.text
+    is_as_read = source.text == config.require_file().source.text
     if is_as_read and not splices and (config.input_size, config.resize) == assumed:
         return source
     written = source.spliced(splices)

@@ -64,6 +64,7 @@ class Coverage(NamedTuple):
     is_trained: Bools
     best_iou: Floats | None = None
     best_level: Ints | None = None
+    out_of_reach: Bools | None = None
 
     @classmethod
     def of_matches(cls, n_matches: Ints) -> Coverage:

@@ -31,7 +31,7 @@ from anchorkit.configs.trainers.openmmlab.pipelines import (
 from anchorkit.detector import AnchorList, Assigner, Detector, Points, TaskAligned
 from anchorkit.detector.anchors import Level, in_order_of
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
-from anchorkit.detector.assigners.region import FIRST_SIM_OTA
+from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
 from anchorkit.detector.generators import MMDetectionDefaultBoxes
 from anchorkit.errors import ConfigError, Problem, argument
 
@@ -129,16 +129,19 @@ def _read_anchor_free(inherited: InheritedConfig, head: Node, options: ReadOptio
     tree, module = inherited.tree, head.get("head_module")
     strides = tuple(sorted(language.level_strides(tree)))
     rule: Assigner[Points] = FIRST_SIM_OTA
+    reg_max = 1
     if language.kind(head) == "YOLOv8Head":
-        reg_max = head.get("head_module", "reg_max")
-        rule = TaskAligned(reg_max.whole()) if reg_max else TaskAligned()
+        stated = head.get("head_module", "reg_max")
+        rule, reg_max = TaskAligned(), stated.whole() if stated else REG_MAX
     elif radius := tree.get("model", "train_cfg", "assigner", "center_radius"):
         rule = replace(FIRST_SIM_OTA, radius_cells=radius.positive())
     input_wh = options.stated_size(language.own_size(tree), (640, 640), strides[-1])
     return Config(
         path=inherited.origin.source.path,
         trainer=_for_this_run(MMYOLO if module else MMDETECTION, tree),
-        detector=Detector(Points(strides), rule, read_preprocessing(tree, input_wh, options)),
+        detector=Detector(
+            Points(strides, reg_max), rule, read_preprocessing(tree, input_wh, options)
+        ),
         classes=_classes(tree),
         origin=inherited.origin,
     )
