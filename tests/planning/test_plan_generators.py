@@ -100,7 +100,7 @@ def test_the_model_takes_every_size_as_it_is_named(model, side_px, tmp_path):
     plan = ak.plan(photos(sizes(200, side_px), (1200, 900)), model)
     named = re.search(r"--size (\w+)( --write)?`", plan.reason)
     assert ak.read_config(model, size=named[1]).input_size == plan.recommended.input_size
-    assert bool(named[2]) == bool(plan.config.origin)
+    assert bool(named[2]) == bool(plan.config.origin.file)
     for option in plan.options:
         assert ak.read_config(model, size=option.input_size).input_size == option.input_size
 

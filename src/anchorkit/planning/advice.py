@@ -203,7 +203,7 @@ def _flag_words(variant: Variant, config: Config) -> str:
     pads = config.detector.preprocessing.padding
     if pads and variant.tiling:
         steps.append("run `anchorkit tune` on the tiles")
-    elif pads and config.origin is None:
+    elif pads and config.origin.file is None:
         steps.append(f"paste the lines of `anchorkit tune DATA CONFIG {options}`")
     elif variant.strides != config.strides or not (flags or variant.input_wh == config.input_size):
         tune = f"run `anchorkit tune DATA CONFIG {options} --write`"
