@@ -9,7 +9,7 @@ from configs_support import codes
 
 from anchorkit.configs import apply_edit, looks_like_config, plan_edit, read_config
 from anchorkit.detector.assigners.grid_iou import Border
-from anchorkit.detector.augmentation import Window
+from anchorkit.detector.augmentation import Scale, Window
 from anchorkit.errors import ConfigError
 
 SIZES = '!!python/object/apply:eval ["[[x, x * 2**(1.0/2)] for x in [16, 64]]"]'
@@ -62,7 +62,7 @@ def test_the_defaults_are_c4(child):
 def test_python_values_are_worked_out(child):
     config = read_config(child())
     np.testing.assert_allclose(config.generator.sizes, [[16, 22.627417], [64, 90.509668]])
-    assert config.detector.preprocessing.training_sizes == ((1333, 400), (1333, 600))
+    assert config.detector.preprocessing.augmentation.steps == (Scale(400 / 800, 600 / 800),)
     assert (config.detector.assigner.negative, config.detector.assigner.positive) == (0.4, 0.5)
 
 
@@ -96,8 +96,7 @@ INPUT:
     assert config.generator.aspect_ratios == ((1, 4), (1, 4))
     assert (assigner.negative, assigner.positive) == (0.6, 0.6)
     assert assigner.border == Border("ignore", 2)
-    assert [short for _, short in steps.training_sizes] == [500, 501, 502]
-    assert steps.augmentation.steps == (Window(0.5, 1, 1),)
+    assert steps.augmentation.steps == (Window(0.5, 1, 1), Scale(0.62, 0.63))
 
 
 def test_overrides_go_into_the_child(child, tmp_path):

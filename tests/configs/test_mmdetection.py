@@ -50,7 +50,7 @@ train_cfg = dict(rpn=dict(allowed_border=3, assigner=dict(
     gt_max_assign_all=False)))
 data = dict(
     train=dict(pipeline=[
-        dict(type='Resize', img_scale=[(900, 500), (900, 502)]),
+        dict(type='Resize', img_scale=[(900, 500), (900, 600)]),
         dict(type='Pad', size_divisor=16)]),
     test=dict(pipeline=[dict(type='MultiScaleFlipAug', img_scale=(900, 500),
         transforms=[dict(type='Resize', keep_ratio=True)])]))
@@ -101,7 +101,7 @@ def test_the_layout_of_version_2(save):
     config = read_config(path)
     steps = config.detector.preprocessing
     assert (config.generator.scales, steps.padding) == ((4, 8), Padding(16))
-    assert steps.training_sizes == ((900, 500), (900, 501), (900, 502))
+    assert steps.augmentation.steps == (Scale(1, 1.2),)
     assert config.detector.assigner == MaxIou(
         positive=0.7,
         negative=0.3,
@@ -113,7 +113,7 @@ def test_the_layout_of_version_2(save):
         OLD_RPN.replace("[2 ** i for i in range(2, 4)]", "[3, 5]")
         .replace("dict(num_classes=1)", "dict(num_classes=7)")
         .replace("900, 500", "450, 250")
-        .replace("900, 502", "450, 251")
+        .replace("900, 600", "450, 300")
     )
 
 
@@ -186,26 +186,24 @@ CROP = "dict(type='RandomCrop', crop_type='relative', crop_size=(0.5, 0.5))"
 
 
 @pytest.mark.parametrize(
-    ("transforms", "sizes", "steps"),
+    ("transforms", "steps"),
     [
-        (f"{CROP}, {RESIZE}", (), (Window(0.5, 0.5, 1),)),
-        (f"{RESIZE}, {CROP}, dict(type='Expand')", (), ()),
-        (f"dict(type='Mosaic', img_scale=(600, 400)), {RESIZE}", (), (Scale(0.5, 0.5),)),
+        (f"{CROP}, {RESIZE}", (Window(0.5, 0.5, 1),)),
+        (f"{RESIZE}, {CROP}, dict(type='Expand')", ()),
+        (f"dict(type='Mosaic', img_scale=(600, 400)), {RESIZE}", (Scale(0.5, 0.5),)),
         (
             "dict(type='RandomChoiceResize', scales=[200, 300], keep_ratio=True)",
-            ((200, 200), (300, 300)),
-            (),
+            (Scale(0.37, 0.56),),  # a 4:3 image gets a short side of 150 to 225 px, for 400
         ),
         (
             f"dict(type='RandomChoice', transforms=[[{RESIZE}], [{RESIZE.replace('400', '300')}]])",
-            ((600, 400), (600, 300)),
-            (),
+            (Scale(0.75, 1),),
         ),
     ],
 )
-def test_pipelines(save, transforms, sizes, steps):
+def test_pipelines(save, transforms, steps):
     found = read_config(save(with_pipeline(transforms), RETINA)).detector.preprocessing
-    assert (found.training_sizes, found.augmentation.steps) == (sizes, steps)
+    assert found.augmentation.steps == steps
 
 
 def test_a_new_size_reaches_crops_and_pads(save):
@@ -214,8 +212,8 @@ def test_a_new_size_reaches_crops_and_pads(save):
         "dict(type='RandomCrop', crop_size=(600, 600)), dict(type='Pad', size=(600, 600))"
     )
     path = save(with_pipeline(transforms), RETINA)
-    sizes = read_config(path).detector.preprocessing.training_sizes
-    assert (min(sizes), max(sizes)) == ((300, 300), (1200, 1200))
+    # The short side of a 4:3 image is 225 to 900 px in training, and 400 px in testing.
+    assert read_config(path).detector.preprocessing.augmentation.steps == (Scale(0.56, 2.25),)
     assert transforms.replace("600", "300") in written(path, {"size": 200})
 
 

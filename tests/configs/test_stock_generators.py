@@ -9,6 +9,7 @@ import pytest
 from generator_support import GOLDEN, assert_matches_golden, assigner_of, golden
 
 from anchorkit.configs import apply_edit, plan_edit, read_config
+from anchorkit.detector.augmentation import Scale
 
 FRAMEWORKS = ("detectron2", "mmdetection")
 
@@ -62,9 +63,11 @@ def test_stock_configs_are_read_right(stock, expected):
             resize["test"]["mode"],
             *sizes_of(resize["test"]),
         )
-        assert list(steps.training_sizes or [config.input_size]) == sizes_of(resize["train"])
+        factors = [short / config.input_size[1] for _, short in sizes_of(resize["train"])]
+        resizes = [Scale(round(min(factors), 2), max(factors))] * (len(factors) > 1)
+        assert list(steps.augmentation.steps[len(entry["scale_augmentation"]) :]) == resizes
         assert (steps.padding.multiple, steps.padding.to_wh) == (resize["pad_multiple"], None)
-        assert len(steps.augmentation.steps) == len(entry["scale_augmentation"])
+        assert len(steps.augmentation.steps) == len(entry["scale_augmentation"]) + len(resizes)
         assert not plan_edit(config, config.levels).changed
 
 

@@ -29,6 +29,22 @@ def test_each_step_covers_its_range(step, low, median, high, keeps_aspect):
     assert np.array_equal(w, h) == keeps_aspect
 
 
+@pytest.mark.parametrize(
+    ("sizes_wh", "resize", "expected"),
+    [
+        ([(1333, 640), (1333, 704), (1333, 800)], "short_side", "scale x0.8 to x1"),
+        # The long limit holds a 4:3 image to a short side of 1,000 px.
+        ([(1333, 400), (1333, 1200)], "short_side", "scale x0.5 to x1.2"),
+        ([(1333, 200)], "stretch", "scale x0.5 to x0.5"),
+        ([(2000, 800)], "short_side", "none"),
+        ([(100, 100)], "none", "none"),
+        ([], "stretch", "none"),
+    ],
+)
+def test_training_sizes_become_one_range(sizes_wh, resize, expected):
+    assert str(steps.Augmentation(steps.training_scale(sizes_wh, (1333, 800), resize))) == expected
+
+
 def test_steps_multiply():
     assert np.all(drawn(steps.Scale(2, 2), steps.Scale(3, 3, width_only=True)) == [6, 2])
     assert np.all(drawn() == 1)

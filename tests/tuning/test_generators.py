@@ -1,6 +1,5 @@
 """`check` and `tune` for RetinaNet, Faster R-CNN and SSD."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -166,9 +165,6 @@ def test_short_side_resizing_follows_each_images_orientation():
     truth = as_labelled(boxes, usual)
     np.testing.assert_allclose(truth.wh_px[:, 0], [64, 64, 30 * 1333 / 1242])
     assert truth.padded_wh.tolist() == [[1088, 800], [800, 1088], [1344, 416]]
-
-    sample = draw_sample(truth, boxes.class_id, replace(usual, training_sizes=((1333, 600),) * 2))
-    np.testing.assert_allclose(sample.wh_px[:3, 0], [48, 48, 30 * 1333 / 1242], rtol=1e-6)
 
 
 @pytest.mark.parametrize("scale", [Scale(0.25, 1), Scale(1, 3)])

@@ -57,7 +57,7 @@ def test_changed_settings_are_read():
     assert (config.strides, config.classes, config.generator.sizes) == ((4, 8, 32), 2, SIZES)
     assert (assigner.positive, assigner.negative) == (0.6, 0.2)
     assert preprocessing.input_size == (100, 64)
-    assert preprocessing.training_sizes == ((100, 48), (100, 80), (100, 64))
+    assert str(preprocessing.augmentation) == "scale x0.75 to x1.2"  # 80 px meets max_size
     assert_trains_with_the_anchors_of(config, model.float(), channels=1)
     assert pasted(ak.read_config(config, size=32), model).transform.min_size == (24, 40, 32)
 

@@ -9,12 +9,14 @@ from typing import Protocol
 import numpy as np
 
 from anchorkit.geometry.arrays import Floats
+from anchorkit.geometry.placement import Resize, resize_scale
 
 CROP_CHANCE = 0.5
 CROP_ASSUMPTION = "The random crop, which depends on where the boxes lie, hits half of the images."
 
 # Darknet lets a crop's edges meet or cross, which leaves almost no image.
 _NARROWEST_CROP = 0.05
+_USUAL_IMAGE_WH = np.array([4.0, 3.0])
 
 
 class Step(Protocol):
@@ -85,6 +87,19 @@ class Scale:
 
     def __str__(self) -> str:
         return f"{'width' if self.width_only else 'scale'} x{self.low:.2g} to x{self.high:.2g}"
+
+
+def training_scale(
+    sizes_wh: Sequence[tuple[int, int]], input_wh: tuple[int, int], resize: Resize
+) -> tuple[Scale, ...]:
+    """One range for the sizes that take the place of `input_wh` in training. Empty if it is 1.
+
+    Which limit of a size holds depends on the image's shape, so the most common one is taken.
+    """
+    areas = resize_scale(_USUAL_IMAGE_WH, np.array([input_wh, *sizes_wh]), resize).prod(axis=1)
+    # Rounded, so that sizes which are scaled to whole pixels give the same range again.
+    factors = np.sqrt(areas[1:] / areas[0]).round(2).tolist()
+    return (Scale(min(factors), max(factors)),) if set(factors) - {1} else ()
 
 
 @dataclass(frozen=True)

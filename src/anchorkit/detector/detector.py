@@ -39,7 +39,6 @@ class Preprocessing:
         max_aspect: The trainer drops boxes whose long side is this many times the short one, or
             more.
         padding: None if the trainer moves images about in the input, as YOLO's trainers do.
-        training_sizes: With `padding`: in training, one of these takes the place of `input_size`.
     """
 
     input_size: tuple[int, int]
@@ -49,30 +48,14 @@ class Preprocessing:
     max_boxes_per_image: int | None = None
     max_aspect: float = math.inf
     padding: Padding | None = None
-    training_sizes: tuple[tuple[int, int], ...] = ()
-
-    @property
-    def augmentation_words(self) -> str:
-        steps = list(map(str, self.augmentation.steps))
-        if short_sides := sorted({min(size) for size in self.training_sizes}):
-            low, high = short_sides[0], short_sides[-1]
-            steps.append(f"short side {low}" + f" to {high}" * (high > low) + " in training")
-        return ", ".join(steps) or "none"
 
     def with_input_size(self, input_wh: tuple[int, int]) -> Preprocessing:
-        """The training sizes and the size that is padded to change in proportion."""
-        if input_wh == self.input_size:
-            return self
-
-        def scaled(size_wh: tuple[int, int]) -> tuple[int, int]:
-            w, h = np.multiply(size_wh, input_wh) / self.input_size
-            return max(round(w), 1), max(round(h), 1)
-
+        """The size that is padded to changes in proportion."""
         padding = self.padding
         if padding and padding.to_wh:
-            padding = replace(padding, to_wh=scaled(padding.to_wh))
-        sizes = tuple(dict.fromkeys(map(scaled, self.training_sizes)))
-        return replace(self, input_size=input_wh, padding=padding, training_sizes=sizes)
+            w, h = np.multiply(padding.to_wh, input_wh) / self.input_size
+            padding = replace(padding, to_wh=(max(round(w), 1), max(round(h), 1)))
+        return replace(self, input_size=input_wh, padding=padding)
 
 
 class Limit(NamedTuple):

@@ -54,7 +54,7 @@ def trainer_words(config: Config) -> str:
     detector = config.detector
     return (
         f"{config.trainer.name} trains on {input_words(config.input_size, config.resize)}, with "
-        f"augmentation: {detector.preprocessing.augmentation_words}. A box matches "
+        f"augmentation: {detector.preprocessing.augmentation}. A box matches "
         f"{detector.assigner.description}."
     )
 

@@ -92,7 +92,7 @@ def config_payload(config: Config) -> Payload:
         "flavour": config.head and config.head.flavour,
         "input_size": config.input_size,
         "resize": config.resize,
-        "augmentation": config.detector.preprocessing.augmentation_words,
+        "augmentation": str(config.detector.preprocessing.augmentation),
         "classes": config.classes,
         "levels": config.levels,
         **config.detector.anchors.settings,

@@ -85,7 +85,7 @@ def as_labelled(boxes: Boxes, preprocessing: Preprocessing) -> GroundTruth:
         sizes_wh = boxes.image_wh.clip(1) * resize_scale(boxes.image_wh.clip(1), input_wh, resize)
     image_wh, padded_wh = (
         each.astype(np.float32).take(boxes.image_index, axis=0)
-        for each in (sizes_wh, preprocessing.padding.padded(sizes_wh.round()))
+        for each in (sizes_wh, preprocessing.padding.padded(sizes_wh.round().clip(1)))
     )
     if resize == "letterbox":
         centre_px = centre_px - (input_wh - image_wh) / 2
@@ -113,8 +113,7 @@ def draw_sample(labelled: GroundTruth, class_id: Ints, preprocessing: Preprocess
     tile, centre_xy = np.divmod(labelled.centre_xy[box] * scale + shift, 1)
     labelled_wh_px = labelled.wh_px[box]
     if is_placed:
-        size_choice = rng.integers(len(preprocessing.training_sizes) or 1, size=n_views)[view]
-        seen = _in_corner(labelled, box, centre_xy, scale, size_choice, preprocessing)
+        seen = _cut_to_image(labelled, box, centre_xy, scale)
     else:
         seen = {
             "centre_xy": centre_xy,
@@ -137,26 +136,19 @@ def draw_sample(labelled: GroundTruth, class_id: Ints, preprocessing: Preprocess
     return sample[~(is_dropped | too_long(sample.wh_px, preprocessing))]
 
 
-def _in_corner(
-    labelled: GroundTruth,
-    box: Ints,
-    centre_xy: Floats,
-    scale: Floats,
-    size_choice: Ints,
-    preprocessing: Preprocessing,
+def _cut_to_image(
+    labelled: GroundTruth, box: Ints, centre_xy: Floats, scale: Floats
 ) -> dict[str, Floats]:
-    """The boxes, cut to their images, which are resized to the chosen training sizes and padded."""
-    assert labelled.image_wh is not None and preprocessing.padding
+    """The scaled boxes, without the parts that leave their image."""
+    assert labelled.image_wh is not None and labelled.padded_wh is not None
     image_wh = labelled.image_wh[box].astype(float)
     half_wh = labelled.wh_px[box] / image_wh * scale / 2
     low, high = np.maximum(centre_xy - half_wh, 0), np.minimum(centre_xy + half_wh, 1)
-    if sizes := preprocessing.training_sizes:
-        image_wh *= resize_scale(image_wh, np.array(sizes)[size_choice], preprocessing.resize)
     return {
         "centre_xy": (low + high) / 2,
         "wh_px": (high - low) * image_wh,
         "image_wh": image_wh,
-        "padded_wh": preprocessing.padding.padded(image_wh.round().clip(1)),
+        "padded_wh": labelled.padded_wh[box].astype(float),
     }
 
 

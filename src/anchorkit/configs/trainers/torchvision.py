@@ -22,6 +22,7 @@ from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, TORCHVISION
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
+from anchorkit.detector.augmentation import Augmentation, training_scale
 from anchorkit.detector.generators import TorchvisionAnchors, TorchvisionDefaultBoxes
 from anchorkit.errors import ConfigError, Problem, argument
 
@@ -70,6 +71,7 @@ class Target:
     head_counts: tuple[int, ...]
     classes: int | None = None
     builder: str | None = None
+    min_sizes: tuple[int, ...] = ()
     has_masks: bool = False
     has_own_predictors: bool = False
     is_wrapped: bool = False
@@ -85,7 +87,7 @@ def lines_for(
     """`own` is what the model does without these lines."""
     model = "detector" if target.is_wrapped else "model"
     preprocessing = detector.preprocessing
-    sizes = {} if preprocessing == own else _sizes(preprocessing)
+    sizes = {} if preprocessing == own else _sizes(preprocessing, target.min_sizes)
     classes = None if classes == target.classes else classes
     layers = list(_new_layers(target, model, detector.anchors.counts, classes))
     modules = _MODULES
@@ -111,12 +113,13 @@ def lines_for(
     return "\n".join([*imports, "", *body]) + "\n"
 
 
-def _sizes(preprocessing: Preprocessing) -> dict[str, object]:
+def _sizes(preprocessing: Preprocessing, min_sizes: tuple[int, ...]) -> dict[str, object]:
     if preprocessing.resize == "stretch":
         return {"fixed_size": preprocessing.input_size}
     long, short = preprocessing.input_size
     # Testing uses the last.
-    others = (side for _, side in preprocessing.training_sizes if side != short)
+    scaled = (max(round(side * short / min_sizes[-1]), 1) for side in min_sizes)
+    others = dict.fromkeys(side for side in scaled if side != short)
     return {"min_size": (*others, short), "max_size": long}
 
 
@@ -314,8 +317,8 @@ BUILDERS = {
         Preprocessing(
             (1333, 800),
             "short_side",
+            Augmentation(training_scale([(1333, 640), (1333, 800)], (1333, 800), "short_side")),
             padding=Padding(32),
-            training_sizes=tuple((1333, side) for side in range(640, 801, 32)),
         ),
     ),
     "retinanet_resnet50_fpn": _RETINANET,
@@ -360,6 +363,7 @@ def stock_model(given: str) -> TorchvisionModel:
         head=head,
         head_counts=tuple(detector.anchors.counts),
         builder=builder,
+        min_sizes=tuple(range(640, 801, 32)) if builder.startswith("keypoint") else (),
         has_masks=builder.startswith("maskrcnn"),
     )
     assumption = "The model is as its builder makes it. If you change it, pass the model in Python."

@@ -23,6 +23,7 @@ from anchorkit.configs.trainers.torchvision import (
 )
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import MaxIou
+from anchorkit.detector.augmentation import Augmentation, training_scale
 from anchorkit.detector.generators import (
     Numbers,
     TorchvisionAnchors,
@@ -31,7 +32,7 @@ from anchorkit.detector.generators import (
 )
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
 from anchorkit.geometry.arrays import Ints
-from anchorkit.geometry.placement import size_wh
+from anchorkit.geometry.placement import Resize, size_wh
 
 _FAMILIES = {family.value: family for family in Family}
 _HEADS = ("RPNHead", "RetinaNetHead", "SSDHead", "SSDLiteHead")
@@ -113,12 +114,9 @@ def _preprocessing(transform: Any) -> Preprocessing:
         sizes = [(long, min(long, short)) for long, short in limits]
     if getattr(transform, "_skip_resize", False):
         return Preprocessing(sizes[-1], "none", padding=padding)
-    return Preprocessing(
-        sizes[-1],
-        "short_side" if transform.fixed_size is None else "stretch",
-        padding=padding,
-        training_sizes=tuple(sizes) if len(set(sizes)) > 1 else (),
-    )
+    resize: Resize = "short_side" if transform.fixed_size is None else "stretch"
+    augmentation = Augmentation(training_scale(sizes, sizes[-1], resize))
+    return Preprocessing(sizes[-1], resize, augmentation, padding=padding)
 
 
 def _assigner(owner: Any) -> MaxIou:
@@ -143,6 +141,7 @@ def _target(model: Any, head: Any, family: Family, counts: list[int], is_wrapped
         head=_base(head, *_HEADS) if head_counts else None,
         head_counts=head_counts or tuple(counts),
         classes=_classes(model),
+        min_sizes=tuple(np.ravel(model.transform.min_size).tolist()),
         has_masks="mask_predictor" in predictors,
         has_own_predictors=not all(_base(each, *_PREDICTORS) for each in predictors.values()),
         is_wrapped=is_wrapped,

@@ -9,7 +9,7 @@ from anchorkit.configs import generator_values as values
 from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.tree import Keys, Node
 from anchorkit.detector import Padding, Preprocessing
-from anchorkit.detector.augmentation import Augmentation
+from anchorkit.detector.augmentation import Augmentation, training_scale
 
 
 def read_resizing(tree: Node, padding: Padding, options: ReadOptions) -> Preprocessing:
@@ -27,13 +27,8 @@ def read_resizing(tree: Node, padding: Padding, options: ReadOptions) -> Preproc
     if short_px := _short_side(section.need("MIN_SIZE_TEST")):
         long_px = _long_limit(section.need("MAX_SIZE_TEST"))
         input_wh = long_px, min(short_px, long_px)
-    return Preprocessing(
-        input_wh,
-        "short_side",
-        Augmentation(tuple(steps)),
-        padding=padding,
-        training_sizes=() if set(drawn) == {input_wh} else drawn,
-    )
+    augmentation = Augmentation((*steps, *training_scale(drawn, input_wh, "short_side")))
+    return Preprocessing(input_wh, "short_side", augmentation, padding=padding)
 
 
 def size_changes(tree: Node, input_wh: tuple[int, int]) -> Iterator[tuple[Keys, Any]]:

@@ -25,6 +25,7 @@ from anchorkit.detector.augmentation import (
     Step,
     Window,
     one_of,
+    training_scale,
 )
 from anchorkit.errors import argument
 from anchorkit.geometry.placement import Resize
@@ -65,9 +66,10 @@ def read_resizing(tree: Node, ssd_side: int | None, options: ReadOptions) -> Pre
     return Preprocessing(
         input_wh,
         trained.mode,
-        Augmentation(tuple(_steps(train, options))),
+        Augmentation(
+            (*_steps(train, options), *training_scale(trained.drawn, input_wh, trained.mode))
+        ),
         padding=_padding(tree, train),
-        training_sizes=() if set(trained.drawn) == {input_wh} else trained.drawn,
     )
 
 
