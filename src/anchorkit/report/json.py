@@ -21,13 +21,13 @@ Payload: TypeAlias = dict[str, Any]
 
 
 def dumps(payload: Payload) -> str:
-    """Also takes arrays, paths and dataclasses, whose fields that are None are left out."""
+    """Also takes arrays, paths and dataclasses, without their hidden and empty fields."""
     return json.dumps(payload, default=_plain, allow_nan=False)
 
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        items = ((field.name, getattr(value, field.name)) for field in fields(value))
+        items = ((field.name, getattr(value, field.name)) for field in fields(value) if field.repr)
         return {key: item for key, item in items if item is not None}
     return str(value) if isinstance(value, Path) else value.tolist()
 
