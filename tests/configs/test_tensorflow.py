@@ -201,7 +201,7 @@ def test_size_and_classes(read):
     text = f"{FPN}train_config {{ data_augmentation_options {{ {square} }} }}"
     bifpn = ('mobilenet_v2_fpn_keras" fpn', 'efficientnet-b0_bifpn_keras" bifpn')
     assert "output_size: 640" in written(read(text, bifpn, size=600))[1]
-    with pytest.raises(ConfigError, match="no other input size"):
+    with pytest.raises(ConfigError, match="takes no other; leave out size"):
         read(SSD, ("ssd_mobilenet_v2_keras", "embedded_ssd_mobilenet_v1"), size=512)
 
 

@@ -11,19 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from anchorkit.configs.description import Description, Overrides, ReadOptions
 from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.network import Layers, Network, Outputs
-from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.origin import ConfigFile, Origin
 from anchorkit.configs.problems import (
     HARMFUL_CODES,
     LASTING_CODES,
-    Unit,
     order_problems,
-    unit_problems,
-    zero_problems,
 )
-from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
 from anchorkit.detector import Detector, Generator, Level
 from anchorkit.detector.anchors import AnchorList, Anchors, consecutive_masks
@@ -56,8 +52,11 @@ class Config:
     assumptions: tuple[str, ...] = ()
     head_options: dict[str, Any] | None = None
     """`Head`'s flavour and decoding options. None if no flavour covers the model."""
-    origin: Origin = field(default_factory=Origin, repr=False)
-    options: ReadOptions = field(default_factory=ReadOptions, repr=False)
+    origin: Origin = field(repr=False)
+    stated: Description = field(repr=False)
+    """The file as it is, from which another size needs no parsing."""
+    options: ReadOptions = field(repr=False)
+    overrides: Overrides = field(repr=False)
     layers: Layers | None = field(default=None, repr=False)
     """The file's layers, behind `network`."""
 
@@ -295,15 +294,3 @@ def _per_level(settings: dict[str, Any], picks: list[int]) -> dict[str, Any]:
         key: [value[i] for i in picks] if isinstance(value, list) else value
         for key, value in settings.items()
     }
-
-
-def with_anchors_checked(config: Config, place: Node, unit: Unit = "pixels") -> Config:
-    """`config` with the problems in the sizes and order of its anchors, written at `place`."""
-    if config.placeholders:
-        return config
-    found = (
-        *zero_problems(place),
-        *unit_problems(config.levels, config.input_size, unit, place.problem),
-        *order_problems(config.levels, config.input_size, place.problem),
-    )
-    return replace(config, problems=(*config.problems, *found))

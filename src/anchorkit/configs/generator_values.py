@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import (
+    Assumptions,
+)
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.detector.augmentation import Window
 from anchorkit.detector.generators import Numbers
@@ -59,14 +61,14 @@ def check_count(per_cell: int, place: Node) -> None:
         raise place.error(f"{per_cell:,} anchors in each cell; the limit is {MAX_ANCHORS:,}")
 
 
-def crop(kind: str, fractions: Sequence[Node], place: Node, options: ReadOptions) -> list[Window]:
+def crop(kind: str, fractions: Sequence[Node], place: Node, assumed: Assumptions) -> list[Window]:
     """A `RandomCrop` of Detectron2 or MMDetection that comes before the resize."""
     if kind not in ("relative", "relative_range"):
-        options.assume(
+        assumed.append(
             f"The crop at {place.place}, whose effect depends on the size of each image, keeps the "
             "size of boxes."
         )
         return []
     side = math.sqrt(math.prod(between(part, 0.01, 1, "a fraction") for part in fractions))
-    options.assume("The random crop has the shape of the image.")
+    assumed.append("The random crop has the shape of the image.")
     return [Window(side, side if kind == "relative" else 1, 1)]

@@ -79,7 +79,9 @@ def mask_problems(
 
 
 def zero_problems(listed: Node) -> Iterator[Problem]:
-    if zero := next((node for _, node in listed.walk() if node.value == 0), None):
+    """In a list of sides. The numbers of a generator are checked where they are read."""
+    zeros = (node for _, node in listed.walk() if node.value == 0)
+    if isinstance(listed.value, list) and (zero := next(zeros, None)):
         yield zero.problem(
             "zero_anchor", "an anchor has a side of 0, so it matches no box; it is taken as 1 px"
         )

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import ModelStrides, ReadOptions
-from anchorkit.configs.origin import ConfigFile, Program
+from anchorkit.configs.description import Description, Overrides, ReadOptions
+from anchorkit.configs.origin import ConfigFile
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import TORCHVISION, is_config, module_for
-from anchorkit.errors import ConfigError, argument, require_type
-from anchorkit.geometry.placement import Resize, Size
+from anchorkit.errors import ConfigError, argument, require_choice, require_type
+from anchorkit.geometry.arrays import whole_number
+from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
 from anchorkit.models import Model, looks_like_model, read_trained
 
@@ -28,6 +30,11 @@ class TorchModule(Protocol):
 
 
 ConfigLike: TypeAlias = str | PathLike[str] | Config | Model | Head | TorchModule
+
+ModelStrides: TypeAlias = Sequence[int] | str | PathLike[str]
+"""Strides, also as text such as "8,16,32", or the path of a trained model that has them."""
+
+_Given = TypeVar("_Given", ReadOptions, Overrides)
 
 
 def read_config(
@@ -64,7 +71,15 @@ def read_config(
     """
     expected = "the path of a config or a model, a torchvision model, a Model or a Head"
     require_type("the config", path, str | PathLike | Config | Model | Head | TorchModule, expected)
-    config = _read(path, ReadOptions.checked(hyp, size, resize, model_strides))
+    require_type("hyp", hyp, str | PathLike | None, "the path of a hyp file")
+    if resize is not None:
+        require_choice("resize", resize, ("letterbox", "stretch", "none"), ConfigError)
+    asked = Overrides(None if size is None else size_wh(size), resize)
+    options = ReadOptions(
+        None if hyp is None else Path(hyp),
+        None if model_strides is None else _strides(model_strides),
+    )
+    config = _read(path, options, asked)
     return config if classes is None else config.with_classes(classes)
 
 
@@ -82,88 +97,125 @@ def names_builder(path: str | PathLike[str]) -> bool:
 
 
 def read_text(source: ConfigText, options: ReadOptions) -> Config:
-    config = module_for(source).read(source, options)
-    if options.size and config.network:
-        # The backbone can be coarser than every level, and its grid must be whole too.
-        multiple = config.network.size_multiple
-        if multiple > config.strides[-1] and any(side % multiple for side in config.input_size):
-            rounded = options.updated(ReadOptions())
-            rounded.size = rounded.input_size(config.input_size, multiple)
-            return read_text(source, rounded)
-    return _finished(replace(config, origin=config.origin.file or ConfigFile(source)), options)
+    return _config(_describe_text(source, options), options, Overrides())
 
 
-def _read(given: ConfigLike, options: ReadOptions) -> Config:
+def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
     if isinstance(given, Config):
-        return given if options == ReadOptions() else _read_again(given, options)
+        return _read_again(given, options, asked)
     if isinstance(given, Head):
-        return _read_head(given, Path(f"the {given.flavour} head"), options)
+        head_name = Path(f"the {given.flavour} head")
+        return _config(_describe_head(given, head_name, options), options, asked)
     if isinstance(given, Model):
-        options = replace(options, size=options.size or given.input_size)
-        return _read_head(given.require_head(), given.path, options)
+        stated = _describe_head(given.require_head(), given.path, options)
+        return _config(stated, options, replace(asked, size=asked.size or given.input_size))
     if isinstance(given, TorchModule):
         from anchorkit.configs.trainers.torchvision_live import live_model
 
-        return _finished(live_model(given).read(options), options)
+        return _config(live_model(given).describe(), options, asked)
     if names_builder(given):
         from anchorkit.configs.trainers.torchvision import stock_model
 
-        return _finished(stock_model(os.fspath(given)).read(options), options)
-    return _read_path(Path(given), options)
+        return _config(stock_model(os.fspath(given)).describe(), options, asked)
+    found = _describe_path(Path(given), options)
+    if isinstance(found, Model):
+        return _read(found, options, asked)
+    return _config(found, options, asked)
 
 
-def _read_path(path: Path, options: ReadOptions) -> Config:
-    if not os.path.lexists(path):
-        from anchorkit.configs.trainers.ultralytics import read_stock_name, scaled_source
-
-        if source := scaled_source(path):
-            return read_text(source, options)
-        if config := read_stock_name(path, options):
-            return _finished(config, options)
-    if not looks_like_model(path):
-        return read_text(ConfigText.read(path), options)
-    if isinstance(model := read_trained(path), Model):
-        return _read(model, options)
-    from anchorkit.configs.trainers.ultralytics import read_checkpoint
-
-    return _finished(read_checkpoint(model, options), options)
-
-
-def _read_again(config: Config, options: ReadOptions) -> Config:
-    """With `options` over its earlier ones. Anchors and classes that the caller changed stay."""
-    options = config.options.updated(options)
-    if file := config.origin.file:
-        again = read_text(file.source, options)
-    elif isinstance(config.origin, Program):
-        again = _finished(config.origin.read(options), options)  # type: ignore[attr-defined]
+def _read_again(config: Config, options: ReadOptions, asked: Overrides) -> Config:
+    """With these over its earlier ones. Anchors and classes that the caller changed stay."""
+    if (options, asked) == (ReadOptions(), Overrides()):
+        return config
+    options, asked = _over(config.options, options), _over(config.overrides, asked)
+    if options == config.options or not (config.origin.file or config.origin.is_trained):
+        stated = config.stated
+    elif file := config.origin.file:
+        stated = _describe_text(file.source, options)
     elif config.head:
-        again = _read_head(config.head, config.path, options)
+        stated = _describe_head(config.head, config.path, options)
     else:
-        again = _read_path(config.path, options)
-    again = replace(again, classes=config.classes)
+        stated = _read(config.path, options, Overrides()).stated
+    again = replace(_config(stated, options, asked), classes=config.classes)
     # SSD's anchors can be fractions of the input, which may now have another size.
     anchors = config.detector.anchors.with_input_size(again.input_size)
     return again if again.levels == anchors.levels else again.with_anchors(anchors)
 
 
-def _read_head(head: Head, path: Path, options: ReadOptions) -> Config:
+def _over(old: _Given, new: _Given) -> _Given:
+    return replace(old, **{name: value for name, value in vars(new).items() if value})
+
+
+def _describe_path(path: Path, options: ReadOptions) -> Description | Model:
+    if not os.path.lexists(path):
+        from anchorkit.configs.trainers.ultralytics import read_stock_name, scaled_source
+
+        if source := scaled_source(path):
+            return _describe_text(source, options)
+        if stock := read_stock_name(path, options):
+            return stock
+    if not looks_like_model(path):
+        return _describe_text(ConfigText.read(path), options)
+    if isinstance(model := read_trained(path), Model):
+        return model
+    from anchorkit.configs.trainers.ultralytics import read_checkpoint
+
+    return read_checkpoint(model, options)
+
+
+def _describe_text(source: ConfigText, options: ReadOptions) -> Description:
+    stated = module_for(source).read(source, options)
+    return replace(stated, origin=stated.origin.file or ConfigFile(source))
+
+
+def _describe_head(head: Head, path: Path, options: ReadOptions) -> Description:
     from anchorkit.configs.trainers import trained_model
 
-    return _finished(trained_model.read(head, path, options), options)
+    return trained_model.read(head, path, options)
 
 
-def _finished(config: Config, options: ReadOptions) -> Config:
-    if options.hyp is not None and not config.trainer.takes_hyp:
+def _config(stated: Description, options: ReadOptions, asked: Overrides) -> Config:
+    """Every `Config` is made here."""
+    path, strides = stated.path, stated.detector.strides
+    if options.hyp is not None and not stated.trainer.takes_hyp:
         raise ConfigError(
-            f"{config.path}: {config.trainer.name} takes no hyp file; leave out {options.hyp}"
+            f"{path}: {stated.trainer.name} takes no hyp file; leave out {options.hyp}"
         )
-    if options.model_strides not in (None, config.strides):
+    if options.model_strides not in (None, strides):
         raise ConfigError(
-            f"{config.path}: this model's strides are {list(config.strides)}; leave out "
+            f"{path}: this model's strides are {list(strides)}; leave out "
             f"{argument('model_strides')}, which is for a YOLOv5 or YOLOv7 YAML"
         )
-    decoding = config.head_options or {}
+    found = stated.overridden(asked)
+    detector, decoding = found.detector, found.head_options or {}
     if decoding.get("flavour") == "v5" or decoding.get("new_coords"):
         # A side is its anchor's times (2 * sigmoid(t)) ** 2.
-        config = replace(config, detector=replace(config.detector, max_growth=4.0))
-    return replace(config, assumptions=tuple(options.assumptions), options=options)
+        detector = replace(detector, max_growth=4.0)
+    return Config(
+        path=path,
+        trainer=found.trainer,
+        detector=detector,
+        classes=found.classes,
+        loss_settings=dict(found.loss_settings),
+        problems=tuple(found.problems),
+        assumptions=found.sentences(asked),
+        head_options=found.head_options,
+        origin=found.origin,
+        layers=found.layers,
+        stated=stated,
+        options=options,
+        overrides=asked,
+    )
+
+
+def _strides(given: ModelStrides) -> tuple[int, ...]:
+    """Finest first."""
+    expected = "strides such as 8, 16, 32, or the path of a trained model"
+    require_type("model_strides", given, Iterable | PathLike, expected)
+    if isinstance(given, str) and re.fullmatch(r"[ ,]*([0-9]{1,9}\b[ ,]*)*", given):
+        given = [int(word) for word in given.replace(",", " ").split()]
+    elif isinstance(given, str | PathLike):
+        given = read_trained(given).strides
+    if strides := sorted(whole_number("model_strides", stride) for stride in given):
+        return tuple(strides)
+    raise ConfigError(f"{argument('model_strides')} gives no strides; expected {expected}")

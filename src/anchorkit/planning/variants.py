@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from anchorkit.configs import Config
-from anchorkit.configs.options import whole_cells
+from anchorkit.configs.description import whole_cells
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import resize_scale
 from anchorkit.geometry.tiles import Tiling

@@ -27,7 +27,7 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
     yield from _first_steps(result)
     if edit and edit.changed and not writing:
         yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
-    if edit and (result.after or result.config.options.size):
+    if edit and (result.after or result.config.overrides.size):
         yield from edit.config.trainer.advice
     elif result.planned and result.lines:
         yield from result.planned.trainer.advice

@@ -164,7 +164,7 @@ def _judge(
     idle = [x.stride for x in (after or before).levels if x.is_idle and is_listed]
     remarks = _dropped_words(sample, config) + _idle_words(idle, planned, is_new=after is not None)
     # A config that stays is written again only to record what the user gave.
-    stays = planned is config and not (config.options.size or config.options.resize)
+    stays = planned is config and not (config.overrides.size or config.overrides.resize)
     return TuningResult(
         verdict=choice.decision.verdict,
         reason=choice.decision.reason + remarks,

@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import (
+    Description,
+    ReadOptions,
+)
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import ConfigError, argument
 
@@ -15,8 +18,8 @@ from anchorkit.errors import ConfigError, argument
 class TrainerModule(Protocol):
     """What each trainer's module holds."""
 
-    def read(self, source: ConfigText, options: ReadOptions) -> Config:
-        """It sets `origin` only if the file can have bases."""
+    def read(self, source: ConfigText, options: ReadOptions) -> Description:
+        """The file as it is. It sets `origin` only if the file can have bases."""
 
     def write(self, source: ConfigText, config: Config) -> ConfigText:
         """`source` with the anchors, masks and input size of `config`, and all that follows.

@@ -6,8 +6,11 @@ import re
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    Description,
+    ReadOptions,
+)
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, comma_list, rewrite
 from anchorkit.configs.trainer import Command, Trainer
@@ -19,7 +22,7 @@ _ANCHOR_T = 2
 _OPTION = re.compile(r"(?<![^\r\n])[ \t]*(\w+)[ \t]*=([^\r\n#]*)")
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
     settings = _parse(source)
     listed, declared = settings.need("anchors"), settings.need("anchor_num", 0)
     wh_px = np.array(listed.flat_pairs())
@@ -29,11 +32,9 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     # Its evaluation code builds a grid for three anchors, so the count is not ours to change.
     masks = consecutive_masks([count] * len(_STRIDES))
     own_wh = settings.need("width", 0).whole(), settings.need("height", 0).whole()
-    preprocessing = Preprocessing(
-        options.input_size(own_wh, max(_STRIDES)), options.resize_mode("stretch")
-    )
+    preprocessing = Preprocessing(own_wh, "stretch")
     message = f"anchor_num is {declared.whole()}, but each level has {count} anchors"
-    config = Config(
+    return Description(
         path=source.path,
         trainer=Trainer(
             "Yolo-FastestV2",
@@ -44,8 +45,8 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         detector=Detector(AnchorList(wh_px, masks, _STRIDES), Ratio(_ANCHOR_T), preprocessing),
         classes=settings.need("classes", 0).whole(),
         problems=() if declared.value == count else (declared.problem("num_mismatch", message),),
+        anchors_at=listed,
     )
-    return with_anchors_checked(config, listed)
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import WIDE_ASSUMPTION, ReadOptions, scaled_side
+from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    WIDE_ASSUMPTION,
+    Description,
+    ReadOptions,
+    scaled_side,
+)
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_json
@@ -29,34 +36,39 @@ _CELL_PX = max(_STRIDES)
 _SIZE_KEYS = ("min_input_size", "max_input_size")
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
     tree = parse_json(source)
     model = tree.need("model")
     listed = model.need("anchors")
     anchors = np.array(listed.flat_pairs())
     if len(anchors) != 9:
         raise listed.error(f"{len(anchors)} anchors; keras-yolo3 takes exactly 9 (18 numbers)")
-    own_side = model.need("max_input_size").whole(_CELL_PX)
-    side = max(options.input_size((own_side, own_side), _CELL_PX))
-    low, high = sorted(_size_range(model, side))
-    sizes = tuple((n * _CELL_PX,) * 2 for n in range(low // _CELL_PX, high // _CELL_PX + 1))
-    options.assume(WIDE_ASSUMPTION)
+    side = model.need("max_input_size").whole(_CELL_PX)
     labels, train = model.get("labels"), tree.get("train")
-    augmentation = Augmentation((Scale(0.25, 2, width_only=True), InputSizes(sizes, (side, side))))
-    config = Config(
+    return Description(
         path=source.path,
         trainer=EXPERIENCOR,
         detector=Detector(
             AnchorList(anchors, THREE_BY_THREE, _STRIDES),
             BestShape(),
-            Preprocessing((side, side), options.resize_mode("letterbox"), augmentation),
+            Preprocessing((side, side), "letterbox"),
         ),
         # With no labels the trainer takes all that it finds in the data.
         classes=len(labels.entries()) or None if labels else None,
         loss_settings={"ignore_thresh": train.number_at("ignore_thresh", 0.5) if train else 0.5},
         head_options={"flavour": "v3"},
+        assumptions=[WIDE_ASSUMPTION],
+        anchors_at=listed,
+        follow=partial(_with_sizes, model),
     )
-    return with_anchors_checked(config, listed)
+
+
+def _with_sizes(model: Node, found: Description) -> Description:
+    side = max(found.detector.input_size)
+    low, high = sorted(_size_range(model, side))
+    sizes = tuple((n * _CELL_PX,) * 2 for n in range(low // _CELL_PX, high // _CELL_PX + 1))
+    augmentation = Augmentation((Scale(0.25, 2, width_only=True), InputSizes(sizes, (side, side))))
+    return found.with_preprocessing(input_size=(side, side), augmentation=augmentation)
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

@@ -6,10 +6,17 @@ each level, coarsest first, in fractions of the input.
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+    Unless,
+)
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, in_units, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_json
@@ -37,32 +44,41 @@ _V3_STRIDES = (32, 16)
 _UNEVEN_BACKBONES = ("SqueezeNet", "Inception3")
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     tree = parse_json(source)
     model = tree.need("model")
     backbone = model.get("backend") or model.get("architecture")
     if backbone and backbone.value in _UNEVEN_BACKBONES:
         raise backbone.error(f"{backbone.value} has no whole stride, so its grid cannot be checked")
-    listed, own_wh = model.need("anchors"), _own_size(model)
-    input_wh = options.input_size(own_wh, _CELL_PX)
+    listed, input_wh = model.need("anchors"), _own_size(model)
     if any(side % _CELL_PX for side in input_wh):
-        options.assume(f"A cell is {_CELL_PX} px, though the input is not a multiple of that.")
+        sentence = f"A cell is {_CELL_PX} px, though the input is not a multiple of that."
+        assumed.append(Unless("size", sentence))
     trainer = AXELERATE if model.get("type") else KERAS_YOLO2
     labels, is_v3 = model.get("labels"), _is_v3(listed)
     n_labels = 1 if tree.at("train", "is_only_detect") else labels and len(labels.entries())
-    config = Config(
+    return Description(
         path=source.path,
         trainer=trainer,
         detector=Detector(
             AnchorList.from_levels(_levels(listed, input_wh)),
             BestShape(),
-            Preprocessing(input_wh, options.resize_mode("stretch"), _augmentation(tree, trainer)),
+            Preprocessing(input_wh, "stretch", _augmentation(tree, trainer)),
         ),
         # With no labels the trainer takes all that it finds in the data.
         classes=n_labels or None,
         head_options={"flavour": "v3" if is_v3 else "v2"},
+        assumptions=assumed,
+        anchors_at=listed,
+        anchor_unit="fractions" if is_v3 else "cells",
+        follow=partial(_with_anchors, listed),
     )
-    return with_anchors_checked(config, listed, "fractions" if is_v3 else "cells")
+
+
+def _with_anchors(listed: Node, found: Description) -> Description:
+    anchors = AnchorList.from_levels(_levels(listed, found.detector.input_size))
+    return replace(found, detector=found.detector.with_anchors(anchors))
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

@@ -7,8 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    Description,
+    ReadOptions,
+)
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, comma_list
 from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, training_config
@@ -22,21 +25,23 @@ _ADVICE = (
 )
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
     listed = _listed(source)
     wh_px = np.array(listed.flat_pairs())
     if len(wh_px) % len(_STRIDES):
         raise listed.error(f"{len(wh_px)} anchors; Rockchip's examples split them into 3 levels")
     masks = consecutive_masks([len(wh_px) // len(_STRIDES)] * len(_STRIDES))
     trainer = YOLOV7 if "yolov7" in source.path.name.lower() else YOLOV5
-    options.assume(f"The file is for Rockchip's example of {trainer.name}, which has 3 levels.")
-    config = training_config(source.path, trainer, AnchorList(wh_px, masks, _STRIDES), 640, options)
-    config = replace(
-        config,
-        trainer=replace(config.trainer, fixed_masks=masks, command=None, advice=(_ADVICE,)),
+    found = training_config(source.path, trainer, AnchorList(wh_px, masks, _STRIDES), 640, options)
+    assumption = f"The file is for Rockchip's example of {trainer.name}, which has 3 levels."
+    return replace(
+        found,
+        trainer=replace(found.trainer, fixed_masks=masks, command=None, advice=(_ADVICE,)),
+        assumptions=(assumption, *found.assumptions),
         head_options={"flavour": "v5"},
+        anchors_at=listed,
+        follow=None,
     )
-    return with_anchors_checked(config, listed)
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

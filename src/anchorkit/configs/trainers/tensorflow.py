@@ -5,13 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+    Unless,
+    scaled_side,
+)
 from anchorkit.configs.generator_values import MAX_INPUT_PX
-from anchorkit.configs.options import ReadOptions, scaled_side, whole_cells
 from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.trainer import Command, Trainer
@@ -43,23 +50,47 @@ _ADVICE = (
 )
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     root = Message.parse(source)
     model = model_message(root)
-    extractor = read_extractor(model, options)
+    extractor = read_extractor(model, assumed)
     reader = GeneratorReader(model, extractor)
     extractor = replace(extractor, levels=reader.levels())
-    resized = at_asked_size(read_resizer(model), extractor, options)
-    generator = reader.generator(extractor.levels, resized)
-    problems = [*reader.problems, *_size_problems(model, extractor, resized)]
+    own = read_resizer(model)
+    generator = reader.generator(extractor.levels, own)
+    problems = reader.problems
     assigner = _rpn_assigner(model) if model.name == "faster_rcnn" else _assigner(model, problems)
-    _state_sizes(source, resized, isinstance(generator, SsdAnchors), options)
-    return Config(
+    return Description(
         path=source.path,
         trainer=_trainer(extractor),
-        detector=Detector(generator, assigner, with_training(resized, root, options)),
+        detector=Detector(generator, assigner, own),
         classes=model.get("num_classes", 0).whole(0) or None,
         problems=(*problems, *training_problems(root)),
+        assumptions=assumed,
+        follow=partial(_at_input, root, extractor),
+    )
+
+
+def _at_input(root: Message, extractor: Extractor, found: Description) -> Description:
+    model, resized = model_message(root), found.detector.preprocessing
+    w, h = resized.input_size
+    if max(w, h) > MAX_INPUT_PX:
+        raise extractor.message.node.error(
+            f"an input of {w}x{h} is too large; expected at most {MAX_INPUT_PX:,} px"
+        )
+    if resized.padding and resized.padding.to_wh:
+        resized = replace(resized, padding=Padding(to_wh=(w, w)))
+    generator = GeneratorReader(model, extractor).generator(extractor.levels, resized)
+    assumed = list(found.assumptions)
+    _state_sizes(root.node.source, resized, isinstance(generator, SsdAnchors), assumed)
+    return replace(
+        found,
+        detector=Detector(
+            generator, found.detector.assigner, with_training(resized, root, assumed)
+        ),
+        problems=(*found.problems, *_size_problems(model, extractor, resized)),
+        assumptions=assumed,
     )
 
 
@@ -131,16 +162,17 @@ def _size_problems(
 
 
 def _state_sizes(
-    source: ConfigText, resized: Preprocessing, is_relative: bool, options: ReadOptions
+    source: ConfigText, resized: Preprocessing, is_relative: bool, assumed: Assumptions
 ) -> None:
     w, h = resized.input_size
     named = re.search(r"_(\d{3,4})x\1_", source.path.name)
     if resized.resize == "none":
-        options.assume(f"Images are not resized. Anchors are shown on an input of {w}x{h}.")
-    elif named and options.size is None and int(named[1]) not in (w, h):
-        options.assume(f"The input is the resizer's {w}x{h}, not the size in the file's name.")
+        assumed.append(f"Images are not resized. Anchors are shown on an input of {w}x{h}.")
+    elif named and int(named[1]) not in (w, h):
+        sentence = f"The input is the resizer's {w}x{h}, not the size in the file's name."
+        assumed.append(Unless("size", sentence))
     if is_relative and fixed_input_wh(resized) is None:
-        options.assume(f"The anchors follow each image's short side, which is taken as {h} px.")
+        assumed.append(f"The anchors follow each image's short side, which is taken as {h} px.")
 
 
 # The reader has repaired these in the generator, so they must be written even if it is unchanged.
@@ -168,9 +200,9 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     return source.spliced(splices)
 
 
-def _generator(model: Message, old: Config, new: Config, codes: set[str]) -> Iterator[Splice]:
-    assert old.generator and new.generator
-    message, before = generator_message(model), old.generator.parameters
+def _generator(model: Message, old: Description, new: Config, codes: set[str]) -> Iterator[Splice]:
+    assert new.generator
+    message, before = generator_message(model), old.detector.anchors.parameters
     repaired = {name for code in codes for name in _REPAIRS.get(code, ())}
     values = {
         name: _tidy(value)
@@ -183,7 +215,7 @@ def _generator(model: Message, old: Config, new: Config, codes: set[str]) -> Ite
         values |= _ssd_scales(message, values.pop("scales"))
     yield from message.update(values)
     levels = [stride.bit_length() - 1 for stride in new.generator.feature_strides]
-    yield from read_extractor(model, ReadOptions()).changes_for(range(levels[0], levels[-1] + 1))
+    yield from read_extractor(model, []).changes_for(range(levels[0], levels[-1] + 1))
 
 
 def _ssd_scales(message: Message, scales: tuple[float, ...]) -> dict[str, Any]:
@@ -195,12 +227,12 @@ def _ssd_scales(message: Message, scales: tuple[float, ...]) -> dict[str, Any]:
     return {"scales": scales, "min_scale": (), "max_scale": ()}
 
 
-def _input_size(root: Message, old: Config, new: Config) -> Iterator[Splice]:
-    if new.input_size == old.input_size:
+def _input_size(root: Message, old: Description, new: Config) -> Iterator[Splice]:
+    if new.input_size == old.detector.input_size:
         return
     resizer = model_message(root).message("image_resizer").choice()
     yield from resizer.update(dict(zip(SIZE_FIELDS[resizer.name], new.input_size, strict=True)))
-    factor = max(new.input_size) / max(old.input_size)
+    factor = max(new.input_size) / max(old.detector.input_size)
     for option in augmentations(root):
         if option.name == SCALE_AND_PAD:
             side = scaled_side(option.get("output_size", 512).whole(), factor, 1)
@@ -350,27 +382,7 @@ def read_resizer(model: Message) -> Preprocessing:
     return Preprocessing((first, second), "short_side", padding=Padding(to_wh=to_wh))
 
 
-def at_asked_size(own: Preprocessing, extractor: Extractor, options: ReadOptions) -> Preprocessing:
-    """The size is rounded up to one that the extractor takes."""
-    place = extractor.message.node
-    asked = options.resized(own, place.source.path)
-    if options.size is None:
-        return own
-    if extractor.kind.startswith("embedded") and asked.input_size != own.input_size:
-        raise place.error(f"{extractor.kind} takes no other input size")
-    w, h = (
-        whole_cells(max(side, extractor.min_side_px), extractor.size_multiple)
-        for side in asked.input_size
-    )
-    if max(w, h) > MAX_INPUT_PX:
-        raise place.error(f"an input of {w}x{h} is too large; expected at most {MAX_INPUT_PX:,} px")
-    if (w, h) != asked.input_size:
-        options.assume(f"The input is rounded up to {w}x{h}, which the feature extractor takes.")
-    padding = Padding(to_wh=(w, w)) if own.padding and own.padding.to_wh else own.padding
-    return replace(own, input_size=(w, h), padding=padding)
-
-
-def with_training(resized: Preprocessing, root: Message, options: ReadOptions) -> Preprocessing:
+def with_training(resized: Preprocessing, root: Message, assumed: Assumptions) -> Preprocessing:
     steps: list[Step] = []
     left_out = []
     for option in augmentations(root):
@@ -378,9 +390,9 @@ def with_training(resized: Preprocessing, root: Message, options: ReadOptions) -
         steps += found or ()
         left_out += [option.name] * (found is None and option.name in _NOT_MODELLED)
     if left_out:
-        options.assume(f"What {listed(left_out)} can do to the size of boxes is left out.")
+        assumed.append(f"What {listed(left_out)} can do to the size of boxes is left out.")
     if steps and resized.resize != "none":
-        options.assume("Random crops are drawn as for 4:3 images, wherever the boxes lie.")
+        assumed.append("Random crops are drawn as for 4:3 images, wherever the boxes lie.")
     return replace(
         resized, augmentation=Augmentation(tuple(steps)), max_boxes_per_image=_box_limit(root)
     )

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from anchorkit.configs.options import ReadOptions, whole_cells
+from anchorkit.configs.description import (
+    Assumptions,
+    whole_cells,
+)
 from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import Splice
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
@@ -294,7 +297,7 @@ class Extractor:
         return side_px >= self.min_side_px and whole_px % self.size_multiple == 0
 
 
-def read_extractor(model: Message, options: ReadOptions) -> Extractor:
+def read_extractor(model: Message, assumed: Assumptions) -> Extractor:
     message = model.message("feature_extractor")
     kind, is_rpn = str(message.get("type", "").value), model.name == "faster_rcnn"
     pyramid = message.message("bifpn" if "bifpn" in kind else "fpn")
@@ -303,11 +306,11 @@ def read_extractor(model: Message, options: ReadOptions) -> Extractor:
         levels = read_levels(pyramid) if pyramid else usual
         found = Extractor(message, kind, levels, usual, range(2, _MAX_LEVEL + 1), pyramid)
         if "mnasfpn" in kind:
-            found = _single_shot(message, kind, options)
+            found = _single_shot(message, kind, assumed)
     elif is_rpn:
         return _single_level(message, kind)
     else:
-        found = _single_shot(message, kind, options)
+        found = _single_shot(message, kind, assumed)
     # The builder does not pass the field on to Faster R-CNN's pyramid.
     multiple = 32 if is_rpn else message.get("pad_to_multiple", 1).whole()
     return replace(found, pad_multiple=multiple)
@@ -334,16 +337,16 @@ def _single_level(message: Message, kind: str) -> Extractor:
     return Extractor(message, kind, levels, levels, levels)
 
 
-def _single_shot(message: Message, kind: str, options: ReadOptions) -> Extractor:
+def _single_shot(message: Message, kind: str, assumed: Assumptions) -> Extractor:
     known = next((v for pattern, v in _SSD_KINDS.items() if re.fullmatch(pattern, kind)), None)
     if known is None:
-        options.assume(
+        assumed.append(
             "The feature extractor is not one of the API's. It is taken to have the generator's "
             "levels; for ssd_anchor_generator, with strides that double from 16."
         )
         return Extractor(message, kind, _SIX_LAYERS, _SIX_LAYERS, None)
     if kind == "ssd_inception_v3":
-        options.assume("Inception v3 is taken to pad its convolutions, which adds a few cells.")
+        assumed.append("Inception v3 is taken to pad its convolutions, which adds a few cells.")
     usual, has_num_layers = known
     levels = usual[: message.get("num_layers", 6).whole()] if has_num_layers else usual
     return Extractor(message, kind, levels, usual, usual, has_num_layers=has_num_layers)

@@ -15,8 +15,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchorkit.configs.config import Config
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import Description
 from anchorkit.configs.origin import Program
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, TORCHVISION
@@ -24,7 +23,7 @@ from anchorkit.detector import Detector, Generator, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Augmentation, training_scale
 from anchorkit.detector.generators import TorchvisionAnchors, TorchvisionDefaultBoxes
-from anchorkit.errors import ConfigError, Problem, argument
+from anchorkit.errors import ConfigError, Problem
 
 _MAX_LITERAL_CHARS = 70
 _PACKAGE = "torchvision.models.detection"
@@ -237,26 +236,19 @@ class TorchvisionModel(Program):
     problems: tuple[Problem, ...] = ()
     assumptions: tuple[str, ...] = ()
 
-    def read(self, options: ReadOptions) -> Config:
-        path, own = Path(self.name), self.detector.preprocessing
+    def describe(self) -> Description:
         is_fixed = self.target.family is Family.SSD
-        preprocessing = options.resized(own, path)
-        if is_fixed and preprocessing != own:
-            width, height = own.input_size
-            raise ConfigError(
-                f"{path}: this model is built for an input of {width}x{height}, and takes no "
-                f"other; leave out {argument('size')}"
-            )
-        for sentence in self.assumptions:
-            options.assume(sentence)
-        options.assume("Your data loader does not crop or rescale the images.")
-        return Config(
-            path=path,
+        return Description(
+            path=Path(self.name),
             trainer=Trainer("torchvision", fixed_input=is_fixed, advice=(_ADVICE,)),
-            detector=self.detector.with_input_size(preprocessing.input_size),
+            detector=self.detector,
             classes=self.target.classes,
             problems=self.problems,
             origin=self,
+            assumptions=(
+                *self.assumptions,
+                "Your data loader does not crop or rescale the images.",
+            ),
         )
 
     def lines(self, detector: Detector[Any], classes: int | None, from_scratch: bool) -> str:

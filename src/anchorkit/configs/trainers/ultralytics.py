@@ -10,8 +10,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from anchorkit.configs.config import Config
-from anchorkit.configs.options import USUAL_SIZE, ReadOptions, whole_cells
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+    assumed_size,
+    whole_cells,
+)
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
@@ -62,7 +67,7 @@ _MIN_SIDE_PX = 2.0
 _MAX_ASPECT = 100
 
 
-def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
+def read_graph(graph: LayerGraph, options: ReadOptions) -> Description:
     """From a model YAML whose head is anchor-free."""
     source, head = graph.model.source, graph.detect.module
     if _NO_GRID.search(head):
@@ -70,11 +75,10 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
             f"this model is anchor-free, and {head} does not predict a box from each cell"
         )
     levels = find_anchor_free_levels(graph, options.model_strides)
-    for sentence in levels.assumptions:
-        options.assume(sentence)
+    assumed: Assumptions = list(levels.assumptions)
     layers = YamlLayers(graph, levels) if levels.layer_strides else None
     if layers and graph.scale.is_guessed:
-        options.assume(
+        assumed.append(
             f"The scale is {graph.scale.letter}, the first in scales:, as the file name has none."
         )
     reg_max = stated.whole() if (stated := graph.model.get("reg_max")) else REG_MAX
@@ -82,24 +86,26 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Config:
     # Ultralytics' own files have no such key, but YOLOv5's parser needs one.
     if is_yolox or (graph.model.get("anchors") and not graph.model.get("scales")):
         trainer, rule = _FORK, FIRST_SIM_OTA if is_yolox else TaskAligned()
-        options.assume(f"{head} is trained like {'YOLOX 0.3.0' if is_yolox else 'YOLOv9'}.")
+        assumed.append(f"{head} is trained like {'YOLOX 0.3.0' if is_yolox else 'YOLOv9'}.")
     else:
-        trainer, rule = ULTRALYTICS, _rule(head, reg_max, options)
+        trainer, rule = ULTRALYTICS, _rule(head, reg_max, assumed)
     config = _config(
         source.path,
         trainer,
         Points(tuple(sorted(levels.strides)), 1 if is_yolox else reg_max),
         rule,
         options,
+        assumed,
     )
     return replace(config, classes=graph.classes().whole(), layers=layers)
 
 
-def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Config:
-    rule = _rule(saved.head, saved.reg_max, options)
+def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
+    rule = _rule(saved.head, saved.reg_max, assumed)
     run = parse_yaml(ConfigText(saved.path, json.dumps(saved.train_args)))
     config = _config(
-        saved.path, _FROM_WEIGHTS, Points(saved.strides, saved.reg_max), rule, options, run
+        saved.path, _FROM_WEIGHTS, Points(saved.strides, saved.reg_max), rule, options, assumed, run
     )
     config = replace(config, classes=saved.classes)
     # The layers give only the cost, so a model whose layers cannot be read is still of use.
@@ -117,31 +123,32 @@ def scaled_source(path: Path) -> ConfigText | None:
     return replace(ConfigText.read(unscaled), path=path) if os.path.isfile(unscaled) else None
 
 
-def read_stock_name(path: Path, options: ReadOptions) -> Config | None:
+def read_stock_name(path: Path, options: ReadOptions) -> Description | None:
     """For a name such as yolo11s.yaml, which Ultralytics finds or downloads itself."""
     name = str(path)
     if not _STOCK_NAME.fullmatch(name):
         return None
     strides = (4,) * ("-p2" in name) + (8, 16, 32) + (64,) * ("-p6" in name or "6u" in name)
-    options.assume(
+    assumed: Assumptions = []
+    assumed.append(
         f"There is no file {name}, so this is Ultralytics' stock model of that name, with the "
         f"strides {list(strides)}. The cost of its layers is not known."
     )
     reg_max = 1 if "26" in name else REG_MAX
-    rule = _rule("OBB" if "-obb" in name else "Detect", reg_max, options)
+    rule = _rule("OBB" if "-obb" in name else "Detect", reg_max, assumed)
     trainer = _FROM_WEIGHTS if path.suffix == ".pt" else ULTRALYTICS
-    return _config(path, trainer, Points(strides, reg_max), rule, options)
+    return _config(path, trainer, Points(strides, reg_max), rule, options, assumed)
 
 
-def _rule(head: str, reg_max: int, options: ReadOptions) -> TaskAligned:
-    options.assume(
+def _rule(head: str, reg_max: int, assumed: Assumptions) -> TaskAligned:
+    assumed.append(
         "The assigner is that of Ultralytics 8.4. Earlier versions do not train a box that holds "
         "no cell centre."
     )
     if not _STOCK_HEAD.fullmatch(head):
-        options.assume(f"{head} is trained like Detect, with reg_max {reg_max}.")
+        assumed.append(f"{head} is trained like Detect, with reg_max {reg_max}.")
     if "OBB" in head:
-        options.assume("Each rotated box counts as the upright box around it.")
+        assumed.append("Each rotated box counts as the upright box around it.")
     return TaskAligned(widens=True)
 
 
@@ -151,28 +158,30 @@ def _config(
     points: Points,
     rule: Assigner[Points],
     options: ReadOptions,
+    assumed: Assumptions,
     saved_run: Node | None = None,
-) -> Config:
+) -> Description:
     """A config without classes. The hyp file's settings come before those of `saved_run`."""
     runs = [run for run in (_hyp(options), saved_run) if run]
     found = {key: node for run in runs[::-1] for key in run.value if (node := run.get(key))}
-    side, because = 640, USUAL_SIZE
+    side, because = 640, "the usual size"
     if size := found.get("imgsz"):
         side = max(item.whole() for item in (size.items() if size.get(0) else [size]))
         if side > MAX_SIDE_PX:
             raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
         side, because = whole_cells(side, points.strides[-1]), f"as in {size.source.path}"
     if "scale" not in found:
-        options.assume("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
+        assumed.append("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
+    assumed.append(assumed_size((side, side), because))
     preprocessing = Preprocessing(
-        options.input_size((side, side), points.strides[-1], because=because),
-        options.resize_mode("letterbox"),
+        (side, side),
+        "letterbox",
         Augmentation(tuple(step for step in _steps(found) if step != Scale(1, 1))),
         _MIN_SIDE_PX,
         max_aspect=_MAX_ASPECT,
     )
     detector = Detector(points, rule, preprocessing)
-    return Config(path=path, trainer=trainer, detector=detector, classes=None)
+    return Description(path=path, trainer=trainer, detector=detector, assumptions=assumed)
 
 
 def _hyp(options: ReadOptions) -> Node | None:

@@ -9,8 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import OTA_ASSUMPTION, USUAL_SIZE, ReadOptions, whole_cells
+from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    OTA_ASSUMPTION,
+    Assumptions,
+    Description,
+    ReadOptions,
+    assumed_size,
+    whole_cells,
+)
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node, literal, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
@@ -42,18 +49,17 @@ class RecordedInput(NamedTuple):
 NOTHING_RECORDED = RecordedInput(None, "letterbox")
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
     graph = parse_layers(parse_yaml(source))
     if graph.is_anchor_free:
         return ultralytics.read_graph(graph, options)
     rows = graph.anchors()
     detect = find_levels(graph, options.model_strides)
-    for sentence in detect.assumptions:
-        options.assume(sentence)
+    assumed: Assumptions = list(detect.assumptions)
     is_yolov7 = any(layer.module in YOLOV7_MODULES for layer in graph.layers)
     is_count = type(rows.value) is int
     listed = (
-        _placeholders(rows, detect.strides, options) if is_count else _levels(rows, detect.strides)
+        _placeholders(rows, detect.strides, assumed) if is_count else _levels(rows, detect.strides)
     )
     config = training_config(
         source.path,
@@ -67,20 +73,20 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     # The hyp file can show that the trainer is YOLOv7, whose check of the order differs.
     trainer = config.trainer
     anchors = replace(_finest_first(trainer.as_trained(listed)), are_placeholders=is_count)
-    config = replace(
+    problems = [*config.problems, *_repeated_strides(graph.detect, detect.strides)]
+    if not is_count and trainer.would_reverse(listed):
+        message = f"the rows are out of order for their strides, so {trainer.name} reverses them"
+        problems.append(rows.problem("anchor_order", message))
+    return replace(
         config,
         detector=config.detector.with_anchors(anchors),
         classes=graph.classes().whole(),
         head_options={"flavour": "v5"} if graph.detect.module in PLAIN_HEADS else None,
-        problems=(*config.problems, *_repeated_strides(graph.detect, detect.strides)),
+        problems=problems,
+        assumptions=[*assumed, *config.assumptions],
         layers=YamlLayers(graph, detect) if detect.layer_strides else None,
+        anchors_at=None if is_count else rows,
     )
-    config = with_anchors_checked(config, rows)
-    if is_count or not trainer.would_reverse(listed):
-        return config
-    others = (problem for problem in config.problems if problem.code != "anchor_order")
-    message = f"the rows are out of order for their strides, so {trainer.name} reverses them"
-    return replace(config, problems=(*others, rows.problem("anchor_order", message)))
 
 
 def _repeated_strides(detect: Layer, strides: list[int]) -> tuple[Problem, ...]:
@@ -114,10 +120,10 @@ def _levels(rows: Node, strides: list[int]) -> list[Level]:
     return levels
 
 
-def _placeholders(count: Node, strides: list[int], options: ReadOptions) -> list[Level]:
+def _placeholders(count: Node, strides: list[int], assumed: Assumptions) -> list[Level]:
     if count.whole() > MAX_ANCHORS:
         raise count.error(f"over {MAX_ANCHORS:,} anchors")
-    options.assume(
+    assumed.append(
         f"anchors: {count.value} gives only a count; these are the trainer's placeholders, which "
         "AutoAnchor is meant to replace."
     )
@@ -206,53 +212,58 @@ def training_config(
     *,
     module: str = "Detect",
     recorded: RecordedInput = NOTHING_RECORDED,
-) -> Config:
+) -> Description:
     """A config without classes.
 
     `side` is the input size if nothing else gives one. `module` names the detection layer.
     """
-    run = read_hyp(options)
+    assumed: Assumptions = []
+    run = read_hyp(options, assumed)
     hyp = run.values
     is_v7 = trainer is YOLOV7 or bool(hyp and hyp.get("loss_ota"))
     trainer, loss, scale = (YOLOV7, _V7_HYP, 0.9) if is_v7 else (YOLOV5, V5_HYP, 0.5)
     if hyp is None:
-        options.assume(
+        assumed.append(
             f"The hyp file is the default (anchor_t 4, scale {scale}); pass yours if not."
         )
     else:
         if missing := [key for key in ("anchor_t", "scale") if not hyp.get(key)]:
-            options.assume(f"The hyp file has no {' or '.join(missing)}; the default is used.")
+            assumed.append(f"The hyp file has no {' or '.join(missing)}; the default is used.")
         loss = {
             key: hyp.number_at(key, value, 1 if key == "anchor_t" else 0)
             for key, value in loss.items()
         }
         scale = hyp.number_at("scale", scale)
     if is_v7 and (hyp is None or hyp.number_at("loss_ota", 1) == 1):
-        options.assume(OTA_ASSUMPTION)
-    stride, own_wh, because = anchors.strides[-1], (side, side), USUAL_SIZE
+        assumed.append(OTA_ASSUMPTION)
+    stride, own_wh, because = anchors.strides[-1], (side, side), "the usual size"
     if run.side:
         side = whole_cells(run.side, stride)
         own_wh, because = (side, side), f"as in {options.hyp}"
     elif recorded.size:
         own_wh, because = recorded.size, "as the comment above the anchors says"
-    input_wh = options.input_size(own_wh, stride, because=because)
+    assumed.append(assumed_size(own_wh, because))
     steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * run.multi_scale]
     augmentation = Augmentation(tuple(step for step in steps if step != Scale(1, 1)))
-    resize = options.resize_mode(recorded.resize)
     preprocessing = Preprocessing(
-        input_wh, resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
+        own_wh, recorded.resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
     )
     assert trainer.command
     words = f"python {_OTHER_SCRIPTS.get(module, 'train.py')} {_FLAGS}"
     command = replace(trainer.command, words=words, hyp=run.path)
-    return Config(
+    return Description(
         path=path,
-        trainer=replace(trainer, command=command, advice=tuple(_advice(path, preprocessing))),
+        trainer=replace(trainer, command=command),
         detector=Detector(anchors, Ratio(loss["anchor_t"]), preprocessing),
-        classes=None,
         loss_settings=dict(loss),
         problems=_anchors_override(hyp),
+        assumptions=assumed,
+        follow=_with_advice,
     )
+
+
+def _with_advice(found: Description) -> Description:
+    return found.advising(*_advice(found.path, found.detector.preprocessing))
 
 
 def _advice(path: Path, preprocessing: Preprocessing) -> Iterator[str]:
@@ -301,7 +312,7 @@ class Hyp:
     multi_scale: bool = False
 
 
-def read_hyp(options: ReadOptions) -> Hyp:
+def read_hyp(options: ReadOptions, assumed: Assumptions) -> Hyp:
     if options.hyp is None:
         return Hyp()
     tree = parse_yaml(ConfigText.read(options.hyp))
@@ -311,7 +322,7 @@ def read_hyp(options: ReadOptions) -> Hyp:
     if size and side and side > MAX_SIDE_PX:
         raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
     inner = tree.child("hyp")
-    values, path = _of_run(inner, options) if inner else (tree, options.hyp)
+    values, path = _of_run(inner, assumed) if inner else (tree, options.hyp)
     if values and (
         values.value.keys().isdisjoint({*V5_HYP, "scale", "lr0", "anchors"})
         or values.get("backbone")
@@ -320,7 +331,7 @@ def read_hyp(options: ReadOptions) -> Hyp:
     return Hyp(values, path, side, tree.at("multi_scale") is True)
 
 
-def _of_run(hyp: Node, options: ReadOptions) -> tuple[Node | None, Path]:
+def _of_run(hyp: Node, assumed: Assumptions) -> tuple[Node | None, Path]:
     """The values and the file of an opt.yaml's `hyp`. A run keeps a copy of that file beside it."""
     folder = hyp.source.path.parent
     candidates = [folder / "hyp.yaml"]
@@ -332,7 +343,7 @@ def _of_run(hyp: Node, options: ReadOptions) -> tuple[Node | None, Path]:
     if isinstance(hyp.value, dict):
         return hyp, path or _UNKNOWN_FILE
     if path is None:
-        options.assume(f"The run's hyp file, {hyp.text or 'hyp.yaml'}, was not found.")
+        assumed.append(f"The run's hyp file, {hyp.text or 'hyp.yaml'}, was not found.")
         return None, _UNKNOWN_FILE
     return parse_yaml(ConfigText.read(path)), path
 

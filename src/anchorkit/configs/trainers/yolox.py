@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 
-from anchorkit.configs.config import Config
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+)
 from anchorkit.configs.syntax.python import evaluate_attributes, parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
@@ -35,26 +38,33 @@ _MIN_SIDE_PX = 1.0
 _MAX_BOXES = 120
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     exp = _settings(source)
     strides = options.model_strides or _STRIDES
-    options.assume(
+    assumed.append(
         f"The strides are {list(strides)}, and what the file does not set is YOLOX's default. "
         "The assigner is that of YOLOX since 2023; in 0.3.0 a candidate is also inside the box."
     )
-    own_wh = _own_size(exp)
-    w, h = options.input_size(own_wh, strides[-1])
-    advice = f"Set input_size and test_size to ({h}, {w}) in the Exp file."
-    augmentation = Augmentation(tuple(_steps(exp, own_wh[1], h)))
-    resize = options.resize_mode("letterbox")
-    preprocessing = Preprocessing((w, h), resize, augmentation, _MIN_SIDE_PX, _MAX_BOXES)
+    preprocessing = Preprocessing(
+        _own_size(exp), "letterbox", min_side_px=_MIN_SIDE_PX, max_boxes_per_image=_MAX_BOXES
+    )
     classes = exp.get("num_classes")
-    return Config(
+    return Description(
         path=source.path,
-        trainer=replace(YOLOX, advice=(advice,) * ((w, h) != own_wh)),
+        trainer=YOLOX,
         detector=Detector(Points(strides), SimOTA(), preprocessing),
         classes=classes.whole() if classes else 80,
+        assumptions=assumed,
+        follow=partial(_at_input, exp),
     )
+
+
+def _at_input(exp: Node, found: Description) -> Description:
+    own_wh, (w, h) = _own_size(exp), found.detector.input_size
+    if (w, h) != own_wh:
+        found = found.advising(f"Set input_size and test_size to ({h}, {w}) in the Exp file.")
+    return found.with_preprocessing(augmentation=Augmentation(tuple(_steps(exp, own_wh[1], h))))
 
 
 def _settings(source: ConfigText) -> Node:

@@ -5,7 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from anchorkit.configs.options import OTA_ASSUMPTION, USUAL_SIZE, WIDE_ASSUMPTION, ReadOptions
+from anchorkit.configs.description import (
+    OTA_ASSUMPTION,
+    WIDE_ASSUMPTION,
+    Assumptions,
+    assumed_size,
+)
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import THREE_BY_THREE
 from anchorkit.configs.trainers.anchors_file.script import Script
@@ -47,12 +52,12 @@ class Project:
         return _STRIDES[-len(self.masks) :]
 
 
-def recognise(listed: Node, script: Script | None, options: ReadOptions) -> Project:
+def recognise(listed: Node, script: Script | None, assumed: Assumptions) -> Project:
     n_anchors = len(listed.flat_pairs())
     if script and (masks := _script_masks(script, listed, n_anchors)):
-        return _port(script, masks, options)
+        return _port(script, masks, assumed)
     if n_anchors == _V2_COUNT:
-        return _yolov2(listed, options)
+        return _yolov2(listed, assumed)
     if n_anchors not in _KERAS_MASKS:
         raise listed.error(
             f"{n_anchors} anchors; keras-yolo3 takes 9, or 6 for the tiny model. For another "
@@ -60,18 +65,18 @@ def recognise(listed: Node, script: Script | None, options: ReadOptions) -> Proj
         )
     if script and ("anchors_mask" in script.source.text or script.code_of(_LOSS_FILE)):
         usual = [list(mask) for mask in reversed(_KERAS_MASKS[n_anchors])]
-        options.assume(f"The masks are {usual}, as {script.source.path} does not write them out.")
-        return _port(script, _KERAS_MASKS[n_anchors], options)
-    options.assume("The trainer is qqwweee's keras-yolo3, with its code unchanged.")
-    input_wh, advice = _input_size(script, options)
+        assumed.append(f"The masks are {usual}, as {script.source.path} does not write them out.")
+        return _port(script, _KERAS_MASKS[n_anchors], assumed)
+    assumed.append("The trainer is qqwweee's keras-yolo3, with its code unchanged.")
+    input_wh = _input_size(script, assumed)
     preprocessing = Preprocessing(
         input_wh,
-        options.resize_mode("stretch"),
+        "stretch",
         Augmentation((Aspect(_JITTER), _SCALE)),
         min_side_px=1.0,
         max_boxes_per_image=20,
     )
-    return Project("keras-yolo3 (qqwweee)", _KERAS_MASKS[n_anchors], preprocessing, advice=advice)
+    return Project("keras-yolo3 (qqwweee)", _KERAS_MASKS[n_anchors], preprocessing)
 
 
 def v2_unit_px(listed: Node) -> int:
@@ -80,36 +85,36 @@ def v2_unit_px(listed: Node) -> int:
     return 32 if is_in_cells else 1
 
 
-def _yolov2(listed: Node, options: ReadOptions) -> Project:
+def _yolov2(listed: Node, assumed: Assumptions) -> Project:
     unit = "pixels" if v2_unit_px(listed) == 1 else "cells of 32 px"
-    options.assume(f"Five anchors are YOLOv2's, in {unit}, and are trained as in YAD2K.")
-    input_wh = options.input_size(_USUAL_WH, 32, because=USUAL_SIZE)
+    assumed.append(f"Five anchors are YOLOv2's, in {unit}, and are trained as in YAD2K.")
+    assumed.append(assumed_size(_USUAL_WH))
     return Project(
         "YOLOv2 in Keras",
         (tuple(range(_V2_COUNT)),),
-        Preprocessing(input_wh, options.resize_mode("stretch")),
+        Preprocessing(_USUAL_WH, "stretch"),
         flavour="v2",
         advice=("YAD2K's retrain_yolo.py ignores this file: copy it to YOLO_ANCHORS there.",),
     )
 
 
-def _port(script: Script, masks: Masks, options: ReadOptions) -> Project:
+def _port(script: Script, masks: Masks, assumed: Assumptions) -> Project:
     """bubbliiiing's YOLOv3, v4, v5 and v7 in PyTorch and Keras, and their forks."""
     if len(masks) == len(_STRIDES):
-        options.assume("The fourth level is the finer one that people usually add, at stride 4.")
+        assumed.append("The fourth level is the finer one that people usually add, at stride 4.")
     loader, loss = script.code_of("utils/dataloader.py"), script.code_of(_LOSS_FILE)
-    assigner = _assigner(script, loader, loss, options)
-    input_wh, advice = _input_size(script, options)
+    assigner = _assigner(script, loader, loss, assumed)
+    input_wh = _input_size(script, assumed)
     # Until 2022 the loaders gave every image the aspect of the input, as keras-yolo3's does.
     stretches = bool(re.search(r"new_ar *= *w */ *h", loader)) and "iw/ih" not in loader
     if not stretches:
-        options.assume(WIDE_ASSUMPTION)
+        assumed.append(WIDE_ASSUMPTION)
     mosaic = script.number("mosaic", 0) * script.number("mosaic_prob", 0.5)
     mosaic = min(mosaic * script.number("special_aug_ratio", 1), 1)
     scales = one_of([Augmentation((_SCALE,)), Augmentation((_MOSAIC_SCALE,))], [1 - mosaic, mosaic])
     preprocessing = Preprocessing(
         input_wh,
-        options.resize_mode("stretch" if stretches else "letterbox"),
+        "stretch" if stretches else "letterbox",
         Augmentation((Aspect(_JITTER, height_only=not stretches), *scales)),
         min_side_px=1.0,
     )
@@ -120,23 +125,22 @@ def _port(script: Script, masks: Masks, options: ReadOptions) -> Project:
         flavour="v5" if isinstance(assigner, Ratio) else "v3",
         assigner=assigner,
         skips_unused="check_in_anchors_mask" in loss,
-        advice=advice,
     )
 
 
-def _assigner(script: Script, loader: str, loss: str, options: ReadOptions) -> ShapeAssigner:
+def _assigner(script: Script, loader: str, loss: str, assumed: Assumptions) -> ShapeAssigner:
     """train.py is the same for every version of YOLO, so the rule is taken from the other files."""
     if not loss:
         weights = script.get("model_path")
         is_ratio = bool(weights and re.search(r"yolo_?v?[57]", weights.text.lower()))
-        options.assume(
+        assumed.append(
             f"Boxes are assigned as in YOLOv{5 if is_ratio else 3}, as {_LOSS_FILE} was not found."
         )
         return Ratio() if is_ratio else BestShape()
     threshold = re.search(r"self\.threshold *= *([1-9]\d?(?:\.\d+)?)\s", f"{loader}\n{loss}\n")
     if not threshold:
         return BestShape()
-    options.assume(
+    assumed.append(
         OTA_ASSUMPTION
         if "dynamic_k" in loss
         else "A box that matches no anchor counts as not trained. The trainer gives it the closest "
@@ -165,16 +169,12 @@ def _masks(node: Node) -> Masks:
     return tuple(reversed(masks))
 
 
-def _input_size(
-    script: Script | None, options: ReadOptions
-) -> tuple[tuple[int, int], tuple[str, ...]]:
-    """The input size, and the advice to set it if the script has another."""
+def _input_size(script: Script | None, assumed: Assumptions) -> tuple[int, int]:
     shape = script and script.get("input_shape")
     own_wh, because = _USUAL_WH, "as in the stock train.py"
     sides = ([item for _, item in shape.entries()][:2] or [shape, shape]) if shape else []
     if shape and [type(side.value) for side in sides] == [int, int]:
         own_wh = sides[1].whole(32), sides[0].whole(32)
         because = f"as in {shape.source.path}"
-    w, h = options.input_size(own_wh, 32, because=because)
-    advice = () if (w, h) == own_wh else (f"Set input_shape to ({h}, {w}) in train.py.",)
-    return (w, h), advice
+    assumed.append(assumed_size(own_wh, because))
+    return own_wh

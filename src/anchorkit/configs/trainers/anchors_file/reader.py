@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+)
 from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, comma_list, in_units, rewrite
@@ -18,10 +23,11 @@ from anchorkit.detector import AnchorList, Detector
 from anchorkit.errors import ConfigError
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     listed = _listed(source)
-    script = find_script(source.home, options)
-    project = recognise(listed, script, options)
+    script = find_script(source.home, assumed)
+    project = recognise(listed, script, assumed)
     masks, is_v2 = project.masks, project.flavour == "v2"
     unit_px = v2_unit_px(listed) if is_v2 else 1
     anchors = np.array(listed.flat_pairs((unit_px, unit_px)))
@@ -29,7 +35,7 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     if project.skips_unused:
         anchors[~is_used] = UNUSED_ANCHOR_PX
     harmless = np.flatnonzero(anchors.max(axis=1) <= UNUSED_ANCHOR_PX).tolist()
-    config = Config(
+    return Description(
         path=source.path,
         trainer=Trainer(
             project.name,
@@ -42,12 +48,20 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         detector=Detector(
             AnchorList(anchors, masks, project.strides), project.assigner, project.preprocessing
         ),
-        classes=None,
         loss_settings={"ignore_thresh": 0.5} if project.flavour == "v3" else {},
         problems=tuple(mask_problems(len(anchors), masks, listed.problem, harmless=harmless)),
         head_options={"flavour": project.flavour},
+        assumptions=assumed,
+        anchors_at=listed,
+        anchor_unit="cells" if unit_px > 1 else "pixels",
+        follow=None if is_v2 else partial(_with_size_advice, project.preprocessing.input_size),
     )
-    return with_anchors_checked(config, listed, "cells" if unit_px > 1 else "pixels")
+
+
+def _with_size_advice(own_wh: tuple[int, int], found: Description) -> Description:
+    w, h = found.detector.input_size
+    advice = f"Set input_shape to ({h}, {w}) in train.py."
+    return found if (w, h) == own_wh else found.advising(advice)
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import (
+    Assumptions,
+)
 from anchorkit.configs.syntax.python import evaluate_settings, parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Node
@@ -24,8 +26,8 @@ class Script:
     Forks often move the settings to a config.py, so that file is read first.
     """
 
-    def __init__(self, source: ConfigText, options: ReadOptions) -> None:
-        self.source, self._options = source, options
+    def __init__(self, source: ConfigText, assumed: Assumptions) -> None:
+        self.source, self._assumed = source, assumed
         imports_config = re.search(r"^from +config +import", source.text, re.M)
         self._settings: dict[str, list[Node]] = {}
         for file in (*self._files("config.py" if imports_config else ""), source):
@@ -43,7 +45,7 @@ class Script:
 
     def last_of(self, name: str, values: list[Node]) -> Node | None:
         if any(node.plain() != values[-1].plain() for node in values):
-            self._options.assume(
+            self._assumed.append(
                 f"{name} is set more than once; the value at {values[-1].place} is used."
             )
         return values[-1] if values else None
@@ -62,7 +64,7 @@ class Script:
         return [ConfigText.read(path)] if os.path.isfile(path) else []
 
 
-def find_script(folder: Path, options: ReadOptions) -> Script | None:
+def find_script(folder: Path, assumed: Assumptions) -> Script | None:
     """The train*.py in `folder` or one above it, if it is one that loads an anchors file."""
     above = Path(os.path.normpath(folder / os.pardir))
     paths = [path for place in (folder, above) for path in sorted(place.glob("train*.py"))]
@@ -72,12 +74,12 @@ def find_script(folder: Path, options: ReadOptions) -> Script | None:
         if not _SETTINGS.search(source.text):
             continue
         try:
-            return Script(source, options)
+            return Script(source, assumed)
         except ConfigError as error:
             # Without masks there is little to lose, and old scripts are in Python 2.
             if "anchors_mask" in source.text:
                 raise
-            options.assume(f"The script's settings are the usual ones ({error}).")
+            assumed.append(f"The script's settings are the usual ones ({error}).")
     return None
 
 

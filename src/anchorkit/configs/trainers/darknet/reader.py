@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.problems import Unit
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+    Unless,
+)
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers.darknet.heads import HeadSection, find_heads, head_problems
@@ -19,6 +22,7 @@ from anchorkit.detector import AnchorList, Detector, Preprocessing
 from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.detector.assigners import BestShape
 from anchorkit.detector.augmentation import Augmentation, JitterCrop, RandomMultiScale, Step
+from anchorkit.geometry.placement import Resize
 
 DARKNET = Trainer(
     "Darknet",
@@ -58,7 +62,8 @@ _V4_LOSS = _V3_LOSS | {"iou_thresh": 1, "iou_normalizer": 0.75, "label_smooth_ep
 _V4_KEYS = {"scale_x_y", "new_coords", "iou_loss", "obj_normalizer", *_V4_LOSS} - set(_V3_LOSS)
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     sections = parse_sections(source)
     net, in_file = sections[0], find_heads(sections)
     heads = sorted(in_file, key=lambda head: head.stride)
@@ -66,45 +71,39 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     last = in_file[-1].section
     flavour = _flavour(heads)
     own_wh = net.need("width").value[0].whole(), net.need("height").value[0].whole()
-    if options.size is None and any(side % heads[-1].stride for side in own_wh):
-        options.assume(
-            f"The input is taken as written, though Darknet needs multiples of {heads[-1].stride}."
-        )
+    if any(side % (stride := heads[-1].stride) for side in own_wh):
+        sentence = f"The input is taken as written, though Darknet needs multiples of {stride}."
+        assumed.append(Unless("size", sentence))
     if flavour == "v2" and not last.is_on("bias_match"):
-        options.assume(
+        assumed.append(
             "Without bias_match=1 matching depends on predictions; the best-shape rule is used."
         )
-    loss_settings = _loss_settings(flavour, [head.section for head in heads], last, options)
-    input_wh = options.input_size(own_wh, heads[-1].stride)
-    if net.is_on("letter_box"):
-        resize = options.resize_mode("letterbox")
-    else:
-        because = "Images are stretched, as in AlexeyAB's Darknet; pjreddie's letterboxes them."
-        resize = options.resize_mode("stretch", because=because)
-    config = Config(
+    loss_settings = _loss_settings(flavour, [head.section for head in heads], last, assumed)
+    resize: Resize = "letterbox" if net.is_on("letter_box") else "stretch"
+    if resize == "stretch":
+        sentence = "Images are stretched, as in AlexeyAB's Darknet; pjreddie's letterboxes them."
+        assumed.append(Unless("resize", sentence))
+    anchors, trainer = _one_list(heads), DARKNET
+    if any(head.convolution is None for head in heads):
+        assumed.append("Each head gets the right channels, though not straight from a convolution.")
+        trainer = replace(DARKNET, fixed_masks=consecutive_masks(anchors.counts))
+    preprocessing = Preprocessing(
+        own_wh, resize, _augmentation(last), MIN_SIDE_PX, last.whole("max", MAX_BOXES)
+    )
+    return Description(
         path=source.path,
-        trainer=DARKNET,
-        detector=Detector(
-            _one_list(heads),
-            BestShape(loss_settings.get("iou_thresh", 1.0)),
-            Preprocessing(
-                input_wh, resize, _augmentation(last), MIN_SIDE_PX, last.whole("max", MAX_BOXES)
-            ),
-        ),
+        trainer=trainer,
+        detector=Detector(anchors, BestShape(loss_settings.get("iou_thresh", 1.0)), preprocessing),
         classes=in_file[-1].classes,
         loss_settings=loss_settings,
         problems=tuple(head_problems(in_file)),
+        assumptions=assumed,
         head_options=_head_options(flavour, heads),
-        layers=CfgLayers(source, tuple(head.stride for head in heads)),
+        layers=CfgLayers(source, anchors.strides),
+        # After a missing comma the sizes mean nothing.
+        anchors_at=None if any(head.glued for head in heads) else in_file[0].listed,
+        anchor_unit="cells" if flavour == "v2" else "pixels",
     )
-    if any(head.convolution is None for head in heads):
-        options.assume("Each head gets the right channels, though not straight from a convolution.")
-        masks = consecutive_masks(config.detector.anchors.counts)
-        config = replace(config, trainer=replace(DARKNET, fixed_masks=masks))
-    # After a missing comma the sizes mean nothing.
-    is_garbled = any(head.glued for head in heads)
-    unit: Unit = "cells" if flavour == "v2" else "pixels"
-    return config if is_garbled else with_anchors_checked(config, in_file[0].listed, unit)
 
 
 def _one_list(heads: list[HeadSection]) -> AnchorList:
@@ -144,13 +143,13 @@ def _head_options(flavour: str, heads: list[HeadSection]) -> dict[str, Any] | No
 
 
 def _loss_settings(
-    flavour: str, sections: list[Section], last: Section, options: ReadOptions
+    flavour: str, sections: list[Section], last: Section, assumed: Assumptions
 ) -> dict[str, Any]:
     defaults = {"v2": _V2_LOSS, "v3": _V3_LOSS, "v4": _V4_LOSS}[flavour]
     settings: dict[str, Any] = {key: last.number(key, value) for key, value in defaults.items()}
     for key, default in defaults.items():
         if any(section.number(key, default) != settings[key] for section in sections):
-            options.assume(f"The heads differ in {key}; the last one's {settings[key]:g} is used.")
+            assumed.append(f"The heads differ in {key}; the last one's {settings[key]:g} is used.")
     if flavour == "v2":
         settings |= {key: last.is_on(key) for key in _V2_FLAGS}
     if flavour == "v4":

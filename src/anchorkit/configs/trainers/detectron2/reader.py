@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from anchorkit.configs import generator_values as values
-from anchorkit.configs.config import Config
-from anchorkit.configs.options import ReadOptions
-from anchorkit.configs.problems import order_problems, unit_problems
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+)
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
@@ -62,36 +64,38 @@ _OLDER_KEYS = (
 _FEATURE = re.compile(r"([A-Za-z_]+)([0-9])")
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     inherited = InheritedConfig(source, LANGUAGE)
     _check_framework(inherited.tree)
     tree = with_defaults(inherited.tree)
-    _check_model(tree, options)
+    _check_model(tree, assumed)
     stated = (("_BASE_",), places.ARCHITECTURE, (*places.RPN, "IN_FEATURES"))
     if not any(inherited.tree.get(*keys) for keys in stated):
-        options.assume(
+        assumed.append(
             "The model is Detectron2's default, C4, as this file has no _BASE_ and no IN_FEATURES. "
             "If a script merges it over another config, name that one as its _BASE_."
         )
-    generator = read_generator(tree, options)
-    own = read_resizing(tree, _padding(tree, options), options)
-    preprocessing = options.resized(own, source.path)
+    generator = read_generator(tree, assumed)
+    preprocessing = read_resizing(tree, _padding(tree, assumed), assumed)
     class_keys, weights = places.class_count(tree), tree.at("MODEL", "WEIGHTS")
     is_pretrained = weights and "ImageNetPretrained" not in str(weights)
     command = replace(_COMMAND, fine_tuning="") if is_pretrained else _COMMAND
-    return Config(
+    return Description(
         path=source.path,
         trainer=replace(DETECTRON2, command=command),
         detector=Detector(generator, _matcher(tree), preprocessing),
         classes=tree.need(*class_keys).whole() if class_keys else None,
-        problems=tuple(_problems(tree, generator, preprocessing.input_size)),
+        problems=tuple(_problems(tree, generator)),
+        assumptions=assumed,
+        anchors_at=tree.need(*places.GENERATOR, "SIZES"),
         origin=inherited.origin,
     )
 
 
-def read_generator(tree: Node, options: ReadOptions) -> Detectron2Anchors:
+def read_generator(tree: Node, assumed: Assumptions) -> Detectron2Anchors:
     node, features = tree.need(*places.GENERATOR), tree.need(*places.head(tree), "IN_FEATURES")
-    strides = values.rising([_stride(tree, name, options) for name in features.items()], features)
+    strides = values.rising([_stride(tree, name, assumed) for name in features.items()], features)
     sizes = _per_level(node, "SIZES", features, values.sizes)
     ratios = _per_level(node, "ASPECT_RATIOS", features, values.ratios)
     counts = [len(a) * len(b) for a, b in zip(sizes, ratios, strict=True)]
@@ -118,7 +122,7 @@ def _check_framework(tree: Node) -> None:
         )
 
 
-def _check_model(tree: Node, options: ReadOptions) -> None:
+def _check_model(tree: Node, assumed: Assumptions) -> None:
     parts = [
         (tree.need(*places.ARCHITECTURE), _ARCHITECTURES),
         (tree.need(*places.GENERATOR, "NAME"), (Detectron2Anchors.name,)),
@@ -132,15 +136,15 @@ def _check_model(tree: Node, options: ReadOptions) -> None:
         parent = next((name for name in known if name in str(node.value)), None)
         if parent is None or "RRPN" in node.value:
             raise node.unexpected(f"{' or '.join(known)}; other kinds of model are not read")
-        options.assume(f"The class named at {node.place} uses anchors as {parent} does.")
+        assumed.append(f"The class named at {node.place} uses anchors as {parent} does.")
 
 
-def _stride(tree: Node, feature: Node, options: ReadOptions) -> int:
+def _stride(tree: Node, feature: Node, assumed: Assumptions) -> int:
     found = _FEATURE.fullmatch(str(feature.value))
     if not found:
         raise feature.unexpected("a name that tells the stride, such as p3 or res4")
     if found[1] not in ("p", "res"):
-        options.assume(f"The feature {found[0]} has the stride {1 << int(found[2])}.")
+        assumed.append(f"The feature {found[0]} has the stride {1 << int(found[2])}.")
     is_dilated = found[0] == "res5" and tree.at("MODEL", "RESNETS", "RES5_DILATION") == 2
     return 16 if is_dilated else 1 << int(found[2])
 
@@ -159,7 +163,7 @@ def _per_level(
     return tuple(map(read_row, rows)) * (n_levels // len(rows))
 
 
-def _padding(tree: Node, options: ReadOptions) -> Padding:
+def _padding(tree: Node, assumed: Assumptions) -> Padding:
     """An FPN pads to the stride of its coarsest input. Other backbones do not pad."""
     features = tree.need(*places.head(tree), "IN_FEATURES").plain()
     is_fpn = "fpn" in str(tree.at("MODEL", "BACKBONE", "NAME")).lower()
@@ -167,7 +171,7 @@ def _padding(tree: Node, options: ReadOptions) -> Padding:
         return Padding()
     inputs = tree.need("MODEL", "FPN", "IN_FEATURES")
     names = [node for _, node in inputs.entries() if _FEATURE.fullmatch(str(node.value))]
-    return Padding(_stride(tree, names[-1], options) if names else 32)
+    return Padding(_stride(tree, names[-1], assumed) if names else 32)
 
 
 def _matcher(tree: Node) -> MaxIou:
@@ -188,9 +192,7 @@ def _matcher(tree: Node) -> MaxIou:
     )
 
 
-def _problems(
-    tree: Node, generator: Detectron2Anchors, input_wh: tuple[int, int]
-) -> Iterator[Problem]:
+def _problems(tree: Node, generator: Detectron2Anchors) -> Iterator[Problem]:
     place, rows = tree.need(*places.GENERATOR, "SIZES"), generator.sizes
     if len(rows) > 1 and len(set(rows)) == 1 and len(rows[0]) >= len(rows):
         yield place.problem(
@@ -198,5 +200,3 @@ def _problems(
             f"SIZES puts all of its {len(rows[0])} sizes on each of the {len(rows)} levels; for "
             "one size a level, give each its own list, as in [[32], [64], ...]",
         )
-    yield from unit_problems(generator.levels, input_wh, "pixels", place.problem)
-    yield from order_problems(generator.levels, input_wh, place.problem)

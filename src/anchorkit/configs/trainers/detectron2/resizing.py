@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from anchorkit.configs import generator_values as values
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import (
+    Assumptions,
+)
 from anchorkit.configs.syntax.tree import Keys, Node
 from anchorkit.detector import Padding, Preprocessing
 from anchorkit.detector.augmentation import Augmentation, training_scale
 
 
-def read_resizing(tree: Node, padding: Padding, options: ReadOptions) -> Preprocessing:
+def read_resizing(tree: Node, padding: Padding, assumed: Assumptions) -> Preprocessing:
     """At the config's own size."""
     section = tree.need("INPUT")
     crop, steps = section.need("CROP"), []
     if crop.flag("ENABLED", False):
         fractions = crop.need("SIZE").two_items().value
-        steps = values.crop(crop.at("TYPE"), fractions, crop.need("ENABLED"), options)
+        steps = values.crop(crop.at("TYPE"), fractions, crop.need("ENABLED"), assumed)
     long_px = _long_limit(section.need("MAX_SIZE_TRAIN"))
     drawn = tuple((long_px, min(side, long_px)) for side in _training_sides(section) if side)
     if not drawn:
@@ -32,7 +34,7 @@ def read_resizing(tree: Node, padding: Padding, options: ReadOptions) -> Preproc
 
 
 def size_changes(tree: Node, input_wh: tuple[int, int]) -> Iterator[tuple[Keys, Any]]:
-    section, own = tree.need("INPUT"), read_resizing(tree, Padding(), ReadOptions())
+    section, own = tree.need("INPUT"), read_resizing(tree, Padding(), [])
     if input_wh == own.input_size:
         return
     for axis, bound, read in (1, "MIN", _short_side), (0, "MAX", _long_limit):

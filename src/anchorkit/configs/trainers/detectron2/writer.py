@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.options import ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
@@ -17,7 +16,7 @@ from anchorkit.configs.trainers.detectron2.resizing import size_changes
 
 def write(source: ConfigText, config: Config) -> ConfigText:
     tree = with_defaults(InheritedConfig(source, LANGUAGE).tree)
-    old, new = read_generator(tree, ReadOptions()).parameters, config.detector.anchors.parameters
+    old, new = read_generator(tree, []).parameters, config.detector.anchors.parameters
     changes: list[tuple[Keys, Any]] = []
     for name in ("SIZES", "ASPECT_RATIOS"):
         if new[name] != old[name]:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import OTA_ASSUMPTION, ReadOptions
-from anchorkit.configs.problems import order_problems, unit_problems
+from anchorkit.configs.config import Config
+from anchorkit.configs.description import (
+    OTA_ASSUMPTION,
+    Assumptions,
+    Description,
+    ReadOptions,
+)
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node, plain_numbers
@@ -27,13 +32,14 @@ from anchorkit.configs.trainers.openmmlab.pipelines import (
     read_preprocessing,
     read_resizing,
     size_changes,
+    with_training_sizes,
 )
 from anchorkit.detector import AnchorList, Assigner, Detector, Points, TaskAligned
 from anchorkit.detector.anchors import Level, in_order_of
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
 from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
 from anchorkit.detector.generators import MMDetectionDefaultBoxes
-from anchorkit.errors import ConfigError, Problem, argument
+from anchorkit.errors import ConfigError, Problem
 
 _COMMAND = Command(
     "python tools/train.py {config}",
@@ -49,11 +55,12 @@ MMYOLO = Trainer(
 )
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     inherited = InheritedConfig(source, LANGUAGE)
     _check_kind(inherited)
     try:
-        return _read(inherited, options)
+        return _read(inherited, assumed)
     except ConfigError as error:
         absent = [*inherited.missing, *inherited.outlined]
         if not absent:
@@ -61,26 +68,25 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         raise ConfigError(f"{error} (the base file {absent[0].value!r} was not found)") from None
 
 
-def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
+def _read(inherited: InheritedConfig, assumed: Assumptions) -> Description:
     tree = inherited.tree
     for reference in inherited.missing:
-        options.assume(f"The base {reference.value!r}, which was not found, changes nothing here.")
+        assumed.append(f"The base {reference.value!r}, which was not found, changes nothing here.")
     for reference in inherited.outlined:
-        options.assume(f"The base {reference.value!r}, which was not found, is the stock file.")
+        assumed.append(f"The base {reference.value!r}, which was not found, is the stock file.")
     if language.has_generator(tree):
-        return _read_with_generator(inherited, options)
+        return _read_with_generator(inherited, assumed)
     head = tree.need(*language.HEAD)
     if language.kind(head) in language.POINT_HEADS:
-        return _read_anchor_free(inherited, head, options)
+        return _read_anchor_free(inherited, head, assumed)
     is_mmyolo = bool(head.get("prior_generator"))
     listed = tree.need(*language.generator(tree), "base_sizes")
     levels = _levels(listed, language.level_strides(tree))
     usual_wh = (640, 640) if is_mmyolo else (608, 608)
-    input_wh = options.stated_size(language.own_size(tree), usual_wh, levels[-1].stride)
-    rule = _ratio_rule(head, options) if is_mmyolo else _grid_rule(tree, options)
+    rule = _ratio_rule(head, assumed) if is_mmyolo else _grid_rule(tree, assumed)
     is_covered = language.kind(head) in ("YOLOV3Head", "YOLOv5Head", "YOLOv7Head")
-    preprocessing = read_preprocessing(tree, input_wh, options)
-    config = Config(
+    preprocessing = read_preprocessing(tree, usual_wh, assumed)
+    return Description(
         path=inherited.origin.source.path,
         trainer=_for_this_run(MMYOLO if is_mmyolo else MMDETECTION, tree),
         detector=Detector(AnchorList.from_levels(levels), rule, preprocessing),
@@ -88,28 +94,23 @@ def _read(inherited: InheritedConfig, options: ReadOptions) -> Config:
         loss_settings={"anchor_t": rule.reach} if is_mmyolo else {},
         problems=tuple(_problems(inherited, listed, len(levels[0].anchors))),
         head_options={"flavour": "v5" if is_mmyolo else "v3"} if is_covered else None,
+        assumptions=assumed,
         origin=inherited.origin,
+        anchors_at=listed,
+        follow=partial(with_training_sizes, tree),
     )
-    return with_anchors_checked(config, listed)
 
 
-def _read_with_generator(inherited: InheritedConfig, options: ReadOptions) -> Config:
+def _read_with_generator(inherited: InheritedConfig, assumed: Assumptions) -> Description:
     tree, path = inherited.tree, inherited.origin.source.path
     generator, fault = read_generator(inherited)
     is_ssd = isinstance(generator, MMDetectionDefaultBoxes)
-    own = read_resizing(tree, generator.strides[-1] if is_ssd else None, options)
-    preprocessing = options.resized(own, path)
-    input_wh = preprocessing.input_size
-    if is_ssd and input_wh != own.input_size:
-        raise ConfigError(
-            f"{path}: an SSD's neck and strides are made for one input size, here "
-            f"{own.input_size[0]}x{own.input_size[1]}; leave out {argument('size')}"
-        )
+    preprocessing = read_resizing(tree, generator.strides[-1] if is_ssd else None, assumed)
     assert preprocessing.padding
-    assigner = read_assigner(tree, preprocessing.padding, options)
+    assigner = read_assigner(tree, preprocessing.padding, assumed)
     place = tree.need(*language.anchor_head(tree), "anchor_generator")
     trainer = replace(MMDETECTION, equal_counts=not is_ssd, fixed_input=is_ssd)
-    return Config(
+    return Description(
         path=path,
         trainer=_for_this_run(trainer, tree),
         detector=Detector(generator, assigner, preprocessing),
@@ -118,14 +119,14 @@ def _read_with_generator(inherited: InheritedConfig, options: ReadOptions) -> Co
             *([fault] if fault else []),
             *stride_problems(tree, generator.strides),
             *pipeline_problems(inherited),
-            *unit_problems(generator.levels, input_wh, "pixels", place.problem),
-            *order_problems(generator.levels, input_wh, place.problem),
         ),
+        anchors_at=place,
+        assumptions=assumed,
         origin=inherited.origin,
     )
 
 
-def _read_anchor_free(inherited: InheritedConfig, head: Node, options: ReadOptions) -> Config:
+def _read_anchor_free(inherited: InheritedConfig, head: Node, assumed: Assumptions) -> Description:
     tree, module = inherited.tree, head.get("head_module")
     strides = tuple(sorted(language.level_strides(tree)))
     rule: Assigner[Points] = FIRST_SIM_OTA
@@ -135,14 +136,15 @@ def _read_anchor_free(inherited: InheritedConfig, head: Node, options: ReadOptio
         rule, reg_max = TaskAligned(), stated.whole() if stated else REG_MAX
     elif radius := tree.get("model", "train_cfg", "assigner", "center_radius"):
         rule = replace(FIRST_SIM_OTA, radius_cells=radius.positive())
-    input_wh = options.stated_size(language.own_size(tree), (640, 640), strides[-1])
-    return Config(
+    return Description(
         path=inherited.origin.source.path,
         trainer=_for_this_run(MMYOLO if module else MMDETECTION, tree),
         detector=Detector(
-            Points(strides, reg_max), rule, read_preprocessing(tree, input_wh, options)
+            Points(strides, reg_max), rule, read_preprocessing(tree, (640, 640), assumed)
         ),
         classes=_classes(tree),
+        follow=partial(with_training_sizes, tree),
+        assumptions=assumed,
         origin=inherited.origin,
     )
 
@@ -213,14 +215,14 @@ def _levels(listed: Node, strides: list[int]) -> list[Level]:
     return sorted(map(Level, strides, rows), key=lambda level: level.stride)
 
 
-def _ratio_rule(head: Node, options: ReadOptions) -> ShapeAssigner:
+def _ratio_rule(head: Node, assumed: Assumptions) -> ShapeAssigner:
     if language.kind(head) == "YOLOv7Head":
-        options.assume(OTA_ASSUMPTION)
+        assumed.append(OTA_ASSUMPTION)
     return Ratio(head.number_at("prior_match_thr", 4, minimum=1))
 
 
-def _grid_rule(tree: Node, options: ReadOptions) -> ShapeAssigner:
-    options.assume(
+def _grid_rule(tree: Node, assumed: Assumptions) -> ShapeAssigner:
+    assumed.append(
         "GridAssigner compares anchors by their IoU with the box from the middle of its cell; "
         "the best-shape rule is used."
     )
@@ -253,7 +255,7 @@ def write(source: ConfigText, config: Config) -> ConfigText:
         source = changed(source, WITH_LISTS, list(generator_changes(inherited, config.generator)))
         changes = []
         if not config.trainer.fixed_input:
-            own = read_resizing(tree, None, ReadOptions())
+            own = read_resizing(tree, None, [])
             changes += size_changes(inherited, own, config.input_size)
     return changed(source, LANGUAGE, [*_class_changes(inherited, config.classes), *changes])
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from anchorkit.configs import generator_values as values
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import (
+    Assumptions,
+)
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
 from anchorkit.configs.trainers.openmmlab import language
@@ -172,7 +174,7 @@ _MAX_TOPK = 100
 _LEARNT = ("FreeAnchorRetinaHead", "PAAHead", "LADHead", "DDODHead", "TOODHead")
 
 
-def read_assigner(tree: Node, padding: Padding, options: ReadOptions) -> IouAssigner:
+def read_assigner(tree: Node, padding: Padding, assumed: Assumptions) -> IouAssigner:
     keys = language.anchor_head(tree)
     head = tree.need(*keys)
     if language.kind(head) in _LEARNT:
@@ -181,7 +183,7 @@ def read_assigner(tree: Node, padding: Padding, options: ReadOptions) -> IouAssi
             "anchors cannot be judged from the labels"
         )
     if language.kind(head) not in language.ANCHOR_HEADS:
-        options.assume(f"The head at {head.place} uses its anchors as AnchorHead does.")
+        assumed.append(f"The head at {head.place} uses its anchors as AnchorHead does.")
     # MMDetection 2 kept train_cfg beside the model at first.
     owner = () if tree.get("train_cfg") and not tree.get("model", "train_cfg") else ("model",)
     settings_keys = (*owner, "train_cfg", *(["rpn"] if keys == language.RPN else []))
@@ -190,19 +192,19 @@ def read_assigner(tree: Node, padding: Padding, options: ReadOptions) -> IouAssi
     multiple = None if padding.to_wh else padding.multiple
     border = Border("drop" if margin_px >= 0 else "none", max(margin_px, 0), multiple)
     if language.kind(node.get("iou_calculator")) not in ("", "BboxOverlaps2D"):
-        options.assume(f"The iou_calculator at {node.place} gives the plain IoU.")
+        assumed.append(f"The iou_calculator at {node.place} gives the plain IoU.")
     if language.kind(node) == "MaxIoUAssigner":
-        return _max_iou(node, border, options)
+        return _max_iou(node, border, assumed)
     if language.kind(node) == "ATSSAssigner" and not node.get("alpha"):
         values.between(node.need("topk"), 1, _MAX_TOPK, "a number of candidates")
         return Atss(topk=node.need("topk").whole(), border=border)
     raise node.need("type").unexpected("MaxIoUAssigner or plain ATSSAssigner, which are modelled")
 
 
-def _max_iou(node: Node, border: Border, options: ReadOptions) -> MaxIou:
+def _max_iou(node: Node, border: Border, assumed: Assumptions) -> MaxIou:
     negative, least = node.need("neg_iou_thr"), node.get("min_pos_iou")
     if isinstance(negative.value, list):
-        options.assume("Anchors below the range of neg_iou_thr count as negatives, not as ignored.")
+        assumed.append("Anchors below the range of neg_iou_thr count as negatives, not as ignored.")
         negative = negative.two_items().value[1]
     fallback = Fallback(
         "all" if node.flag("gt_max_assign_all", True) else "first",

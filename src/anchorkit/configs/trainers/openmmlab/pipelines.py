@@ -11,7 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anchorkit.configs import generator_values as values
-from anchorkit.configs.options import USUAL_SIZE, ReadOptions
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    assumed_size,
+)
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
 from anchorkit.configs.trainers.openmmlab import language
@@ -47,27 +51,28 @@ class _Sizes(NamedTuple):
     drawn: tuple[tuple[int, int], ...]
 
 
-def read_resizing(tree: Node, ssd_side: int | None, options: ReadOptions) -> Preprocessing:
+def read_resizing(tree: Node, ssd_side: int | None, assumed: Assumptions) -> Preprocessing:
     """At the config's own size. `ssd_side` is the input that an SSD's strides are made for."""
     train, test = language.pipeline(tree, "train"), language.pipeline(tree, "test")
-    trained, tested = _final_sizes(train, options), _final_sizes(test, options)
+    trained, tested = _final_sizes(train, assumed), _final_sizes(test, assumed)
     if not train:
-        options.assume("There is no scale augmentation, as no training pipeline was found.")
+        assumed.append("There is no scale augmentation, as no training pipeline was found.")
         trained = tested
     if trained is None and train and all(node.value is not UNKNOWN for node in train):
         trained = _Sizes("none", (_USUAL_LIMITS,))
     elif trained is None:
         usual = (ssd_side, ssd_side) if ssd_side else _USUAL_LIMITS
         trained = tested or _Sizes("stretch" if ssd_side else "short_side", (usual,))
-        options.input_size(trained.drawn[0], 1, because=None if tested else USUAL_SIZE)
+        if not tested:
+            assumed.append(assumed_size(usual))
     if tested and tested.mode != trained.mode:
-        options.assume("Testing resizes in another way than training; that of training is used.")
+        assumed.append("Testing resizes in another way than training; that of training is used.")
     input_wh = max((tested if tested and tested.mode == trained.mode else trained).drawn)
     return Preprocessing(
         input_wh,
         trained.mode,
         Augmentation(
-            (*_steps(train, options), *training_scale(trained.drawn, input_wh, trained.mode))
+            (*_steps(train, assumed), *training_scale(trained.drawn, input_wh, trained.mode))
         ),
         padding=_padding(tree, train),
     )
@@ -153,13 +158,13 @@ def _final_resizes(transforms: list[Node]) -> list[Node]:
     return []
 
 
-def _final_sizes(transforms: list[Node], options: ReadOptions) -> _Sizes | None:
+def _final_sizes(transforms: list[Node], assumed: Assumptions) -> _Sizes | None:
     resizes = _final_resizes(transforms)
     choices = list(dict.fromkeys(map(_drawn, resizes)))
     if len({choice.mode for choice in choices}) > 1:
         raise resizes[0].error("some branches of the pipeline keep the aspect and others stretch")
     if len(choices) > 1:
-        options.assume("The sizes of all branches of the pipeline are equally likely.")
+        assumed.append("The sizes of all branches of the pipeline are equally likely.")
     drawn = tuple(size for choice in choices for size in choice.drawn)
     return _Sizes(choices[0].mode, drawn) if choices else None
 
@@ -194,14 +199,14 @@ def _between(first: tuple[int, int], last: tuple[int, int]) -> list[tuple[int, i
     return [(int(w), int(h)) for w, h in product(*lattice)]
 
 
-def _steps(train: list[Node], options: ReadOptions) -> Iterator[Step]:
+def _steps(train: list[Node], assumed: Assumptions) -> Iterator[Step]:
     """A crop or an expansion changes the size of boxes only if a resize follows it."""
     last = max((i for i, node in enumerate(train) if _final_resizes([node])), default=-1)
     for i, transform in enumerate(train):
         kind = language.kind(transform)
         if kind == "RandomCrop" and i < last:
             fractions = transform.need("crop_size").two_items().value
-            yield from values.crop(transform.at("crop_type"), fractions, transform, options)
+            yield from values.crop(transform.at("crop_type"), fractions, transform, assumed)
         elif kind in _MOSAICS and i < last:
             # A mosaic is twice as wide as an image, unless an affine's border crops it again.
             if not any(node.at("border") not in (None, [0, 0]) for node in train[i:last]):
@@ -210,12 +215,12 @@ def _steps(train: list[Node], options: ReadOptions) -> Iterator[Step]:
             times = values.between(factor.get(0) or factor, 0.01, 10, "a factor")
             yield Scale(times, times)
         elif i <= last or kind not in ("Expand", "MinIoURandomCrop"):
-            yield from scale_steps([transform], options)
+            yield from scale_steps([transform], assumed)
         for _, node in transform.walk():
             name = language.kind(node)
             is_inner_crop = name == "RandomCrop" and node is not transform and i <= last
             if is_inner_crop or (_CHANGES_SCALE.search(name) and name not in _MODELLED):
-                options.assume(f"The transform at {node.place} keeps the size of boxes.")
+                assumed.append(f"The transform at {node.place} keeps the size of boxes.")
 
 
 def _padding(tree: Node, train: list[Node]) -> Padding:
@@ -230,19 +235,21 @@ def _padding(tree: Node, train: list[Node]) -> Padding:
 
 
 def read_preprocessing(
-    tree: Node, input_wh: tuple[int, int], options: ReadOptions
+    tree: Node, usual_wh: tuple[int, int], assumed: Assumptions
 ) -> Preprocessing:
+    if not (input_wh := language.own_size(tree)):
+        assumed.append(assumed_size(input_wh := usual_wh))
     train = language.pipeline(tree, "train")
     if not train:
-        options.assume("There is no scale augmentation, as no training pipeline was found.")
+        assumed.append("There is no scale augmentation, as no training pipeline was found.")
     nested = [node for transform in train for _, node in transform.walk()]
     resizers = [node for node in nested if language.kind(node) in ("Resize", "RandomResize")]
     stretches = any(node.at("keep_ratio") is not True for node in resizers)
     filters = [node for node in nested if language.kind(node) == "YOLOv5RandomAffine"]
     return Preprocessing(
         input_wh,
-        options.resize_mode("stretch" if stretches else "letterbox"),
-        Augmentation((*scale_steps(train, options), *_size_steps(tree, train, input_wh))),
+        "stretch" if stretches else "letterbox",
+        Augmentation(tuple(scale_steps(train, assumed))),
         min_side_px=max((node.number_at("min_bbox_size", 2) for node in filters), default=0.0),
         max_aspect=min(
             (node.number_at("max_aspect_ratio", 20, minimum=1) for node in filters),
@@ -251,11 +258,11 @@ def read_preprocessing(
     )
 
 
-def scale_steps(transforms: list[Node], options: ReadOptions) -> Iterator[Step]:
+def scale_steps(transforms: list[Node], assumed: Assumptions) -> Iterator[Step]:
     for transform in transforms:
         name = language.kind(transform)
         if transform.value is UNKNOWN:
-            options.assume(
+            assumed.append(
                 f"The transform at {transform.place}, which is known only by running "
                 "the config, keeps the size of boxes."
             )
@@ -266,23 +273,23 @@ def scale_steps(transforms: list[Node], options: ReadOptions) -> Iterator[Step]:
                 *_range(transform, "ratio_range", (1, 4)), transform.number_at("prob", 0.5)
             )
         elif name == "MinIoURandomCrop":
-            options.assume(CROP_ASSUMPTION)
+            assumed.append(CROP_ASSUMPTION)
             yield Window(transform.number_at("min_crop_size", 0.3, minimum=0.01), 1, CROP_CHANCE)
         elif name == "RandomChoice":
-            branches = [_branch(node, options) for node in transform.need("transforms").items()]
+            branches = [_branch(node, assumed) for node in transform.need("transforms").items()]
             yield from one_of(branches, _weights(transform.get("prob"), len(branches)))
         elif name == "RandomApply":
             chance = min(transform.number_at("prob", 0.5), 1)
-            branch = _branch(transform.need("transforms"), options)
+            branch = _branch(transform.need("transforms"), assumed)
             yield from one_of([branch, Augmentation()], [chance, 1 - chance])
         elif name == "Compose":
-            yield from _branch(transform.need("transforms"), options).steps
+            yield from _branch(transform.need("transforms"), assumed).steps
 
 
-def _branch(node: Node, options: ReadOptions) -> Augmentation:
+def _branch(node: Node, assumed: Assumptions) -> Augmentation:
     """`node` is one transform or a list of them."""
     transforms = node.value if isinstance(node.value, list) else [node]
-    return Augmentation(tuple(scale_steps(transforms, options)))
+    return Augmentation(tuple(scale_steps(transforms, assumed)))
 
 
 def _weights(listed: Node | None, n_branches: int) -> list[float]:
@@ -292,6 +299,12 @@ def _weights(listed: Node | None, n_branches: int) -> list[float]:
     if len(weights) != n_branches or not any(weights):
         raise listed.unexpected(f"{n_branches} probabilities that add up to 1")
     return weights
+
+
+def with_training_sizes(tree: Node, found: Description) -> Description:
+    own = found.detector.preprocessing
+    sizes = _size_steps(tree, language.pipeline(tree, "train"), own.input_size)
+    return found.with_preprocessing(augmentation=Augmentation((*own.augmentation.steps, *sizes)))
 
 
 def _size_steps(tree: Node, train: list[Node], input_wh: tuple[int, int]) -> Iterator[Step]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from anchorkit.configs.options import scaled_side
+from anchorkit.configs.description import (
+    scaled_side,
+)
 from anchorkit.configs.syntax.tree import Keys, Node
 
 HEAD: Keys = ("YOLOv3Head",)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from anchorkit.configs.config import Config, with_anchors_checked
-from anchorkit.configs.options import ReadOptions
+from anchorkit.configs.description import (
+    Assumptions,
+    Description,
+    ReadOptions,
+    assumed_size,
+)
 from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.inheritance import LANGUAGE, InheritedConfig
 from anchorkit.configs.syntax.text import ConfigText
@@ -51,7 +56,8 @@ _ANCHOR_FREE_PARTS = {
 _SCALE_AND_RATIO_PARTS = {"RPNHead", "RetinaHead", "SSDHead", "YOLOFHead"}
 
 
-def read(source: ConfigText, options: ReadOptions) -> Config:
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    assumed: Assumptions = []
     inherited = InheritedConfig(source, LANGUAGE)
     tree = inherited.tree
     _check_kind(tree)
@@ -62,8 +68,9 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     strides = places.level_strides(tree)
     _, *targets = places.copies(tree)
     if not targets:
-        options.assume("The reader's Gt2YoloTarget, which is not here, holds the same anchors.")
-    input_wh = options.stated_size(places.own_size(tree), places.DEFAULT_WH, max(strides))
+        assumed.append("The reader's Gt2YoloTarget, which is not here, holds the same anchors.")
+    if not (input_wh := places.own_size(tree)):
+        assumed.append(assumed_size(input_wh := places.DEFAULT_WH))
     keeps_ratio = any(
         tree.at(*keys[:-1], "keep_ratio") for keys in places.size_places(tree, "TrainReader")
     )
@@ -73,13 +80,13 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
     loss = [("YOLOv3Loss",)]
     preprocessing = Preprocessing(
         input_wh,
-        options.resize_mode("letterbox" if keeps_ratio else "stretch"),
-        Augmentation(tuple(_steps(tree, input_wh, options))),
+        "letterbox" if keeps_ratio else "stretch",
+        Augmentation(tuple(_steps(tree, assumed))),
         max_boxes_per_image=int(max_boxes) or None,
     )
     sorted_masks = tuple(masks[i] for i in finest_first(strides))
     anchor_list = AnchorList(anchors, sorted_masks, tuple(sorted(strides)))
-    config = Config(
+    return Description(
         path=source.path,
         trainer=PADDLE,
         detector=Detector(anchor_list, rule, preprocessing),
@@ -92,8 +99,10 @@ def read(source: ConfigText, options: ReadOptions) -> Config:
         ),
         head_options=_head_options(tree, _setting(tree, loss, "scale_x_y", 1), rule),
         origin=inherited.origin,
+        assumptions=assumed,
+        anchors_at=listed,
+        follow=partial(_with_training_sizes, tree),
     )
-    return with_anchors_checked(config, listed)
 
 
 def _check_kind(tree: Node) -> None:
@@ -139,7 +148,7 @@ def _head_options(tree: Node, scale_x_y: float, rule: BestShape) -> dict[str, An
     return {"flavour": "v3"} if is_v3 else {"flavour": "v4", "scale_x_y": scale_x_y}
 
 
-def _steps(tree: Node, input_wh: tuple[int, int], options: ReadOptions) -> Iterator[Step]:
+def _steps(tree: Node, assumed: Assumptions) -> Iterator[Step]:
     for keys in places.transforms(tree, "TrainReader", "RandomExpand"):
         yield Window(
             1, max(_setting(tree, [keys], "ratio", 4), 1), _setting(tree, [keys], "prob", 0.5)
@@ -147,8 +156,13 @@ def _steps(tree: Node, input_wh: tuple[int, int], options: ReadOptions) -> Itera
     for keys in places.transforms(tree, "TrainReader", "RandomCrop"):
         scaling = tree.get(*keys, "scaling")
         low, high = scaling.pair() if scaling else (0.3, 1)
-        options.assume(CROP_ASSUMPTION)
+        assumed.append(CROP_ASSUMPTION)
         yield Window(low, high, CROP_CHANCE)
+
+
+def _with_training_sizes(tree: Node, found: Description) -> Description:
+    input_wh, steps = found.detector.input_size, found.detector.preprocessing.augmentation.steps
     for keys in list(places.size_places(tree, "TrainReader"))[-1:]:
         if (sizes := places.resized(tree, keys, input_wh)) != [input_wh]:
-            yield InputSizes(tuple(sizes), input_wh)
+            steps += (InputSizes(tuple(sizes), input_wh),)
+    return found.with_preprocessing(augmentation=Augmentation(steps))

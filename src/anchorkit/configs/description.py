@@ -1,0 +1,191 @@
+"""What a reader finds in a trainer's file, and how the user's size and resizing are put over it.
+
+A reader describes the file as it is, once. It never sees the size or the resizing that the user
+asks for: `Description.overridden` applies those, for all trainers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from anchorkit.configs.network import Layers
+from anchorkit.configs.origin import Origin
+from anchorkit.configs.problems import Unit, order_problems, unit_problems, zero_problems
+from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.trainer import Trainer
+from anchorkit.detector import Detector, Preprocessing
+from anchorkit.errors import ConfigError, Problem, argument
+from anchorkit.geometry.placement import Resize
+
+WIDE_ASSUMPTION = "Images are wider than tall: the augmentation treats the two sides differently."
+OTA_ASSUMPTION = "OTA picks its positives among the ratio rule's matches. Here they all count."
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a reader may need beside the file."""
+
+    hyp: Path | None = None
+    model_strides: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user asks for in place of the file's own values."""
+
+    size: tuple[int, int] | None = None
+    resize: Resize | None = None
+
+
+class Unless(NamedTuple):
+    """An assumption that is not needed if the user gives the `override`."""
+
+    override: Literal["size", "resize"]
+    sentence: str
+
+
+Assumptions: TypeAlias = list[str | Unless]
+"""A reader makes one such list, and its helpers add to it. Repeats are dropped later."""
+
+
+def assumed_size(input_wh: tuple[int, int], because: str = "the usual size") -> Unless:
+    """For an input size that is not in the file. `because` says where it comes from."""
+    return Unless(
+        "size",
+        f"The input is {input_wh[0]}x{input_wh[1]}, {because}. If you train at another size, pass "
+        f"{argument('size')}.",
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Description:
+    """A trainer's file as it is. Fields that `Config` has too mean the same there.
+
+    Attributes:
+        anchors_at: Where the anchors are written. If it is given, their sizes and order are
+            checked, at whichever input size is used.
+        anchor_unit: What the numbers at `anchors_at` count.
+        follow: Sets all else that depends on the input size or the resizing, such as training
+            sizes or advice. It is called for every input, also for the file's own, and is given
+            the description with that input in its detector. Make it a function or a `partial`,
+            so that a `Config` can be pickled.
+    """
+
+    path: Path
+    trainer: Trainer
+    detector: Detector[Any]
+    classes: int | None = None
+    loss_settings: dict[str, Any] = field(default_factory=dict)
+    problems: Sequence[Problem] = ()
+    assumptions: Sequence[str | Unless] = ()
+    head_options: dict[str, Any] | None = None
+    origin: Origin = field(default_factory=Origin)
+    layers: Layers | None = None
+    anchors_at: Node | None = None
+    anchor_unit: Unit = "pixels"
+    follow: Callable[[Description], Description] | None = None
+
+    def with_preprocessing(self, **changes: Any) -> Description:
+        preprocessing = replace(self.detector.preprocessing, **changes)
+        return replace(self, detector=replace(self.detector, preprocessing=preprocessing))
+
+    def advising(self, *advice: str) -> Description:
+        return replace(self, trainer=replace(self.trainer, advice=(*self.trainer.advice, *advice)))
+
+    def assuming(self, *assumptions: str | Unless) -> Description:
+        return replace(self, assumptions=(*self.assumptions, *assumptions))
+
+    def overridden(self, asked: Overrides) -> Description:
+        """With the input that the user asks for, and all that follows from it.
+
+        Raises:
+            ConfigError: If the model cannot take that input.
+        """
+        in_corner = self.detector.preprocessing.padding is not None
+        new = self._in_corner(asked) if in_corner else self._on_grid(asked)
+        new = self.follow(new) if self.follow else new
+        return replace(new, problems=(*new.problems, *new._anchor_problems()))
+
+    def sentences(self, asked: Overrides) -> tuple[str, ...]:
+        """The assumptions that `asked` leaves standing, each once."""
+        standing = (
+            item if isinstance(item, str) else item.sentence
+            for item in self.assumptions
+            if isinstance(item, str) or getattr(asked, item.override) is None
+        )
+        return tuple(dict.fromkeys(standing))
+
+    def _on_grid(self, asked: Overrides) -> Description:
+        """For a YOLO, whose input is a whole number of cells, and which can resize in any way."""
+        new, own, strides = self, self.detector.preprocessing, self.detector.strides
+        if asked.size:
+            # The backbone can be coarser than every level, and its grid must be whole too.
+            multiple = self.layers.variant(strides).size_multiple if self.layers else 1
+            stride = max(*strides, multiple)
+            w, h = (whole_cells(side, stride) for side in asked.size)
+            new = new.with_preprocessing(input_size=(w, h))
+            if (w, h) != asked.size:
+                new = new.assuming(
+                    f"The input is rounded up to {w}x{h}, a multiple of the stride {stride}."
+                )
+        if asked.resize not in (None, own.resize):
+            new = new.with_preprocessing(resize=asked.resize).assuming(
+                f"Resizing is {asked.resize} as asked, though the config's is {own.resize}. Set "
+                "the trainer to it, or prepare the images so."
+            )
+        return new
+
+    def _in_corner(self, asked: Overrides) -> Description:
+        """For a trainer that puts images into the input's corner, and resizes in its own way."""
+        own, trainer = self.detector.preprocessing, self.trainer
+        if asked.resize not in (None, own.resize) or (asked.size and own.resize == "none"):
+            raise ConfigError(
+                f"{self.path}: this model's resizing is {own.resize}; to change that, change the "
+                "config"
+            )
+        if asked.size is None:
+            return self
+        asked_wh = _limits(own, asked.size) if own.resize == "short_side" else asked.size
+        if trainer.fixed_input and asked_wh != own.input_size:
+            raise ConfigError(
+                f"{self.path}: this model is made for one input size, {own.input_size[0]}x"
+                f"{own.input_size[1]}, and takes no other; leave out {argument('size')}"
+            )
+        w, h = (whole_cells(max(n, trainer.min_input_px), trainer.size_multiple) for n in asked_wh)
+        new = replace(self, detector=self.detector.with_input_size((w, h)))
+        if (w, h) == asked_wh:
+            return new
+        return new.assuming(
+            f"The input is rounded up to {w}x{h}, which the feature extractor takes."
+        )
+
+    def _anchor_problems(self) -> Iterator[Problem]:
+        if (place := self.anchors_at) is None:
+            return
+        levels, input_wh = self.detector.levels, self.detector.input_size
+        yield from zero_problems(place)
+        yield from unit_problems(levels, input_wh, self.anchor_unit, place.problem)
+        # A reader that knows what its trainer does about the order has said so already.
+        if all(problem.code != "anchor_order" for problem in self.problems):
+            yield from order_problems(levels, input_wh, place.problem)
+
+
+def _limits(own: Preprocessing, size: tuple[int, int]) -> tuple[int, int]:
+    """The limits of the long and the short side. One number is the short, and the long follows."""
+    short, long = sorted(size)
+    if short == long:
+        long = round(short * max(own.input_size) / min(own.input_size))
+    return long, short
+
+
+def whole_cells(side: int, stride: int) -> int:
+    """`side` rounded up to a multiple of `stride`, as the trainers do it."""
+    return max(side + -side % stride, stride)
+
+
+def scaled_side(side: float, factor: float, stride: int) -> int:
+    """A training size that follows the input size when that changes by `factor`."""
+    return int(side) if factor == 1 else max(round(side * factor / stride), 1) * stride
