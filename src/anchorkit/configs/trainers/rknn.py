@@ -32,7 +32,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         raise listed.error(f"{len(wh_px)} anchors; Rockchip's examples split them into 3 levels")
     masks = consecutive_masks([len(wh_px) // len(_STRIDES)] * len(_STRIDES))
     trainer = YOLOV7 if "yolov7" in source.path.name.lower() else YOLOV5
-    found = training_config(source.path, trainer, AnchorList(wh_px, masks, _STRIDES), 640, options)
+    found = training_config(source.path, trainer, AnchorList(wh_px, masks, _STRIDES), options)
     assumption = f"The file is for Rockchip's example of {trainer.name}, which has 3 levels."
     return replace(
         found,

@@ -13,7 +13,7 @@ from anchorkit.configs.description import (
     assumed_size,
 )
 from anchorkit.configs.trainers.darknet.reader import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
-from anchorkit.configs.trainers.yolov5 import YOLOV5, default_side, training_config
+from anchorkit.configs.trainers.yolov5 import YOLOV5, training_config
 from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
 from anchorkit.detector.anchors import finest_first
 from anchorkit.detector.augmentation import JitterCrop, RandomMultiScale
@@ -28,7 +28,7 @@ def read(head: Head, path: Path, options: ReadOptions) -> Description:
     if head.flavour == "v4":
         decoding |= {"scale_x_y": [head.scale_x_y[i] for i in order], "new_coords": head.new_coords}
     if head.flavour == "v5":
-        found = training_config(path, YOLOV5, anchors, default_side(max(head.strides)), options)
+        found = training_config(path, YOLOV5, anchors, options)
     else:
         found = _as_in_darknet(head, path, anchors)
     trainer = replace(found.trainer, command=None, advice=())

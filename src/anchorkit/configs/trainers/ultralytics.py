@@ -21,9 +21,10 @@ from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
+from anchorkit.configs.trainers.model_yaml import YamlLayers
 from anchorkit.configs.trainers.model_yaml.layers import LayerGraph, parse_layers
-from anchorkit.configs.trainers.model_yaml.levels import YamlLayers
-from anchorkit.configs.trainers.model_yaml.strides import find_anchor_free_levels
+from anchorkit.configs.trainers.model_yaml.modules import Dialect, decoupled_head
+from anchorkit.configs.trainers.model_yaml.strides import find_levels
 from anchorkit.detector import Assigner, Detector, Points, Preprocessing, TaskAligned
 from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
 from anchorkit.detector.augmentation import Augmentation, Scale, Step
@@ -56,6 +57,7 @@ _FORK = replace(
     size_flags=SizeFlags("--img {size}", "--imgsz {height} {width}"),
     command=None,
 )
+_DIALECT = Dialect(("Detect",), decoupled_head)
 
 _STOCK_HEAD = re.compile(r"(v10|World|YOLOE)?(Detect|Segment|Pose|OBB)(26)?")
 _NO_GRID = re.compile(r"DETR|Decoder|Classify|Semantic|Depth")
@@ -74,9 +76,11 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Description:
         raise graph.detect.row.error(
             f"this model is anchor-free, and {head} does not predict a box from each cell"
         )
-    levels = find_anchor_free_levels(graph, options.model_strides)
+    if not isinstance(graph.detect.row.at(0), list):
+        raise graph.detect.row.error(f"{head} reads no list of levels, so this is no detector")
+    levels = find_levels(graph, options.model_strides)
     assumed: Assumptions = list(levels.assumptions)
-    layers = YamlLayers(graph, levels) if levels.layer_strides else None
+    layers = YamlLayers(graph, levels, _DIALECT) if levels.of_layers else None
     if layers and graph.scale.is_guessed:
         assumed.append(
             f"The scale is {graph.scale.letter}, the first in scales:, as the file name has none."
@@ -89,14 +93,8 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Description:
         assumed.append(f"{head} is trained like {'YOLOX 0.3.0' if is_yolox else 'YOLOv9'}.")
     else:
         trainer, rule = ULTRALYTICS, _rule(head, reg_max, assumed)
-    config = _config(
-        source.path,
-        trainer,
-        Points(tuple(sorted(levels.strides)), 1 if is_yolox else reg_max),
-        rule,
-        options,
-        assumed,
-    )
+    points = Points(tuple(sorted(levels.of_levels)), 1 if is_yolox else reg_max)
+    config = _config(source.path, trainer, points, rule, options, assumed)
     return replace(config, classes=graph.classes().whole(), layers=layers)
 
 
@@ -111,8 +109,8 @@ def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Descri
     # The layers give only the cost, so a model whose layers cannot be read is still of use.
     with suppress(ConfigError):
         graph = parse_layers(parse_yaml(ConfigText(saved.path, saved.yaml)))
-        layers = YamlLayers(graph, find_anchor_free_levels(graph, None))
-        if graph.is_anchor_free and layers.strides == saved.strides:
+        layers = YamlLayers(graph, find_levels(graph), _DIALECT)
+        if layers.strides == saved.strides:
             return replace(config, layers=layers)
     return config
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
-from anchorkit.configs.trainers import ANCHOR_FREE
 
 IMAGE = -1
 """The source of the first layer."""
@@ -76,17 +76,18 @@ class LayerGraph:
     def classes(self) -> Node:
         return self._detect_argument(self.detect.position_of("nc", 0))
 
-    def anchors(self) -> Node:
-        """The rows of anchors, or their count. Raises ConfigError for an anchor-free model."""
-        if self.is_anchor_free:
-            raise self.detect.row.error(ANCHOR_FREE)
+    @cached_property
+    def anchors(self) -> Node | None:
+        """The rows of anchors that the head is given, or their count. None if it takes neither."""
+        if not _takes_anchors(self.model, self.detect):
+            return None
         if "anchors" in self.detect.arguments and not self.model.get("anchors"):
             raise self.detect.row.error("this layer takes anchors, but the file has no anchors:")
         return self._detect_argument(self.detect.position_of("anchors", 1))
 
     @property
-    def is_anchor_free(self) -> bool:
-        return _is_anchor_free(self.model, self.detect)
+    def anchor_rows(self) -> Node | None:
+        return self.anchors if self.anchors and isinstance(self.anchors.value, list) else None
 
     def _detect_argument(self, position: int) -> Node:
         """It may name a key of the file."""
@@ -161,16 +162,16 @@ def _layer(index: int, row: Node, in_backbone: bool, first_row: Node) -> Layer:
     return Layer(index, row, tuple(sources), repeats, name, arguments.plain(), in_backbone)
 
 
-def _is_anchor_free(model: Node, detect: Layer) -> bool:
+def _takes_anchors(model: Node, detect: Layer) -> bool:
     """Decided by what the head is given: files keep an `anchors:` key that nothing uses."""
     module, given = detect.module, detect.argument(detect.position_of("anchors", 1))
     if _ANCHOR_FREE_NAME.search(module):
-        return True
+        return False
     is_named = isinstance(given, str)
     value = model.at(given) if is_named else given
     if type(value) is int:
         if is_named and module not in STOCK_HEADS:
-            return value == 1 or "anchor" not in given
-        return not is_named and module not in PLAIN_HEADS
+            return value != 1 and "anchor" in given
+        return is_named or module in PLAIN_HEADS
     is_rows = isinstance(value, list) and any(isinstance(item, list) for item in value)
-    return not (is_rows or given == "anchors")
+    return is_rows or given == "anchors"

@@ -1,4 +1,4 @@
-"""What the stock modules of YOLOv5, YOLOv7, YOLOv9 and Ultralytics do to the grid.
+"""The stock modules of YOLOv5, YOLOv7, YOLOv9 and Ultralytics: their grids and their costs.
 
 Forks' modules do not belong here: `strides.py` works them out from the graph.
 """
@@ -6,12 +6,14 @@ Forks' modules do not belong here: `strides.py` works them out from the graph.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from math import ceil, gcd
+from typing import NamedTuple
 
 from anchorkit.configs.network import Outputs
 from anchorkit.configs.trainers.model_yaml.layers import IMAGE, PLAIN_HEADS, Layer, LayerGraph
+from anchorkit.detector.assigners.region import REG_MAX
 
 YOLOV7_MODULES = frozenset(
     {"IDetect", "IAuxDetect", "IBin", "IKeypoint", "MP", "SPPCSPC", "ReOrg", "DownC"}
@@ -105,12 +107,20 @@ def _positive(value: object) -> float | None:
     return value if isinstance(value, int | float) and 1e-3 < value < 1e3 else None
 
 
-# The arithmetic of the stock modules of YOLOv5, YOLOv7, YOLOv8 and YOLO11.
-#
 # Costs are multiply-adds for one cell of a module's output. Like the trainers' own count of a fused
 # model, they cover the convolutions only.
 
-_DFL_BINS = 16
+
+class Dialect(NamedTuple):
+    """What one trainer makes of a model YAML.
+
+    Attributes:
+        heads: Its detection layers that work with any number of levels.
+        head_costs: The cost of a cell of each level, from their channels. None if it is not known.
+    """
+
+    heads: Collection[str]
+    head_costs: Callable[[LayerGraph, list[int], Outputs], list[int] | None]
 
 
 def _conv(c1: int, c2: int, _: int, layer: Layer) -> float:
@@ -183,7 +193,9 @@ def takes_channels(layer: Layer) -> bool:
     return layer.module in _BLOCKS or layer.module in _SINGLE
 
 
-def flops_per_pixel(graph: LayerGraph, strides: Sequence[float], outputs: Outputs) -> float | None:
+def flops_per_pixel(
+    graph: LayerGraph, strides: Sequence[float], dialect: Dialect, outputs: Outputs
+) -> float | None:
     """`strides` are those of the layers. None if a module's cost is not known."""
     channels = {IMAGE: 3}
     total = 0.0
@@ -197,14 +209,8 @@ def flops_per_pixel(graph: LayerGraph, strides: Sequence[float], outputs: Output
             return None
         channels[layer.index] = cost[0]
         total += cost[1] / stride**2
-    if graph.detect is not graph.layers[-1]:
-        return None
-    inputs = [channels[source] for source in graph.detect.sources]
-    if graph.is_anchor_free and graph.detect.module == "Detect":
-        heads = _decoupled_head(graph, inputs, outputs.classes)
-    elif graph.detect.module in PLAIN_HEADS:
-        heads = [c1 * outputs.anchors * (outputs.classes + 5) for c1 in inputs]
-    else:
+    heads = dialect.head_costs(graph, [channels[i] for i in graph.detect.sources], outputs)
+    if heads is None or graph.detect is not graph.layers[-1]:
         return None
     levels = zip(heads, graph.detect.sources, strict=True)
     return 2 * (total + sum(cost / strides[source] ** 2 for cost, source in levels))
@@ -230,14 +236,22 @@ def _layer_cost(graph: LayerGraph, layer: Layer, inputs: list[int]) -> tuple[int
     return c2, _SINGLE[module](c1, c2, 1, layer) + (n - 1) * _SINGLE[module](c2, c2, 1, layer)
 
 
-def _decoupled_head(graph: LayerGraph, inputs: list[int], classes: int) -> list[int]:
+def anchor_head(graph: LayerGraph, inputs: list[int], outputs: Outputs) -> list[int] | None:
+    """One 1x1 convolution for each level."""
+    costs = [c1 * outputs.anchors * (outputs.classes + 5) for c1 in inputs]
+    return costs if graph.detect.module in PLAIN_HEADS else None
+
+
+def decoupled_head(graph: LayerGraph, inputs: list[int], outputs: Outputs) -> list[int] | None:
     """A branch for boxes and one for classes. YOLO11 made the second one depthwise."""
-    box = max(inputs[0] // 4, 4 * _DFL_BINS)
-    cls = max(inputs[0], min(classes, 100))
+    if graph.detect.module != "Detect":
+        return None
+    box = max(inputs[0] // 4, 4 * REG_MAX)
+    cls = max(inputs[0], min(outputs.classes, 100))
     is_depthwise = any(layer.module == "C3k2" for layer in graph.layers)
     return [
-        box * (9 * (c1 + box) + 4 * _DFL_BINS)
+        box * (9 * (c1 + box) + 4 * REG_MAX)
         + (c1 + cls) * (9 + cls if is_depthwise else 9 * cls)
-        + cls * classes
+        + cls * outputs.classes
         for c1 in inputs
     ]

@@ -1,16 +1,21 @@
-"""The levels of a model YAML: which layers they read, and at what strides."""
+"""Solves for the strides of a model YAML, which may hold modules that only its fork defines.
+
+Facts come first: the steps of the stock modules, and that joined layers share a grid. What they
+leave open is settled by customs, the most reliable first. A custom never overrides what is already
+known. Where the customs leave two answers, or none, the model is refused.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import log2
 from typing import TypeAlias
 
-from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
+from anchorkit.configs.syntax.tree import MAX_NUMBER
 from anchorkit.configs.trainers.model_yaml.layers import IMAGE, STOCK_HEADS, Layer, LayerGraph
 from anchorkit.configs.trainers.model_yaml.modules import (
     grid_sources,
@@ -22,96 +27,10 @@ from anchorkit.configs.trainers.model_yaml.modules import (
 from anchorkit.detector.anchors import in_order_of
 from anchorkit.errors import ConfigError, argument
 
+Link: TypeAlias = tuple[int, int, float]
+"""(a, b, n): the stride of layer b is 2**n times that of layer a."""
 
-@dataclass(frozen=True)
-class DetectLevels:
-    """The detection layer's levels.
-
-    Attributes:
-        strides: In the order of its inputs.
-        layer_strides: For each layer before it. None if the user's strides overrule the layers.
-    """
-
-    strides: list[int]
-    layer_strides: list[float] | None
-    assumptions: list[str]
-
-
-def find_levels(graph: LayerGraph, given: tuple[int, ...] | None = None) -> DetectLevels:
-    """`given` is the user's `model_strides`, finest first. They win over the layers."""
-    if given is None:
-        return _solved(graph)
-    try:
-        solved = _solved(graph)
-    except ConfigError:
-        solved = None
-    if solved and tuple(sorted(solved.strides)) == given:
-        return DetectLevels(solved.strides, solved.layer_strides, [])
-    rows, option = graph.anchors(), argument("model_strides")
-    n_levels = len(rows.value if isinstance(rows.value, list) else graph.detect.sources)
-    is_open = graph.detect.module not in STOCK_HEADS and not isinstance(rows.value, list)
-    if graph.detect.module == "IAuxDetect":
-        n_levels = _count_levels(graph, rows)
-    if len(given) != n_levels and not is_open:
-        raise rows.error(f"the model has {n_levels} levels, but {option} has {len(given)} strides")
-    if not solved or len(solved.strides) != len(given):
-        return DetectLevels(list(given), None, [])
-    note = f"The strides are those of {option}, though the layers suggest {sorted(solved.strides)}."
-    return DetectLevels(in_order_of(given, solved.strides), None, [note])
-
-
-def find_anchor_free_levels(graph: LayerGraph, given: tuple[int, ...] | None) -> DetectLevels:
-    """As `find_levels`, where no rows of anchors show how many levels there are."""
-    detect = graph.detect
-    if not isinstance(detect.row.at(0), list):
-        raise detect.row.error(f"{detect.module} reads no list of levels, so this is no detector")
-    if given:
-        return DetectLevels(list(given), None, [])
-    solution = solve_strides(graph, detect.sources)
-    # Some heads read two branches for each level.
-    strides = list(dict.fromkeys(solution.of_levels))
-    if detect.module != "Detect" and sorted(strides) not in (strides, strides[::-1]):
-        # YOLOv9's DSegment reads the features for its masks last.
-        raise detect.row.error(
-            f"{detect.module} reads strides {strides}, which may not all be levels; "
-            f"{how_to_settle()}"
-        )
-    return DetectLevels(strides, solution.of_layers, solution.assumptions)
-
-
-def _solved(graph: LayerGraph) -> DetectLevels:
-    detect, rows = graph.detect, graph.anchors()
-    if detect.module not in STOCK_HEADS and not isinstance(rows.value, list):
-        raise detect.row.error(
-            f"the code of {detect.module} is not known, and no rows of anchors show how many "
-            f"levels it has; {how_to_settle()}"
-        )
-    n_levels = _count_levels(graph, rows)
-    solution = solve_strides(graph, detect.sources[:n_levels])
-    strides, assumptions = solution.of_levels, solution.assumptions
-    if detect.module not in STOCK_HEADS:
-        if len(set(strides)) < n_levels < len(detect.sources):
-            # Not auxiliary inputs, but two branches for each level.
-            solution = solve_strides(graph, detect.sources[::2])
-            strides, assumptions = solution.of_levels, solution.assumptions
-        assumptions = [*assumptions, f"{detect.module} uses its anchors as Detect does."]
-    return DetectLevels(strides, solution.of_layers, assumptions)
-
-
-def _count_levels(graph: LayerGraph, rows: Node) -> int:
-    """A second half of the inputs is auxiliary, and uses the anchors of the first again."""
-    n_inputs = len(graph.detect.sources)
-    has_twice_the_rows = isinstance(rows.value, list) and n_inputs == 2 * len(rows.value) > 2
-    is_auxiliary = graph.detect.module == "IAuxDetect" or has_twice_the_rows
-    return n_inputs // 2 or 1 if is_auxiliary else n_inputs
-
-
-# Solves for the strides of a model YAML, which may hold modules that only its fork defines.
-#
-# Facts come first: the steps of the stock modules, and that joined layers share a grid. What they
-# leave open is settled by customs, the most reliable first. A custom never overrides what is
-# already known. Where the customs leave two answers, or none, the model is refused.
-
+_TOLERANCE = 1e-6
 _P5, _P6 = 5, 6
 _P6_LEVELS = 4
 _MAX_LEVELS = 5
@@ -124,12 +43,36 @@ class Solution:
 
     Attributes:
         of_levels: In the order of the detection layer's inputs.
-        of_layers: For each layer. Between modules that are not stock ones they are only a guess.
+        of_layers: For each layer before it. Between modules that are not stock ones they are only
+            a guess. Empty if the user's strides overrule the layers.
     """
 
     of_levels: list[int]
     of_layers: list[float]
     assumptions: list[str]
+
+
+def find_levels(graph: LayerGraph, given: tuple[int, ...] | None = None) -> Solution:
+    """`given` is the user's `model_strides`, finest first. They win over the layers."""
+    n_levels, option = _count_levels(graph), argument("model_strides")
+    try:
+        solved = _counted_levels(graph, n_levels) if n_levels else _distinct_levels(graph)
+    except ConfigError:
+        if given is None:
+            raise
+        solved = Solution([], [], [])
+    if given is None:
+        return solved
+    if tuple(sorted(solved.of_levels)) == given:
+        return replace(solved, assumptions=[])
+    if graph.anchors and n_levels not in (None, len(given)):
+        message = f"the model has {n_levels} levels, but {option} has {len(given)} strides"
+        raise graph.anchors.error(message)
+    if len(solved.of_levels) != len(given):
+        return Solution(list(given), [], [])
+    found = sorted(solved.of_levels)
+    note = f"The strides are those of {option}, though the layers suggest {found}."
+    return Solution(in_order_of(given, solved.of_levels), [], [note])
 
 
 def solve_strides(graph: LayerGraph, levels: Sequence[int]) -> Solution:
@@ -141,7 +84,48 @@ def solve_strides(graph: LayerGraph, levels: Sequence[int]) -> Solution:
     return _Solver(graph, levels).solve()
 
 
-def how_to_settle() -> str:
+def _count_levels(graph: LayerGraph) -> int | None:
+    """None if neither rows of anchors nor the head's known code show how many there are."""
+    detect, rows = graph.detect, graph.anchor_rows
+    n_inputs = len(detect.sources)
+    if not (rows or (graph.anchors and detect.module in STOCK_HEADS)):
+        return None
+    # A second half of the inputs is auxiliary, and uses the anchors of the first again.
+    if detect.module == "IAuxDetect" or (rows and n_inputs == 2 * len(rows.value) > 2):
+        return n_inputs // 2 or 1
+    return n_inputs
+
+
+def _counted_levels(graph: LayerGraph, n_levels: int) -> Solution:
+    detect = graph.detect
+    solution = solve_strides(graph, detect.sources[:n_levels])
+    if detect.module in STOCK_HEADS:
+        return solution
+    if len(set(solution.of_levels)) < n_levels < len(detect.sources):
+        # Not auxiliary inputs, but two branches for each level.
+        solution = solve_strides(graph, detect.sources[::2])
+    note = f"{detect.module} uses its anchors as Detect does."
+    return replace(solution, assumptions=[*solution.assumptions, note])
+
+
+def _distinct_levels(graph: LayerGraph) -> Solution:
+    """A level for each stride that the head reads. Some heads read two branches of each."""
+    detect = graph.detect
+    if graph.anchors:
+        raise detect.row.error(
+            f"the code of {detect.module} is not known, and no rows of anchors show how many "
+            f"levels it has; {_how_to_settle()}"
+        )
+    solution = solve_strides(graph, detect.sources)
+    strides = list(dict.fromkeys(solution.of_levels))
+    if detect.module != "Detect" and sorted(strides) not in (strides, strides[::-1]):
+        # YOLOv9's DSegment reads the features for its masks last.
+        reason = f"{detect.module} reads strides {strides}, which may not all be levels"
+        raise detect.row.error(f"{reason}; {_how_to_settle()}")
+    return replace(solution, of_levels=strides)
+
+
+def _how_to_settle() -> str:
     return (
         f"give the strides, or a checkpoint or export of this model, as {argument('model_strides')}"
     )
@@ -151,7 +135,7 @@ class _Solver:
     def __init__(self, graph: LayerGraph, levels: Sequence[int]) -> None:
         self.graph, self.levels = graph, levels
         self.layers = graph.layers[: graph.detect.index]
-        self.grids = Grids()
+        self.grids = _Grids()
         self.assumptions: list[str] = []
         self.unknown = [layer for layer in self.layers if stock_step(layer) is None]
         self.single = [layer for layer in self.unknown if len(layer.sources) == 1]
@@ -181,7 +165,7 @@ class _Solver:
                 joined = f"strides {_listed(strides)}" if all(strides) else "different strides"
                 raise layer.row.error(
                     f"this layer joins {joined}; expected one stride. Check its layer numbers. If "
-                    f"the model does build, {how_to_settle()}"
+                    f"the model does build, {_how_to_settle()}"
                 )
 
     def _add_customs(self) -> None:
@@ -361,11 +345,11 @@ class _Solver:
     def _assume(self, clause: str) -> None:
         self.assumptions.append(
             f"The code of {_names(self.unknown)} is not known, so the strides assume that "
-            f"{clause}. If not, {how_to_settle()}."
+            f"{clause}. If not, {_how_to_settle()}."
         )
 
     def _doubt(self, reason: str, layer: Layer | None = None) -> ConfigError:
-        return (layer or self.graph.detect).row.error(f"{reason}; {how_to_settle()}")
+        return (layer or self.graph.detect).row.error(f"{reason}; {_how_to_settle()}")
 
 
 def _by_each_argument(layers: Sequence[Layer]) -> Iterator[tuple[Link, ...]]:
@@ -399,13 +383,7 @@ def _listed(strides: Sequence[float]) -> str:
     return ", ".join(f"{stride:g}" for stride in strides)
 
 
-Link: TypeAlias = tuple[int, int, float]
-"""(a, b, n): the stride of layer b is 2**n times that of layer a."""
-
-_TOLERANCE = 1e-6
-
-
-class Grids:
+class _Grids:
     """A union-find of layers. Within one set, every ratio of strides is known."""
 
     def __init__(self) -> None:
@@ -440,7 +418,7 @@ class Grids:
 
     def allows(self, links: Iterable[Link]) -> bool:
         """Whether `link` would add them."""
-        trial = Grids()
+        trial = _Grids()
         trial._parents = dict(self._parents)
         return trial.link(links)
 
