@@ -4,7 +4,11 @@ from PIL import Image
 
 import anchorkit as ak
 from anchorkit.geometry.placement import Placement
-from anchorkit.inference.images import image_paths, network_input, open_image
+from anchorkit.inference.images import Frame, image_paths, network_input
+
+
+def open_image(path):
+    return Frame(str(path)).pixels
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def command(paths: tuple[Path, ...], activated: Any, as_json: bool, **settings: 
     are optional. An IMAGE may be a folder.
     """
     from anchorkit.inference import detect_files
-    from anchorkit.inference.dumps import is_dump
+    from anchorkit.inference.runtimes import is_dump
     from anchorkit.report.detections import run_blocks, run_payload
     from anchorkit.report.progress import progress
 

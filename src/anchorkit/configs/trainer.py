@@ -70,6 +70,8 @@ class Trainer:
         takes_classes_from_data: The dataset decides the number of classes, so the config's
             number is never too small.
         label_loader: Whose code reads its YOLO label files, if it is one that is modelled.
+        letterboxes_to_detect: It stretches images only in training.
+        exported_as: The name under which ports know its models, if not their flavour's.
         aspect_setting: Names the setting behind `Preprocessing.max_aspect`, if there is one.
         square_input: Its model takes only square inputs.
         fixed_input: Its model takes only the input size that it has.
@@ -90,6 +92,8 @@ class Trainer:
     takes_hyp: bool = False
     takes_classes_from_data: bool = False
     label_loader: Literal["yolov5", "yolov7"] | None = None
+    letterboxes_to_detect: bool = False
+    exported_as: str | None = None
     aspect_setting: str | None = None
     square_input: bool = False
     fixed_input: bool = False

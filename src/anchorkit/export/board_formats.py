@@ -153,7 +153,7 @@ def _depthai_subtype(config: Config) -> str:
             "use the format 'c' and decode in your own code"
         )
     if squared:
-        return "yolov7" if config.trainer.name == "YOLOv7" else "yolov5"
+        return config.trainer.exported_as or "yolov5"
     return "yolov3-tiny" if config.strides == (16, 32) else "yolov3"
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -64,17 +64,48 @@ def resize_scale(
 Convention: TypeAlias = Literal["darknet", "v5"]
 
 
+class Resizer(NamedTuple):
+    """How one trainer's program makes an input, and maps boxes back to the image.
+
+    Attributes:
+        resized: Rounds the letterboxed size, to resize the image.
+        mapped: Rounds that size, to map boxes back.
+        pad_value: The grey of the padding, from 0 to 1.
+        is_opencv: It resizes whole bytes and aligns the two images' edges. Darknet resizes floats
+            and aligns the outer pixels.
+        clips: It clips boxes to the image.
+    """
+
+    resized: Callable[[float], int]
+    mapped: Callable[[float], float]
+    pad_value: float = 114 / 255
+    is_opencv: bool = True
+    clips: bool = True
+
+
+_RESIZERS: dict[Convention, Resizer] = {
+    "darknet": Resizer(int, int, pad_value=0.5, is_opencv=False, clips=False),
+    "v5": Resizer(round, float),
+}
+
+
 class Placement(NamedTuple):
     """An image of `image_wh` pixels, resized and centred in an input of `input_wh`.
 
     To make the input: fill it with `pad_value`, resize the image to `resized_wh`, and paste it at
-    `offset_xy`. Without `letterbox` the image is stretched over the whole input.
+    `offset_xy`. Without `letterbox` the image is stretched over the whole input. With `within_wh`
+    it is resized as for an input of that size, and the rest is padding.
     """
 
     convention: Convention
     image_wh: tuple[int, int]
     input_wh: tuple[int, int]
     letterbox: bool
+    within_wh: tuple[int, int] | None = None
+
+    @property
+    def resizer(self) -> Resizer:
+        return _RESIZERS[self.convention]
 
     @property
     def content_wh(self) -> tuple[float, float]:
@@ -82,15 +113,13 @@ class Placement(NamedTuple):
 
         Darknet rounds the shorter side down. YOLOv5 keeps its fraction.
         """
-        if not self.letterbox:
-            return self.input_wh
-        w, h = _letterboxed_wh(self.image_wh, self.input_wh)
-        return (w, h) if self.convention == "v5" else (max(int(w), 1), max(int(h), 1))
+        w, h = map(self.resizer.mapped, self._exact_wh)
+        return w or 1, h or 1
 
     @property
     def resized_wh(self) -> tuple[int, int]:
-        w, h = self.content_wh
-        return max(round(w), 1), max(round(h), 1)
+        w, h = map(self.resizer.resized, self._exact_wh)
+        return w or 1, h or 1
 
     @property
     def offset_xy(self) -> tuple[int, int]:
@@ -101,7 +130,7 @@ class Placement(NamedTuple):
     @property
     def pad_value(self) -> float:
         """The grey of the padding, from 0 to 1."""
-        return 114 / 255 if self.convention == "v5" else 0.5
+        return self.resizer.pad_value
 
     def to_image(self, xyxy_px: Floats) -> Floats:
         """(n, 4) corners in input pixels as pixels of the image. YOLOv5 clips them to it.
@@ -110,7 +139,12 @@ class Placement(NamedTuple):
         """
         pad, scale, limit = _inverse_transform(self, xyxy_px.dtype)
         xyxy = (xyxy_px - pad) * scale
-        return np.minimum(clip(xyxy, 0.0), limit) if self.convention == "v5" else xyxy
+        return np.minimum(clip(xyxy, 0.0), limit) if self.resizer.clips else xyxy
+
+    @property
+    def _exact_wh(self) -> tuple[float, float]:
+        limit_wh = self.within_wh or self.input_wh
+        return _letterboxed_wh(self.image_wh, limit_wh) if self.letterbox else limit_wh
 
 
 @lru_cache(maxsize=64)

@@ -2,7 +2,7 @@
 
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
 from anchorkit.geometry.placement import Placement
-from anchorkit.head.detect import Detections
+from anchorkit.head.decode import Detections
 from anchorkit.head.encode import Matches
 from anchorkit.head.head import Head
 from anchorkit.head.spec import Flavour

@@ -5,9 +5,13 @@ Arrays have the field first: x and y, or w and h, are (2, ...).
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
 from anchorkit.geometry.arrays import Array, clip, namespace, sigmoid
+
+Activated: TypeAlias = bool | Literal["except_wh"]
 
 MAX_SIZE_LOGIT = 20.0
 """exp(20) is 5e8 times the anchor: larger than any real box, and float32 can still square it."""
@@ -29,15 +33,32 @@ class Slots(NamedTuple):
         return Slots(table[:2], table[2:4], table[4], table[5])
 
 
+@dataclass(frozen=True)
+class AnchorCoding:
+    """A centre in the slot's cell, and sides that are multiples of its anchor's."""
+
+    squared: bool
+
+    @property
+    def max_growth(self) -> float:
+        """No side can be more than this times the anchor's."""
+        return 4.0 if self.squared else math.inf
+
+    def boxes(self, fields: Array, slots: Slots, activated: Activated) -> tuple[Array, Array]:
+        """Centres and sizes in input pixels, from the box's fields."""
+        xy, wh = fields[:2], fields[2:]
+        if activated and activated != "except_wh":
+            wh = clip(wh, 0.0, 1.0)
+            factor = _squared_factor(wh) if self.squared else _odds(wh)
+        else:
+            factor = size_factor(wh, self.squared)
+        return decode_box(clip(xy, 0.0, 1.0) if activated else sigmoid(xy), factor, slots)
+
+
 def size_factor(size_logits: Array, squared: bool) -> Array:
     """A box's sides as multiples of its anchor's."""
     bounded = clip(size_logits, -MAX_SIZE_LOGIT, MAX_SIZE_LOGIT)
     return _squared_factor(sigmoid(bounded)) if squared else namespace(bounded).exp(bounded)
-
-
-def activated_size_factor(size_sigmoids: Array, squared: bool) -> Array:
-    """`size_factor`, where a sigmoid was already applied to the logits."""
-    return _squared_factor(size_sigmoids) if squared else _odds(size_sigmoids)
 
 
 def decode_box(centre_sigmoids: Array, factor: Array, slots: Slots) -> tuple[Array, Array]:

@@ -7,20 +7,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from anchorkit.detector.assigners import ShapeAssigner
-from anchorkit.errors import require_choice, require_type
-from anchorkit.geometry.arrays import Array, number, whole_number
+from anchorkit.errors import require_type
+from anchorkit.geometry.arrays import Array
 from anchorkit.geometry.placement import Size, size_wh
-from anchorkit.head.decode import decode
-from anchorkit.head.detect import Detections, DetectSettings, NmsKind, detect
+from anchorkit.head.coding import Activated
+from anchorkit.head.decode import Detections, DetectSettings, decode, detect
 from anchorkit.head.encode import Matches, encode
 from anchorkit.head.grid import check_input_size
 from anchorkit.head.layouts import OutputLayout
-from anchorkit.head.nms import Overlap
-from anchorkit.head.outputs import Activated, Quantization, read_outputs
-from anchorkit.head.spec import HeadSpec
-
-_GREEDYNMS_BETA = 0.6
-_V5_MAX_DET = 300
+from anchorkit.head.outputs import Quantization, read_outputs
+from anchorkit.head.spec import HeadSpec, NmsKind
 
 
 @dataclass(frozen=True, init=False)
@@ -120,7 +116,7 @@ class Head(HeadSpec):
         outputs: Array | Sequence[Array],
         *,
         conf_thresh: float | None = None,
-        nms_thresh: float = 0.45,
+        nms_thresh: float | None = None,
         nms_kind: NmsKind | None = None,
         beta_nms: float = 0.6,
         multi_label: bool | None = None,
@@ -140,6 +136,7 @@ class Head(HeadSpec):
                 `input_size`.
             conf_thresh: A confidence must exceed this. By default 0.5 for v2 and v3, else 0.25.
             nms_thresh: A box is dropped if its overlap with a better, kept box exceeds this.
+                By default 0.45.
             nms_kind: The overlap: IoU for `"default"`; IoU minus a penalty for distance for
                 `"diounms"` and for `"greedynms"`, which is v4's default.
             beta_nms: The power of that penalty for `"diounms"`. It is 0.6 for `"greedynms"`.
@@ -165,26 +162,8 @@ class Head(HeadSpec):
             >>> head.detect([logits], image_wh=(64, 64))[0].xyxy.tolist()
             [[12.0, 2.0, 52.0, 62.0]]
         """
-        is_v5 = self.flavour == "v5"
-        if conf_thresh is None:
-            conf_thresh = 0.5 if self.flavour in ("v2", "v3") else 0.25
-        if nms_kind is None:
-            nms_kind = "greedynms" if self.flavour == "v4" else "default"
-        if max_det == "stock":
-            max_det = _V5_MAX_DET if is_v5 else None
-        betas = {
-            "default": None,
-            "greedynms": _GREEDYNMS_BETA,
-            "diounms": number("beta_nms", beta_nms),
-        }
-        require_choice("nms_kind", nms_kind, betas)
-        settings = DetectSettings(
-            conf_thresh=number("conf_thresh", conf_thresh, high=1),
-            overlap=Overlap(number("nms_thresh", nms_thresh, high=1), betas[nms_kind]),
-            letterbox=letterbox,
-            multi_label=not is_v5 if multi_label is None else multi_label,
-            agnostic=agnostic,
-            max_det=None if max_det is None else whole_number("max_det", max_det),
+        settings = DetectSettings.checked(
+            self, conf_thresh, nms_thresh, multi_label, max_det, nms_kind, beta_nms, agnostic
         )
         arranged = read_outputs(self, outputs, layout, activated, quantization, input_size)
-        return detect(self, arranged, image_wh, settings)
+        return detect(self, arranged, image_wh, letterbox, settings)

@@ -2,20 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from anchorkit.detector.anchors import Masks, consecutive_masks, in_order_of
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
 from anchorkit.detector.assigners.shape import V4_IOU_THRESH
-from anchorkit.errors import AnchorkitError, require_choice
+from anchorkit.errors import AnchorkitError, listed, require_choice
 from anchorkit.geometry.arrays import Floats, numbers, per_level, whole_number
-from anchorkit.geometry.placement import Placement, Size, size_wh
+from anchorkit.geometry.placement import Convention, Placement, Size, size_wh
+from anchorkit.head.coding import AnchorCoding
 
 Flavour: TypeAlias = Literal["v2", "v3", "v4", "v5"]
+NmsKind: TypeAlias = Literal["default", "greedynms", "diounms"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a flavour fixes, and the defaults of its trainer's own `detect`.
+
+    Attributes:
+        coding: Gives a head's formulas.
+        options: Those of `Head`'s optional arguments that belong to it.
+        is_often_stretched: Its most used trainer stretches images, whatever `letterbox` says.
+        nms_in_fractions: NMS measures distances in fractions of the image, not in pixels.
+        max_candidates: NMS sees only this many of an image's best.
+    """
+
+    coding: Callable[[HeadSpec], AnchorCoding]
+    stock_rule: ShapeAssigner
+    options: tuple[str, ...] = ()
+    has_one_level: bool = False
+    scale_x_y: float = 1.0
+    convention: Convention = "darknet"
+    letterbox: bool = True
+    is_often_stretched: bool = False
+    conf_thresh: float = 0.25
+    nms_thresh: float = 0.45
+    nms_kind: NmsKind = "default"
+    nms_in_fractions: bool = False
+    multi_label: bool = False
+    max_candidates: int | None = None
+    max_det: int | None = None
+
+
+_V3 = Traits(
+    coding=lambda head: AnchorCoding(squared=head.new_coords),
+    stock_rule=BestShape(1.0),
+    is_often_stretched=True,
+    conf_thresh=0.5,
+    nms_in_fractions=True,
+    multi_label=True,
+)
+FLAVOURS: dict[Flavour, Traits] = {
+    "v2": replace(_V3, options=("softmax",), has_one_level=True),
+    "v3": _V3,
+    "v4": replace(
+        _V3,
+        stock_rule=BestShape(V4_IOU_THRESH),
+        options=("scale_x_y", "new_coords"),
+        letterbox=False,
+        conf_thresh=0.25,
+        nms_kind="greedynms",
+    ),
+    "v5": Traits(
+        coding=lambda head: AnchorCoding(squared=True),
+        stock_rule=Ratio(),
+        scale_x_y=2.0,
+        convention="v5",
+        max_candidates=30_000,
+        max_det=300,
+    ),
+}
 
 
 @dataclass(frozen=True, init=False)
@@ -44,12 +105,13 @@ class HeadSpec:
         new_coords: bool = False,
         softmax: bool | None = None,
     ) -> None:
-        require_choice("flavour", flavour, get_args(Flavour))
+        require_choice("flavour", flavour, FLAVOURS)
         anchors, strides = _checked_anchors(anchors), _checked_strides(strides, flavour)
-        if new_coords and flavour != "v4":
-            raise AnchorkitError(f"new_coords belongs to v4, not to {flavour}")
-        if softmax and flavour != "v2":
-            raise AnchorkitError(f"softmax belongs to v2, not to {flavour}")
+        options = FLAVOURS[flavour].options
+        for name, is_given in {"new_coords": new_coords, "softmax": softmax}.items():
+            if is_given and name not in options:
+                owners = listed(key for key, each in FLAVOURS.items() if name in each.options)
+                raise AnchorkitError(f"{name} belongs to {owners}, not to {flavour}")
         vars(self).update(
             flavour=flavour,
             anchors=anchors,
@@ -59,8 +121,16 @@ class HeadSpec:
             masks=_checked_masks(masks, len(anchors), strides),
             scale_x_y=_checked_scales(scale_x_y, len(strides), flavour),
             new_coords=bool(new_coords),
-            softmax=flavour == "v2" if softmax is None else bool(softmax),
+            softmax="softmax" in options if softmax is None else bool(softmax),
         )
+
+    @property
+    def traits(self) -> Traits:
+        return FLAVOURS[self.flavour]
+
+    @property
+    def coding(self) -> AnchorCoding:
+        return self.traits.coding(self)
 
     @property
     def level_anchors(self) -> tuple[Floats, ...]:
@@ -70,14 +140,12 @@ class HeadSpec:
     @property
     def squared_sizes(self) -> bool:
         """Whether a side is the anchor's side times (2 * sigmoid(t)) ** 2, instead of exp(t)."""
-        return self.flavour == "v5" or self.new_coords
+        return self.coding.squared
 
     @property
     def stock_rule(self) -> ShapeAssigner:
         """The assignment rule of the flavour's stock config."""
-        if self.flavour == "v5":
-            return Ratio()
-        return BestShape(V4_IOU_THRESH if self.flavour == "v4" else 1.0)
+        return self.traits.stock_rule
 
     def placement(
         self, image_wh: Size, input_size: Size, letterbox: bool | None = None
@@ -103,10 +171,10 @@ class HeadSpec:
             ((640, 360), (0, 140))
         """
         return Placement(
-            "v5" if self.flavour == "v5" else "darknet",
+            self.traits.convention,
             size_wh(image_wh, "image_wh"),
             size_wh(input_size, "input_size"),
-            self.flavour != "v4" if letterbox is None else bool(letterbox),
+            self.traits.letterbox if letterbox is None else bool(letterbox),
         )
 
 
@@ -122,8 +190,9 @@ def _checked_anchors(anchors: Any) -> Floats:
 
 def _checked_strides(strides: Any, flavour: Flavour) -> tuple[int, ...]:
     values = numbers("strides", strides).ravel().tolist()
-    if not values or (flavour == "v2" and len(values) > 1):
-        expected = "one level" if flavour == "v2" else "at least one level"
+    has_one_level = FLAVOURS[flavour].has_one_level
+    if not values or (has_one_level and len(values) > 1):
+        expected = "one level" if has_one_level else "at least one level"
         raise AnchorkitError(f"strides is {strides!r}; {flavour} has {expected}")
     return tuple(whole_number("a stride", value) for value in values)
 
@@ -149,9 +218,9 @@ def _checked_masks(masks: Any, n_anchors: int, strides: Sequence[int]) -> Masks:
 
 
 def _checked_scales(scale_x_y: Any, n_levels: int, flavour: Flavour) -> tuple[float, ...]:
-    stock = (2.0 if flavour == "v5" else 1.0,) * n_levels
+    stock = (FLAVOURS[flavour].scale_x_y,) * n_levels
     scales = stock if scale_x_y is None else per_level("scale_x_y", scale_x_y, n_levels, low=0.01)
-    if flavour != "v4" and scales != stock:
+    if "scale_x_y" not in FLAVOURS[flavour].options and scales != stock:
         raise AnchorkitError(
             f"scale_x_y is {scale_x_y!r}, but {flavour} fixes it at {stock[0]:g}; v4 takes others"
         )

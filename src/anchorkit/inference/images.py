@@ -1,17 +1,61 @@
-"""From an image file to a network's input, as the trainers make it."""
+"""Images: opening them, making a network's input as the trainers do, and drawing boxes on them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import colorsys
+import io
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from anchorkit.errors import AnchorkitError
+from anchorkit.errors import AnchorkitError, argument
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.geometry.placement import Convention, Placement
+from anchorkit.geometry.placement import Placement
+from anchorkit.head import Detections
+
+_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "WEBP", ".bmp": "BMP"}
+_GOLDEN_TURN = 0.381966  # keeps any number of hues far apart
+_MAX_LABEL_CHARS = 40
+
+
+class Frame:
+    """One image. It is decoded when its pixels are first needed, once for all predictors.
+
+    Args:
+        name: Its path, also inside an archive. Messages show it, and saved outputs are found by it.
+        open: Gives the image, its file or that file's bytes. By default `name` is opened.
+        wh: Its upright size, if that is known without opening it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        open: Callable[[], Image.Image | Path | IO[bytes] | bytes] | None = None,
+        wh: tuple[int, int] | None = None,
+    ) -> None:
+        self.name, self._wh = name, wh
+        self._open = open or (lambda: Path(name))
+        self._pixels: Image.Image | None = None
+
+    @property
+    def wh(self) -> tuple[int, int]:
+        return self._wh or self.pixels.size
+
+    @property
+    def pixels(self) -> Image.Image:
+        """In RGB, and upright according to its EXIF orientation. Raises if it cannot be read."""
+        if self._pixels is None:
+            try:
+                self._pixels = _as_rgb(_upright(self._open()))
+            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+                reason = getattr(error, "strerror", None)
+                reason = reason or f"not an image that can be read ({error})"
+                raise AnchorkitError(f"{self.name}: {reason}") from None
+        return self._pixels
 
 
 def image_paths(paths: Iterable[Path]) -> list[Path]:
@@ -28,31 +72,32 @@ def image_paths(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
-def open_image(path: Path) -> Image.Image:
-    """In RGB, and upright according to its EXIF orientation."""
-    try:
-        with Image.open(path, formats=_formats()) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or f"not an image that can be read ({error})"
-        raise AnchorkitError(f"{path}: {reason}") from None
+def _upright(source: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    # Some of Pillow's other readers run outside programs.
+    by_suffix = Image.registered_extensions()
+    formats = sorted({by_suffix.get(suffix, "") for suffix in IMAGE_SUFFIXES} & Image.OPEN.keys())
+    with Image.open(
+        io.BytesIO(source) if isinstance(source, bytes) else source, "r", formats
+    ) as image:
+        return ImageOps.exif_transpose(image)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16 bits; the trainers keep the upper 8
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
-
-
-def _formats() -> list[str]:
-    """Pillow's readers for `IMAGE_SUFFIXES`. Some of its other readers run outside programs."""
-    by_suffix = Image.registered_extensions()
-    return sorted({by_suffix.get(suffix, "") for suffix in IMAGE_SUFFIXES} & Image.OPEN.keys())
+    image = image.convert("RGBA") if image.mode == "P" else image
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def network_input(image: Image.Image, placement: Placement) -> Floats:
     """(height, width, channels) float32 from 0 to 1."""
     pixels = np.atleast_3d(np.asarray(image))
     (w, h), (left, top) = placement.resized_wh, placement.offset_xy
-    resized = _resized(_resized(pixels, h, 0, placement.convention), w, 1, placement.convention)
-    if placement.convention == "v5":  # which resizes whole bytes
+    is_opencv = placement.resizer.is_opencv
+    resized = _resized(_resized(pixels, h, 0, is_opencv), w, 1, is_opencv)
+    if is_opencv:
         resized = np.floor(resized + 0.5)
     shape = (*placement.input_wh[::-1], pixels.shape[2])
     canvas = np.full(shape, placement.pad_value, dtype=np.float32)
@@ -60,13 +105,10 @@ def network_input(image: Image.Image, placement: Placement) -> Floats:
     return canvas
 
 
-def _resized(pixels: Floats | Ints, length: int, axis: int, convention: Convention) -> Floats:
-    """Linear interpolation. Pillow's filter also antialiases, and the trainers do not.
-
-    OpenCV, which YOLOv5 uses, aligns the two images' edges, and Darknet their outer pixels.
-    """
+def _resized(pixels: Floats | Ints, length: int, axis: int, is_opencv: bool) -> Floats:
+    """Linear interpolation. Pillow's filter also antialiases, and the trainers do not."""
     last = pixels.shape[axis] - 1
-    if convention == "v5":
+    if is_opencv:
         position = ((np.arange(length) + 0.5) * (last + 1) / length - 0.5).clip(0, last)
     else:
         position = np.linspace(0, last, length)
@@ -74,3 +116,85 @@ def _resized(pixels: Floats | Ints, length: int, axis: int, convention: Conventi
     weight = (position - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
     low, high = (pixels.take(i, axis, mode="clip").astype(np.float32) for i in (before, before + 1))
     return low + (high - low) * weight
+
+
+def drawing_paths(output: Path, images: Sequence[Path], keep: Iterable[Path] = ()) -> list[Path]:
+    """Where each image's drawing goes. `output` is a file name for one image, or a folder.
+
+    Raises if a drawing would replace one of `images` or of `keep`, under any of its names.
+    """
+    name = argument("output")
+    if not images:
+        raise AnchorkitError(f"{name} needs the image that the outputs were made from; pass it too")
+    if output.is_dir() or not output.suffix:
+        if output.exists() and not output.is_dir():
+            raise AnchorkitError(f"{name} is {output}, a file that is not named as an image")
+        targets = [output / each for each in _distinct_names(images)]
+    elif output.suffix.lower() not in _FORMATS:
+        raise AnchorkitError(
+            f"{name} is {output}; expected a folder, or one of {' '.join(_FORMATS)}"
+        )
+    elif len(images) > 1:
+        raise AnchorkitError(f"{name} is {output}; name a folder for the {len(images)} images")
+    else:
+        targets = [output]
+    inputs = {_identity(path) for path in (*images, *keep) if path.exists()}
+    for target in targets:
+        if target.exists() and _identity(target) in inputs:
+            raise AnchorkitError(f"{name} would overwrite the input {target}; choose another path")
+    return targets
+
+
+def save_drawing(source: Path, found: Detections, class_names: Sequence[str], path: Path) -> None:
+    image = Frame(str(source)).pixels
+    _draw(image, found, class_names)
+    # Metadata is not copied, since it can show where the photo was taken.
+    image.info.clear()
+    encoded = io.BytesIO()
+    image.save(encoded, _FORMATS[path.suffix.lower()], quality=92)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(encoded.getvalue())
+
+
+def _draw(image: Image.Image, found: Detections, class_names: Sequence[str]) -> None:
+    """Draws on `image`, the most confident last so that it lies on top."""
+    from PIL import ImageDraw, ImageFont
+
+    line_px = max(round(max(image.size) / 350), 2)
+    font = ImageFont.load_default(6 * line_px)
+    draw = ImageDraw.Draw(image)
+    for class_id, confidence, xyxy in reversed(list(found.rows())):
+        # Darknet's boxes are not clipped to the image.
+        x1, y1, x2, y2 = (min(max(x, 0), n - 1) for x, n in zip(xyxy, image.size * 2, strict=True))
+        colour = _colour(class_id)
+        draw.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line_px)
+        name = "".join(filter(str.isprintable, class_names[class_id][:_MAX_LABEL_CHARS]))
+        label = f"{name} {confidence:.2f}"
+        w, h = draw.textlength(label, font) + 2 * line_px, 8 * line_px
+        left, top = max(min(x1, image.width - w), 0), y1 - h if y1 >= h else y1
+        draw.rectangle((left, top, left + w, top + h), fill=colour)
+        draw.text((left + line_px, top), label, fill="black", font=font)
+
+
+def _colour(class_id: int) -> tuple[int, ...]:
+    """Light enough for black text."""
+    rgb = colorsys.hsv_to_rgb((0.3 + class_id * _GOLDEN_TURN) % 1, 0.65, 1.0)
+    return tuple(round(255 * part) for part in rgb)
+
+
+def _distinct_names(images: Sequence[Path]) -> list[str]:
+    """The images' own names, numbered where two are equal or differ only in case."""
+    names: dict[str, str] = {}
+    for image in images:
+        suffix = image.suffix if image.suffix.lower() in _FORMATS else ".png"
+        candidate, copy = image.stem + suffix, 1
+        while candidate.lower() in names:
+            copy += 1
+            candidate = f"{image.stem}-{copy}{suffix}"
+        names[candidate.lower()] = candidate
+    return list(names.values())
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.errors import AnchorkitError, Problem, require_type
-from anchorkit.geometry.placement import Resize, Size, size_wh
+from anchorkit.errors import AnchorkitError, Problem, argument, require_type
+from anchorkit.geometry.placement import Resize, Size
 from anchorkit.head import Detections
+from anchorkit.head.coding import Activated
 from anchorkit.head.layouts import OutputLayout
-from anchorkit.head.outputs import Activated, Quantization
-from anchorkit.inference.decoder import DecodeOptions, Decoder
-from anchorkit.inference.drawing import drawing_paths, save_drawing
-from anchorkit.inference.dumps import is_dump, read_dumps
-from anchorkit.inference.images import image_paths, open_image
-from anchorkit.inference.inference_setup import InferenceSetup, rows_head
+from anchorkit.head.outputs import Quantization
+from anchorkit.inference.decoder import DecodeOptions
+from anchorkit.inference.images import Frame, drawing_paths, image_paths, save_drawing
+from anchorkit.inference.predictors import Export, PathLike, SavedBatch, Thresholds, in_parallel
+from anchorkit.inference.runtimes import is_dump
 
-PathLike: TypeAlias = str | os.PathLike[str]
 Progress: TypeAlias = Callable[[int, int], None]
 
 
@@ -79,7 +78,7 @@ def detect_files(
     activated: Activated | None = None,
     quantization: Quantization | None = None,
     conf_thresh: float | None = None,
-    nms_thresh: float = 0.45,
+    nms_thresh: float | None = None,
     progress: Progress | None = None,
 ) -> DetectionRun:
     """Runs an ONNX export with its trainer's preprocessing, or decodes saved outputs.
@@ -117,35 +116,30 @@ def detect_files(
     is_saved = all(map(is_dump, sources))
     if not sources or (len(sources) > 1 and not is_saved):
         raise AnchorkitError("expected one ONNX file, or outputs saved as .npy or .npz")
-    setup = InferenceSetup.read(
-        None if is_saved else sources[0], None if config is None else Path(config)
-    )
     drawn = [] if output is None else drawing_paths(Path(output), paths, keep=sources)
     options = DecodeOptions(
-        size=None if size is None else size_wh(size),
-        resize=setup.resize(resize),
-        layout=layout,
-        activated=activated,
-        quantization=quantization,
-        conf_thresh=conf_thresh,
-        nms_thresh=nms_thresh,
+        resize=resize, layout=layout, activated=activated, quantization=quantization
     )
+    thresholds = Thresholds(conf_thresh, nms_thresh)
+    predictor: SavedBatch | Export
     if is_saved:
-        decoder, found = _from_dumps(sources, paths, setup, options)
+        predictor = SavedBatch(sources, config, names, size, options)
+        found = _from_batch(predictor, paths, thresholds)
     else:
-        decoder, found = _from_export(sources[0], paths, setup, options, progress)
-    class_names = _class_names(names, setup, decoder.head.classes)
+        predictor = Export(sources[0], config, names, size, options)
+        found = _from_export(predictor, paths, thresholds, progress)
+    class_names = predictor.class_names or tuple(map(str, range(predictor.head.classes)))
     for image, each, target in zip(paths, found, drawn, strict=False):
         save_drawing(image, each.detections, class_names, target)
     return DetectionRun(
         found=tuple(found),
         class_names=class_names,
-        input_size=decoder.input_wh,
-        resize=options.resize,
-        layout=decoder.layout,
-        activated=decoder.activated,
-        assumptions=tuple(setup.assumptions),
-        problems=setup.problems,
+        input_size=predictor.outputs.input_wh,
+        resize=predictor.decoder.resize,
+        layout=predictor.outputs.layout,
+        activated=predictor.outputs.activated,
+        assumptions=predictor.decoder.assumptions,
+        problems=predictor.problems,
         drawn=tuple(drawn),
     )
 
@@ -157,57 +151,33 @@ def _paths(name: str, given: Any) -> list[Path]:
     return list(map(Path, paths))
 
 
-def _from_dumps(
-    sources: list[Path], paths: list[Path], setup: InferenceSetup, options: DecodeOptions
-) -> tuple[Decoder, list[ImageDetections]]:
-    arrays = read_dumps(sources)
-    decoder = Decoder.from_outputs(setup, arrays, options)
-    if not paths:
-        return decoder, [ImageDetections(None, None, each) for each in decoder.detect(arrays, None)]
-    if len(paths) != decoder.n_images:
-        raise AnchorkitError(
-            f"the outputs are a batch of {decoder.n_images}, but there are {len(paths)} images; "
-            "pass those that the batch was made of, or none"
-        )
-    sizes = [open_image(path).size for path in paths]
-    return decoder, list(map(ImageDetections, paths, sizes, decoder.detect(arrays, sizes)))
+def _from_batch(
+    batch: SavedBatch, paths: list[Path], thresholds: Thresholds
+) -> list[ImageDetections]:
+    sizes = [Frame(str(path)).wh for path in paths]
+    found = batch.detections(sizes, thresholds)
+    return list(starmap(ImageDetections, zip_longest(paths, sizes, found)))
 
 
 def _from_export(
-    source: Path,
-    paths: list[Path],
-    setup: InferenceSetup,
-    options: DecodeOptions,
-    progress: Progress | None,
-) -> tuple[Decoder, list[ImageDetections]]:
-    from anchorkit.inference.network import Network
-
+    export: Export, paths: list[Path], thresholds: Thresholds, progress: Progress | None
+) -> list[ImageDetections]:
     if not paths:
-        raise AnchorkitError(f"{source}: pass at least one image to run it on")
-    input_wh = setup.input_size(options.size)
-    options = replace(options, size=input_wh)
-    network, head = Network(source), setup.head or rows_head()
-    decoder, found = None, []
-    for path in paths:
-        image = open_image(path)
-        placement = head.placement(image.size, input_wh, options.resize == "letterbox")
-        arrays = network.run(image, placement)
-        decoder = decoder or Decoder.from_outputs(setup, arrays, options)
-        found.append(ImageDetections(path, image.size, *decoder.detect(arrays, [image.size])))
+        raise AnchorkitError(f"{export.model.path}: pass at least one image to run it on")
+    asked_wh, fixed_wh = export.input_wh, export.model.input_size
+    if asked_wh and fixed_wh and asked_wh != fixed_wh:
+        raise AnchorkitError(
+            f"{argument('size')} is {asked_wh[0]}x{asked_wh[1]}, but the graph takes only "
+            f"{fixed_wh[0]}x{fixed_wh[1]}"
+        )
+
+    def detect(path: Path) -> ImageDetections:
+        frame = Frame(str(path))
+        return ImageDetections(path, frame.wh, export.predict(frame, thresholds))
+
+    found = []
+    for each in in_parallel(detect, paths):
+        found.append(each)
         if progress:
             progress(len(found), len(paths))
-    assert decoder is not None
-    return decoder, found
-
-
-def _class_names(path: PathLike | None, setup: InferenceSetup, classes: int) -> tuple[str, ...]:
-    if path is None:
-        known = setup.class_names
-        return known if len(known) == classes else tuple(map(str, range(classes)))
-    lines = ConfigText.read(Path(path)).printable.splitlines()
-    names = tuple(filter(None, map(str.strip, lines)))
-    if len(names) != classes:
-        raise AnchorkitError(
-            f"{path}: {len(names)} names for {classes} classes; expected one a line"
-        )
-    return names
+    return found

@@ -75,6 +75,7 @@ YOLOV5 = Trainer(
 YOLOV7 = replace(
     YOLOV5,
     name="YOLOv7",
+    exported_as="yolov7",
     order_check="end_anchors",
     label_loader="yolov7",
     aspect_setting="ar_thr of box_candidates() in utils/datasets.py",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 
 from anchorkit.errors import ModelError
 from anchorkit.geometry.placement import size_wh
+
+# Named one by one, because onnxruntime also has a provider that sends the input to a server.
+_GPU_PROVIDERS = {f"{name}ExecutionProvider" for name in ("CUDA", "ROCM", "MIGraphX", "Dml")}
 
 
 class ImageInput(NamedTuple):
@@ -79,12 +82,23 @@ def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
                 yield from tensors_in(child)
 
 
-def open_session(model: bytes | Path, options: Any = None) -> Any:
-    """An onnxruntime session on the CPU that logs nothing."""
-    options = options or onnxruntime.SessionOptions()
+def open_session(model: bytes | Path, options: Any, providers: Sequence[str] = ()) -> Any:
+    """An onnxruntime session that logs nothing. The CPU runs what `providers` do not."""
     options.log_severity_level = 4
-    providers = ["CPUExecutionProvider"]
+    providers = [*providers, "CPUExecutionProvider"]
     return onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+
+
+def fastest_session(path: Path) -> Any:
+    """A session on a GPU, if onnxruntime has one that starts, or else on the CPU."""
+    options = onnxruntime.SessionOptions()
+    # Threads that spin between runs would take the cores from the decoding of images.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if gpus := [name for name in onnxruntime.get_available_providers() if name in _GPU_PROVIDERS]:
+        with suppress(ModelError), onnx_errors():
+            return open_session(path, options, gpus)
+    with onnx_errors():
+        return open_session(path, options)
 
 
 @contextmanager

@@ -46,6 +46,7 @@ class Project:
     assigner: ShapeAssigner = field(default_factory=BestShape)
     skips_unused: bool = False
     advice: tuple[str, ...] = ()
+    letterboxes_to_detect: bool = False
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -76,7 +77,9 @@ def recognise(listed: Node, script: Script | None, assumed: Assumptions) -> Proj
         min_side_px=1.0,
         max_boxes_per_image=20,
     )
-    return Project("keras-yolo3 (qqwweee)", _KERAS_MASKS[n_anchors], preprocessing)
+    return Project(
+        "keras-yolo3 (qqwweee)", _KERAS_MASKS[n_anchors], preprocessing, letterboxes_to_detect=True
+    )
 
 
 def v2_unit_px(listed: Node) -> int:

@@ -42,6 +42,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
             equal_counts=True,
             fixed_masks=masks,
             takes_classes_from_data=True,
+            letterboxes_to_detect=project.letterboxes_to_detect,
             command=None if is_v2 else Command("python train.py"),
             advice=project.advice if is_v2 else (*_path_advice(source, script), *project.advice),
         ),

@@ -1,0 +1,282 @@
+"""`Predictor`: anything that gives an image's detections, and the predictors of YOLO models."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from copy import copy
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.errors import AnchorkitError, ModelError, Problem, argument
+from anchorkit.geometry.arrays import Bools, Floats
+from anchorkit.geometry.placement import Placement, Size, size_wh
+from anchorkit.head import Detections
+from anchorkit.head.decode import Candidates, DetectSettings, find_candidates
+from anchorkit.head.outputs import Outputs
+from anchorkit.inference.decoder import DecodeOptions, Decoder, rows_head
+from anchorkit.inference.images import Frame
+from anchorkit.inference.runtimes import Network, is_dump, read_dumps
+from anchorkit.models import read_model
+
+__all__ = ["Candidates", "Frame", "Predictor", "Thresholds", "in_parallel", "open_predictor"]
+
+PathLike: TypeAlias = str | os.PathLike[str]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+# One decodes an image while the other runs the network, which has threads of its own.
+_WORKERS = 2
+
+
+class Thresholds(NamedTuple):
+    """As for `Head.detect`. None means the flavour's default."""
+
+    conf_thresh: float | None = None
+    nms_thresh: float | None = None
+    max_det: int | None = None
+    multi_label: bool | None = None
+
+
+class Predictor(ABC):
+    """Gives an image's detections, also to several threads at once. Only `predict` is required.
+
+    Attributes:
+        class_names: One for each class, or empty if no file names them.
+        classes: Their number, if it is known.
+        input_wh: The size that images are resized into, if it is known.
+        strides: Finest first, or empty if they are not known.
+        is_dynamic: Whether `at_size` changes the real input, and so the time for an image.
+        has_candidates: Whether it has `candidates`.
+        needs_pixels: Whether it opens a frame whose size is known.
+        assumptions: Complete only after an image, since the outputs can add to them.
+    """
+
+    class_names: tuple[str, ...] = ()
+    classes: int | None = None
+    input_wh: tuple[int, int] | None = None
+    strides: tuple[int, ...] = ()
+    is_dynamic = False
+    has_candidates = False
+    needs_pixels = True
+    problems: tuple[Problem, ...] = ()
+    assumptions: tuple[str, ...] = ()
+
+    @abstractmethod
+    def predict(self, frame: Frame, thresholds: Thresholds) -> Detections:
+        """In pixels of the upright image. A ModelError concerns all images, other errors one."""
+
+    def candidates(self, frame: Frame, thresholds: Thresholds) -> Candidates:
+        """The boxes before NMS, to which it can be applied with any settings."""
+        raise ModelError("these detections are final; the boxes before NMS are not known")
+
+    def scale(self, image_wh: tuple[int, int]) -> tuple[float, float] | None:
+        """Input pixels per image pixel on each axis, if that is known."""
+        return None
+
+    def reaches(self, box_wh_px: Floats) -> Bools:
+        """Whether its head can predict each of (n, 2) sizes in input pixels. True if not known."""
+        return np.ones(len(box_wh_px), dtype=bool)
+
+    def at_size(self, size: Size) -> Predictor:
+        """The same model at another input size."""
+        raise ModelError(f"these detections are made already; {argument('size')} needs the model")
+
+
+def open_predictor(
+    path: PathLike,
+    *,
+    config: PathLike | None = None,
+    names: PathLike | None = None,
+    size: Size | None = None,
+    **options: Any,
+) -> Predictor:
+    """An ONNX export, or a folder of saved outputs. The options are those of `detect_files`."""
+    if not os.path.isdir(path):
+        return Export(Path(path), config, names, size, DecodeOptions(**options))
+    files = sorted(filter(is_dump, Path(path).rglob("[!.]*")))
+    if not files:
+        raise ModelError(f"{path}: there are no .npy or .npz files in this folder")
+    return SavedFolder(files, config, names, size, DecodeOptions(**options))
+
+
+def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """`map` on threads. Few items are under way at once, which bounds memory and Ctrl-C's wait."""
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        waiting: deque[Future[_Result]] = deque()
+        for item in items:
+            waiting.append(pool.submit(copy_context().run, function, item))
+            if len(waiting) > _WORKERS:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+class HeadPredictor(Predictor):
+    """A predictor whose outputs a `Head` decodes. `outputs` are the latest that it read."""
+
+    has_candidates = True
+    outputs: Outputs
+
+    def __init__(self, decoder: Decoder, names: PathLike | None) -> None:
+        self.decoder, self.problems, self._names_path = decoder, decoder.problems, names
+        self.head, self.class_names = decoder.head or rows_head(), decoder.class_names
+        if decoder.model:
+            self.strides, self.classes = decoder.model.strides, decoder.model.classes
+        elif decoder.head:
+            self.strides = tuple(sorted(decoder.head.strides))
+        if names is not None:
+            lines = ConfigText.read(Path(names)).printable.splitlines()
+            self.class_names = tuple(filter(None, map(str.strip, lines)))
+
+    def predict(self, frame: Frame, thresholds: Thresholds) -> Detections:
+        candidates = self.candidates(frame, thresholds)
+        return candidates.detections(candidates.kept())
+
+    def scale(self, image_wh: tuple[int, int]) -> tuple[float, float]:
+        w, h = self.placement(image_wh).content_wh
+        return w / image_wh[0], h / image_wh[1]
+
+    def reaches(self, box_wh_px: Floats) -> Bools:
+        if not (head := self.decoder.head):
+            return super().reaches(box_wh_px)
+        largest_wh = np.concatenate(head.level_anchors) * head.coding.max_growth
+        return (box_wh_px[:, None] <= largest_wh).all(axis=2).any(axis=1)
+
+    def placement(self, image_wh: tuple[int, int]) -> Placement:
+        assert self.input_wh
+        return self.head.placement(image_wh, self.input_wh, self.decoder.resize == "letterbox")
+
+    def _read(self, arrays: Sequence[Any], input_wh: tuple[int, int] | None) -> Outputs:
+        self.head, outputs = self.decoder.read(arrays, input_wh)
+        self.classes, self.assumptions = self.head.classes, self.decoder.assumptions
+        if len(self.class_names) != self.classes:
+            if self._names_path is not None:
+                raise ModelError(
+                    f"{self._names_path}: {len(self.class_names)} names for {self.classes} "
+                    "classes; expected one a line"
+                )
+            self.class_names = ()
+        self.outputs = outputs
+        return outputs
+
+    def _candidates(
+        self, outputs: Outputs, image: int, placement: Placement | None, thresholds: Thresholds
+    ) -> Candidates:
+        conf_thresh, nms_thresh, max_det, multi_label = thresholds
+        limit: Any = "stock" if max_det is None else max_det
+        settings = DetectSettings.checked(self.head, conf_thresh, nms_thresh, multi_label, limit)
+        return find_candidates(self.head, outputs, image, placement, settings)
+
+
+class Export(HeadPredictor):
+    """An ONNX file. At a smaller size than its fixed input, the image is shrunk inside that."""
+
+    def __init__(
+        self,
+        path: Path,
+        config: PathLike | None,
+        names: PathLike | None,
+        size: Size | None,
+        options: DecodeOptions,
+    ) -> None:
+        self.model = read_model(path)
+        if self.model.format != "onnx":
+            raise ModelError(
+                f"{path}: only ONNX is run; export it, and pass this file as {argument('config')}"
+            )
+        super().__init__(Decoder(self.model, config, options), names)
+        self.is_dynamic = self.model.input_size is None
+        self._set_size(
+            self.model.input_size or self.decoder.assumed_size() if size is None else size
+        )
+        self._network = Network(path)
+
+    def at_size(self, size: Size) -> Export:
+        other = copy(self)
+        other._set_size(size)
+        return other
+
+    def placement(self, image_wh: tuple[int, int]) -> Placement:
+        placement = super().placement(image_wh)
+        return placement._replace(input_wh=self._tensor_wh, within_wh=self.input_wh)
+
+    def candidates(self, frame: Frame, thresholds: Thresholds) -> Candidates:
+        placement = self.placement(frame.pixels.size)
+        outputs = self._read(self._network.run(frame.pixels, placement), placement.input_wh)
+        return self._candidates(outputs, 0, placement, thresholds)
+
+    def _set_size(self, size: Size) -> None:
+        (w, h), stride = size_wh(size), self.strides[-1]
+        self.input_wh = w, h
+        self._tensor_wh = self.model.input_size or (w + -w % stride, h + -h % stride)
+        if w > self._tensor_wh[0] or h > self._tensor_wh[1]:
+            raise ModelError(
+                f"{self.model.path}: {argument('size')} is {w}x{h}, but the graph takes only "
+                f"{self._tensor_wh[0]}x{self._tensor_wh[1]}. Export it with dynamic axes: "
+                "`dynamic=True` in Ultralytics, `--dynamic` in YOLOv5"
+            )
+
+
+class SavedBatch(HeadPredictor):
+    """The files that hold the outputs for one batch."""
+
+    needs_pixels = False
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        config: PathLike | None,
+        names: PathLike | None,
+        size: Size | None,
+        options: DecodeOptions,
+    ) -> None:
+        super().__init__(Decoder(None, config, options), names)
+        outputs = self._read(read_dumps(files), None if size is None else size_wh(size))
+        self.input_wh = outputs.input_wh
+
+    def detections(
+        self, sizes: Sequence[tuple[int, int]], thresholds: Thresholds
+    ) -> Iterator[Detections]:
+        """For each image of the batch. Without the images' `sizes` they are in input pixels."""
+        if len(sizes) not in (0, self.outputs.n_images):
+            raise AnchorkitError(
+                f"the outputs are a batch of {self.outputs.n_images}, but there are {len(sizes)} "
+                "images; pass those that the batch was made of, or none"
+            )
+        for image in range(self.outputs.n_images):
+            placement = self.placement(sizes[image]) if sizes else None
+            candidates = self._candidates(self.outputs, image, placement, thresholds)
+            yield candidates.detections(candidates.kept())
+
+
+class SavedFolder(SavedBatch):
+    """A file of outputs for each image, named as the image is, with or without its suffix."""
+
+    def __init__(self, files: Sequence[Path], *settings: Any) -> None:
+        super().__init__(files[:1], *settings)
+        self._files: dict[str, list[Path]] = {}
+        for file in files:
+            self._files.setdefault(file.stem.lower(), []).append(file)
+
+    def candidates(self, frame: Frame, thresholds: Thresholds) -> Candidates:
+        name = PurePath(frame.name.lower())
+        files = self._files.get(name.name) or self._files.get(name.stem, [])
+        if len(files) != 1:
+            raise AnchorkitError(
+                f"{frame.name}: {len(files)} files of saved outputs have this image's name; "
+                f"expected one, such as {PurePath(frame.name).stem}.npz"
+            )
+        outputs = self._read(read_dumps(files), self.input_wh)
+        if outputs.n_images != 1:
+            raise ModelError(
+                f"{files[0]}: it holds {outputs.n_images} images' outputs; expected one"
+            )
+        return self._candidates(outputs, 0, self.placement(frame.wh), thresholds)
