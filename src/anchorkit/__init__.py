@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from anchorkit.trial.limits import Recommendation
     from anchorkit.tuning.cross_validation import CrossValidation
     from anchorkit.tuning.evaluation import Evaluation
-    from anchorkit.tuning.expectation import Expectation
     from anchorkit.tuning.result import TuningResult
     from anchorkit.tuning.tuner import check, tune
+    from anchorkit.tuning.wording import Expectation
 
 __version__ = "0.1.0"
 
@@ -42,7 +42,7 @@ _EXPORTS = {
     "report.files": ["save_plot", "save_report"],
     "tuning.cross_validation": ["CrossValidation"],
     "tuning.evaluation": ["Evaluation"],
-    "tuning.expectation": ["Expectation"],
+    "tuning.wording": ["Expectation"],
     "planning.planner": ["Plan", "PlanOption", "plan"],
     "trial.limits": ["Recommendation"],
     "tuning.result": ["TuningResult"],

@@ -123,6 +123,11 @@ class Anchors(ABC):
         """The rows of a table that shows them to a user, by title."""
 
     @property
+    def all_wh_px(self) -> Floats:
+        """(K, 2) those of all the levels."""
+        return np.vstack([level.anchors for level in self.levels])
+
+    @property
     def settings(self) -> dict[str, Any]:
         """What a config states that `levels` do not show, under the keys that the JSON has."""
         return {}

@@ -6,31 +6,24 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from anchorkit.detector.anchors import level_name, pairs
 from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Table, Text, counted
-from anchorkit.trial.sampling import size_px
 
 if TYPE_CHECKING:
     from anchorkit.configs import Config
-    from anchorkit.detector import Generator
     from anchorkit.geometry.arrays import Floats
     from anchorkit.models import Model
-
-_SHAPES_LISTED = 5
 
 
 def config_blocks(config: Config) -> Iterator[Block]:
     classes = "" if config.classes is None else f", {counted(config.classes, 'class', 'classes')}"
     flavour = f", {config.head.flavour} head" if config.head else ""
     yield Text(f"{config.trainer.name} config{flavour}{classes}", "lead")
-    if generator := config.generator:
-        rows = [[key, str(value)] for key, value in _short(generator.parameters).items()]
-        yield Table(generator.name, ["parameter", "value"], rows, 2)
-    levels = ((level.stride, level.anchors) for level in config.levels)
-    yield _level_table(levels, decimals=1 if generator else 3)
+    anchors = config.detector.anchors
+    for title, parameters in _short(anchors.settings).items():
+        yield Table(title.capitalize(), ["parameter", "value"], _rows(title, parameters), 2)
+    yield _level_table(((level.stride, level.anchors) for level in config.levels), anchors.decimals)
     yield Text(trainer_words(config))
     if config.assumptions:
         yield Text(" ".join(config.assumptions), "aside")
@@ -59,18 +52,9 @@ def trainer_words(config: Config) -> str:
     )
 
 
-def generator_rows(generator: Generator) -> dict[str, str]:
-    """Sizes and shapes in the same terms for every framework."""
-    every_wh, rows = generator.exact_wh(), {}
-    for stride, wh in zip(generator.strides, every_wh, strict=True):
-        title = f"sizes on {level_name(stride)} (px)"
-        title += ", again" * (title in rows)
-        rows[title] = " ".join(dict.fromkeys(f"{size:.0f}" for size in np.sort(size_px(wh))))
-    wideness = np.sort(np.divide(*np.vstack(every_wh).T))[::-1]
-    shapes = [*dict.fromkeys(f"{x:.2g}:1" if x >= 0.96 else f"1:{1 / x:.2g}" for x in wideness)]
-    is_few = len(shapes) <= _SHAPES_LISTED
-    rows["shapes (w:h)"] = " ".join(shapes) if is_few else f"{shapes[0]} to {shapes[-1]}"
-    return rows
+def _rows(name: str, value: Any) -> list[list[str]]:
+    items = value.items() if isinstance(value, dict) else [(name, value)]
+    return [[key, str(each)] for key, each in items]
 
 
 def _short(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
 from matplotlib.figure import Figure
@@ -82,32 +81,19 @@ def _tuning_sections(
     yield Text(result.expectation.text)
     yield from tuning.guidance(result, steps)
     yield from paste_blocks(result)
-    if result.config.is_anchor_free:
-        note = "Grey is where the boxes are, on log axes."
-        yield Plot("Box sizes", plots.encoded(main_plot(result)), note)
-        yield from tuning.level_tables(result)
-        yield from tuning.group_tables(result, _MAX_CLASSES)
-        yield tuning.comparison(result)
-        yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
-    else:
-        yield from _anchor_sections(result, thumbnails)
-    yield tuning.setting(result)
-
-
-def _anchor_sections(result: TuningResult, thumbnails: bool) -> Iterator[Block]:
     sides = {"old": result.before, "new": result.after} if result.after else {"": result.before}
     panels = {title: _groups(side) for title, side in sides.items()}
-    series, is_on_grid = {title: s.iou for title, s in sides.items()}, bool(result.config.generator)
-    yield from _plots(main_plot(result), panels, series, is_on_grid=is_on_grid)
+    series = {title: side.iou for title, side in sides.items()}
+    yield from _plots(main_plot(result), panels, series, bool(result.before.breakdown.by_level))
+    yield tuning.anchor_table(result)
     yield from tuning.level_tables(result)
     yield from tuning.group_tables(result, _MAX_CLASSES)
     yield tuning.comparison(result)
-    if not is_on_grid:
-        yield replace(tuning.anchor_table(result), title="Recall")
     yield from _worst_boxes(result, thumbnails)
     yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
-    if result.config.origin.file:
+    if result.planned and result.config.origin.file and len(result.before.iou):
         yield from tuning.diff_blocks(result.plan_edit().diff[:_MAX_DIFF_CHARS])
+    yield tuning.setting(result)
 
 
 def _fitted_groups(fitted: DatasetFit) -> plots.Groups:
@@ -129,9 +115,11 @@ def _plots(
     main: Figure,
     panels: dict[str, plots.Groups],
     series: dict[str, Floats],
-    *,
     is_on_grid: bool = False,
 ) -> Iterator[Plot]:
+    if not any(panels.values()):
+        yield Plot("Box sizes", plots.encoded(main), "Grey is where the boxes are, on log axes.")
+        return
     yield _density(main)
     scale_note = "Coloured by level."
     yield Plot("The anchors, to scale", plots.encoded(plots.to_scale(panels)), scale_note)
@@ -151,7 +139,8 @@ def _curve(sweep: Sweep) -> Plot:
 
 
 def _worst_boxes(result: TuningResult | DatasetFit, thumbnails: bool) -> Iterator[Block]:
-    worst = result.worst_boxes
+    if not (worst := result.worst_boxes):
+        return
     rows = [
         [name(box.image), name(box.class_name), *(f"{s:.1f}" for s in box.wh_px), f"{box.iou:.3f}"]
         for box in worst

@@ -14,10 +14,8 @@ if TYPE_CHECKING:
 
 def check_steps(result: TuningResult) -> Iterator[str]:
     yield from _first_steps(result)
-    if result.config.is_anchor_free:
-        yield "Run `anchorkit plan` with the same arguments to choose the input size and levels."
-    elif result.verdict == "keep":
-        yield "Train with the anchors that you have."
+    if result.verdict == "keep":
+        yield "Train with the model that you have."
     else:
         yield f"Run `anchorkit tune` {result.config.origin.how_to_tune}."
 
@@ -33,7 +31,7 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
         yield from result.planned.trainer.advice
     if not result.after:
         if result.verdict == "keep":
-            yield "Train with the anchors that you have."
+            yield "Train with the model that you have."
         return
     if result.verdict == "keep":
         yield "The new anchors are there only because of `--force`."

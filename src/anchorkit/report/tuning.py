@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from anchorkit.detector.anchors import level_name, pairs
 from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Code, Points, Table, Text, counted, name, percent
-from anchorkit.report.configs import generator_rows, trainer_words
+from anchorkit.report.configs import trainer_words
 from anchorkit.report.datasets import dataset_words
 from anchorkit.tuning.metrics import METRICS
 
 if TYPE_CHECKING:
-    from anchorkit.tuning.box_stats import Breakdown, Group
-    from anchorkit.tuning.evaluation import Evaluation, LevelUse
+    from anchorkit.configs import Config
+    from anchorkit.tuning.evaluation import Breakdown, Evaluation, Group, LevelUse
     from anchorkit.tuning.result import TuningResult
 
 _MAX_DIFF_LINES = 20
@@ -39,7 +39,7 @@ def tuning_blocks(
         f"For {counted(len(result.boxes), 'box', 'boxes')} and {config.trainer.name}, with "
         f"{input_words(config.input_size, config.resize)}.{' -v shows more.' * (not verbose)}"
     )
-    yield Text(note, "aside") if config.is_anchor_free else replace(anchor_table(result), note=note)
+    yield replace(anchor_table(result), note=note)
     yield from diff_blocks(diff if verbose else _changed_lines(diff))
     yield Points("What to do", [*result.advice, *steps])
 
@@ -53,38 +53,31 @@ def _changed_lines(diff: str) -> str:
 
 
 def anchor_table(result: TuningResult) -> Table:
-    if result.config.generator:
-        return _generator_table(result)
+    """The anchors now and the new ones, each with the figures that their trainer's users know."""
+    now, new = (result.config, result.before), (result.planned, result.after)
     # Placeholders are never trained with, so their figures would mislead.
-    before = None if result.config.placeholders and result.after else result.before
-    named = {"anchors now": before, "new anchors": result.after}
-    sides = [side for side in named.values() if side]
-    strides = sorted({level.stride for side in sides for level in side.levels})
-    rows = [
-        [level_name(stride), *(_level_words(side, stride) for side in sides)] for stride in strides
-    ]
-    rows += [
-        ["best possible recall (BPR)", *(f"{side.bpr:.4f}" for side in sides)],
-        ["anchors per target", *(f"{side.anchors_per_target:.2f}" for side in sides)],
-    ]
-    limits = [side.detectable_px for side in sides]
-    if all(limit is not None for limit in limits):
-        rows.append(["can detect sizes (px)", *map(_range_words, limits)])
-    return Table("", ["", *(title for title, side in named.items() if side)], rows, names=3)
+    sides = {} if result.config.placeholders and result.after else {"now": now}
+    columns = {title: _anchor_column(*side) for title, side in (sides | {"new": new}).items()}
+    columns = {title: column for title, column in columns.items() if column}
+    # A new level has no row in the first column, so the longest one gives the order.
+    titles = dict.fromkeys(chain(*sorted(columns.values(), key=len, reverse=True)))
+    rows = [[title, *(column.get(title, "-") for column in columns.values())] for title in titles]
+    return Table("", ["", *columns], rows, names=3)
 
 
-def _generator_table(result: TuningResult) -> Table:
-    configs = [result.config, *[result.planned] * bool(result.after)]
-    columns = [generator_rows(each.generator) for each in configs if each and each.generator]
-    rows = [[title, *(column[title] for column in columns)] for title in columns[0]]
-    header = ["", *["anchors now", "new anchors"][: len(columns)]]
-    return Table("", header, [*rows, *_metric_rows(result)], names=3)
-
-
-def _level_words(side: Evaluation, stride: int) -> str:
-    levels = (level for level in side.levels if level.stride == stride)
-    words = (pairs(x.anchors.round(3)) + " (idle)" * x.is_idle for x in levels)
-    return "; ".join(words) or "-"
+def _anchor_column(config: Config | None, side: Evaluation | None) -> dict[str, str]:
+    if not (config and side):
+        return {}
+    idle = {level_name(level.stride) for level in side.levels if level.is_idle}
+    summary = config.detector.anchors.summary
+    rows = {title: words + " (idle)" * (title in idle) for title, words in summary.items()}
+    if "unmatched" not in side.troubles:
+        return rows | {METRICS[key].label: percent(share) for key, share in side.troubles.items()}
+    rows["best possible recall (BPR)"] = f"{side.bpr:.4f}"
+    rows["anchors per target"] = f"{side.anchors_per_target:.2f}"
+    if side.detectable_px is not None:
+        rows["can detect sizes (px)"] = _range_words(side.detectable_px)
+    return rows
 
 
 def _range_words(limits: Any) -> str:
@@ -114,62 +107,49 @@ def diff_blocks(diff: str) -> list[Code]:
 def comparison(result: TuningResult) -> Table:
     sides = [side for side in (result.before, result.after) if side]
     header = ["", *["now", "new"][: len(sides)]]
-    rows = _metric_rows(result)
+    rows = [
+        [METRICS[metric].label, *(percent(side.troubles[metric]) for side in sides)]
+        for metric in result.before.troubles
+    ]
     rows.append(["as labelled: never trained", *(f"{side.untrained:,}" for side in sides)])
     if result.before.mean_iou is not None:
         rows.append(["as labelled: mean IoU", *(f"{side.mean_iou:.3f}" for side in sides)])
     return Table("As the trainer sees the boxes", header, rows)
 
 
-def _metric_rows(result: TuningResult) -> list[list[str]]:
-    sides = [side for side in (result.before, result.after) if side]
-    return [
-        [METRICS[metric].label, *(percent(side.troubles[metric]) for side in sides)]
-        for metric in result.before.troubles
-    ]
-
-
 def level_tables(result: TuningResult) -> Iterator[Table]:
-    if result.config.is_anchor_free:
-        rows = [[level_name(level.stride), percent(level.share)] for level in result.before.levels]
-        yield Table("Levels", ["level", "boxes with a candidate cell"], rows)
-        return
-    # A generator's sides are results, not numbers that anyone wrote.
-    decimals = 0 if result.config.generator else 3
-    yield _level_table("Anchors now", result.before, decimals)
-    if result.after:
-        yield _level_table("New anchors", result.after, decimals)
+    for suffix, side in _sides(result).items():
+        yield _level_table(f"Levels{suffix}", side, result.config.detector.anchors.decimals)
+
+
+def _sides(result: TuningResult) -> dict[str, Evaluation]:
+    """Each under the end of its tables' titles."""
+    return {", now": result.before, ", new": result.after} if result.after else {"": result.before}
 
 
 def _level_table(title: str, evaluation: Evaluation, decimals: int) -> Table:
-    rows = [
-        [
-            level_name(level.stride),
-            _anchor_words(level, decimals),
-            percent(level.share),
-            percent(level.coarse_share),
-        ]
-        for level in evaluation.levels
-    ]
-    any_idle = any(any(level.idle_anchors) for level in evaluation.levels)
-    note = "* idle: trains on under 0.1% of the boxes" if any_idle else ""
-    return Table(title, ["level", "anchors", "boxes", "under a cell"], rows, 2, note)
+    levels = evaluation.levels
+    columns = {
+        "level": [level_name(level.stride) for level in levels],
+        "anchors": [_anchor_words(level, decimals) for level in levels],
+        "boxes": [percent(level.share) for level in levels],
+        "under a cell": [percent(level.coarse_share) for level in levels],
+    }
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    any_idle = any("*" in words for words in columns.get("anchors", ()))
+    note = "* idle: trains on under 0.1% of the boxes" * any_idle
+    return Table(title, [*columns], [*zip(*columns.values(), strict=True)], len(columns) - 2, note)
 
 
 def _anchor_words(level: LevelUse, decimals: int) -> str:
-    marked = zip(level.anchors.round(decimals), level.idle_anchors, strict=True)
+    marked = zip(level.anchors.round(decimals), level.idle_anchors, strict=False)
     return "  ".join(pairs([wh]) + "*" * idle for wh, idle in marked)
 
 
 def group_tables(result: TuningResult, max_classes: int) -> Iterator[Table]:
     """By size and by class, each table followed by the same one for the new anchors."""
-    now = "" if result.config.is_anchor_free else ", now"
-    sides = {now: result.before, ", with the new anchors": result.after}
-    tables = [
-        breakdown_tables(side.breakdown, max_classes, suffix)
-        for suffix, side in sides.items()
-        if side
-    ]
+    sides = _sides(result).items()
+    tables = [breakdown_tables(side.breakdown, max_classes, suffix) for suffix, side in sides]
     return chain.from_iterable(zip(*tables, strict=True))
 
 

@@ -1,5 +1,5 @@
 """`check` and `tune`: evaluate variants of a detector on a sample of a dataset's boxes.
 
-`sampling` draws boxes as the trainer sees them, and `metrics` measures a detector on them.
-`proposers` make new anchors, `cross_validation` compares old and new, and `decision` decides.
+`metrics` measures a detector on the sample. `choice` repairs the config, searches for new anchors
+and decides, with `kinds` for all that depends on the kind of anchors. `wording` says the outcome.
 """

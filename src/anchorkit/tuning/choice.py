@@ -1,151 +1,179 @@
-"""Chooses among a config's anchors, the same with its problems fixed, and new ones."""
+"""Which anchors a config should hold, in three steps: repair, search and decide."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
+from enum import Enum, auto
+from typing import Literal, TypeAlias
 
 from anchorkit.configs import Config
-from anchorkit.detector import Generator
-from anchorkit.detector.anchors import level_names
-from anchorkit.errors import Problem
+from anchorkit.detector import Anchors
 from anchorkit.geometry.arrays import Floats
-from anchorkit.trial.sampling import Sample
-from anchorkit.tuning.config_fixes import out_of_bounds, problems_to_fix, with_problems_fixed
 from anchorkit.tuning.cross_validation import CrossValidation, cross_validate, gain
-from anchorkit.tuning.decision import Decision, decide, nothing_to_tune
-from anchorkit.tuning.expectation import Expectation, expect
+from anchorkit.tuning.kinds import Kind, Repair, kind_of
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.proposers import ProposalOptions, propose
+from anchorkit.tuning.proposers.options import ProposalOptions
+
+Verdict: TypeAlias = Literal["keep", "change"]
 
 # The anchors that are written must themselves gain nearly what held-out images promise.
 _REAL_GAIN = 0.75
+_NOTICEABLE_GAIN = 0.25
 _MAX_ROUNDS = 3
-ADAPTS = "ATSS sets a threshold for each box, so the sizes of its anchors matter little"
-_OUT_OF_BOUNDS = (
-    "the anchors of {} are far outside the sizes of any box, which can ruin an int8 export or stop "
-    "a program that reads whole pixels"
-)
+# A gain of this many boxes is clear without held-out images.
+_CLEAR_GAIN = 0.15
+_CLEAR_IOU_GAIN = 0.5
+# With this much more mean IoU, small objects trained better from scratch under Darknet's rule.
+_CLOSER_IOU = 0.05
+
+
+class Ground(Enum):
+    """Why the anchors themselves are kept or changed."""
+
+    BETTER = auto()
+    CLOSER = auto()
+    OTHER_LEVELS = auto()
+    NOT_FITTED = auto()
+    NONE_FOUND = auto()
+    TOO_FEW_IMAGES = auto()
+    ALREADY_REACHED = auto()
+    MAY_BE_CHANCE = auto()
+    HARMS_A_CLASS = auto()
+    SMALL_GAIN = auto()
+    NO_GAIN = auto()
+
+    @property
+    def calls_for_change(self) -> bool:
+        return self in (Ground.BETTER, Ground.CLOSER, Ground.OTHER_LEVELS)
 
 
 @dataclass(frozen=True)
-class Choice:
-    """`config` holds the anchors of `trial`. `best` has new anchors if any were found."""
+class Job:
+    """What was asked.
 
-    decision: Decision
-    expectation: Expectation
-    evidence: CrossValidation | None
+    Attributes:
+        present: The config's own detector, on a sample of the boxes.
+        wh_px: The labelled sizes of all the boxes.
+    """
+
+    config: Config
+    present: Trial
+    wh_px: Floats
+    options: ProposalOptions
+    force: bool
+    from_scratch: bool
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.config.detector)
+
+
+@dataclass(frozen=True)
+class Search:
+    """The anchors of the repaired config, and the best others that were found.
+
+    Attributes:
+        pays: Whether `new` gains enough on the images that it was fitted to.
+        evidence: The same comparison on held-out images, if there are enough.
+    """
+
+    old: Trial
+    new: Trial | None = None
+    pays: bool = False
+    evidence: CrossValidation | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`config` is the one to write, and `trial` has its anchors."""
+
+    repair: Repair
+    search: Search
+    ground: Ground
     config: Config
     trial: Trial
-    best: Trial
+
+    @property
+    def verdict(self) -> Verdict:
+        return "change" if self.repair.problems or self.ground.calls_for_change else "keep"
+
+    def changes(self, config: Config) -> bool:
+        """Whether a model gets other anchors than from `config`."""
+        return not Anchors.is_like(self.config.detector.anchors, config.detector.anchors)
 
 
-def choose(
-    config: Config,
-    present: Trial,
-    labelled_wh_px: Floats,
-    class_names: Sequence[str],
-    options: ProposalOptions,
-    *,
-    force: bool,
-    from_scratch: bool,
-) -> Choice:
+def choose(job: Job) -> Outcome:
     """Anchors are judged after the config's problems are fixed, so a fix keeps good anchors."""
-    if config.is_anchor_free or config.detector.assigner.adapts_to_boxes:
-        why = "This model is anchor-free" if config.is_anchor_free else ADAPTS
-        decision = nothing_to_tune(present, why)
-        if config.harmful_problems and not config.is_anchor_free:
-            decision = _with_problem(config.harmful_problems[0], None)
-        expectation = Expectation("Only the input size and the levels can change these shares.")
-        return Choice(decision, expectation, None, config, present, present)
-    sample, to_fix = present.boxes, problems_to_fix(config, present)
-    fixed = with_problems_fixed(config, to_fix)
-    if fixed and (strides := out_of_bounds(fixed)):
-        to_fix.append(Problem("anchor_bounds", _OUT_OF_BOUNDS.format(level_names(strides))))
-        fixed = _with_new_levels(fixed, strides, sample, labelled_wh_px, options)
-    is_changed = fixed is not None and fixed.detector is not config.detector
-    old = Trial(sample, fixed.detector) if fixed and is_changed else present
+    repair = job.kind.repair(job.config, job.present, job.wh_px, job.options)
+    config = repair.config or job.config
+    is_as_read = config.detector is job.config.detector
+    old = job.present if is_as_read else Trial(job.present.boxes, config.detector)
+    if job.kind.why_not_fitted(config.detector):
+        return Outcome(repair, Search(old), Ground.NOT_FITTED, config, old)
+
+    must_change = repair.config is None
+    search = _search(job, old, must_change)
+    ground, new = _decide(search, job.from_scratch), search.new
+    is_forced = new and job.force and (search.pays or not job.kind.is_same_fit(old, new))
+    if new and (ground.calls_for_change or must_change or is_forced):
+        return Outcome(repair, search, ground, job.config.with_anchors(new.detector.anchors), new)
+    return Outcome(repair, search, ground, config, old)
+
+
+def with_other_levels(job: Job, strides: tuple[int, ...]) -> Outcome:
+    """The levels are the user's choice, so only their anchors are searched for."""
+    config, anchors = job.config, job.config.detector.anchors
+    start = Trial(job.present.boxes, config.with_anchors(anchors.with_strides(strides)).detector)
+    # If no anchors on these levels serve the boxes as the present ones do, take the best there are.
+    new = job.kind.refit(start, job.wh_px, replace(job.options, baseline=anchors))
+    new = _settled(job, new or job.kind.refit(start, job.wh_px, job.options) or start)
+    planned = config.with_anchors(new.detector.anchors)
+    return Outcome(Repair((), config), Search(job.present, new), Ground.OTHER_LEVELS, planned, new)
+
+
+def _search(job: Job, old: Trial, must_change: bool) -> Search:
     # The verdict rests on the anchors of one fixed seed, so that it is the same for any.
-    new = refit(old, labelled_wh_px, replace(options, seed=0))
+    new = job.kind.refit(old, job.wh_px, replace(job.options, seed=0))
     pays = new is not None and gain(old, new) >= _REAL_GAIN
-    evidence = cross_validate(old, options)
-    if new and options.seed:
-        new = refit(old, labelled_wh_px, options) or new
-    if new and (pays or force or not fixed):
-        new = settled(new, labelled_wh_px, options)
-    decision = decide(old, new, evidence, class_names, pays=pays, from_scratch=from_scratch)
-    expectation = expect(decision, old, new or old, from_scratch=from_scratch)
-    if decision.verdict == "keep" and evidence is None:
-        expectation = Expectation("What new anchors would gain is not known.")
-
-    takes_new = new is not None and (decision.verdict == "change" or not fixed)
-    takes_new |= force and new is not None and (pays or not _is_same_fit(old, new))
-    if config.placeholders and new:
-        decision = Decision("change", "The config gives only a number of anchors, not their sizes.")
-        expectation = Expectation("These anchors take the place of the trainer's own refit.")
-    elif to_fix and (fixed or new):
-        if not fixed:
-            expectation = Expectation("Without this change, the model does not train as it should.")
-        elif decision.verdict == "keep":
-            expectation = Expectation("Only that problem is fixed.")
-        decision = _with_problem(to_fix[0], decision if fixed else None)
-    if new and takes_new:
-        return Choice(decision, expectation, evidence, config.with_levels(new.levels), new, new)
-    return Choice(decision, expectation, evidence, fixed or config, old, new or old)
+    if new and job.options.seed:
+        new = job.kind.refit(old, job.wh_px, job.options) or new
+    if new and (pays or job.force or must_change):
+        new = _settled(job, new)
+    return Search(old, new, pays, cross_validate(old, job.options))
 
 
-def refit(old: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial | None:
-    proposal = propose(old.detector, old.boxes, labelled_wh_px, options)
-    return Trial(old.boxes, proposal) if proposal else None
-
-
-def settled(trial: Trial, labelled_wh_px: Floats, options: ProposalOptions) -> Trial:
+def _settled(job: Job, trial: Trial) -> Trial:
     """Anchors that a second `tune` keeps: what it would change is changed now."""
-    options = replace(options, seed=0)
     for _ in range(_MAX_ROUNDS):
         if gain(trial, None) < _REAL_GAIN:
             break
-        again = refit(trial, labelled_wh_px, options)
+        again = job.kind.refit(trial, job.wh_px, replace(job.options, seed=0))
         if again is None or gain(trial, again) < _REAL_GAIN:
             break
         trial = again
     return trial
 
 
-def _with_new_levels(
-    config: Config,
-    strides: list[int],
-    sample: Sample,
-    labelled_wh_px: Floats,
-    options: ProposalOptions,
-) -> Config | None:
-    """`config` with new anchors for `strides` alone. None if all levels need new ones."""
-    new = propose(config.detector, sample, labelled_wh_px, replace(options, seed=0))
+def _decide(search: Search, from_scratch: bool) -> Ground:
+    old, new, evidence = search.old, search.new, search.evidence
     if new is None:
-        return None
-    levels = [
-        b if b.stride in strides else a for a, b in zip(config.levels, new.levels, strict=True)
-    ]
-    return None if config.trainer.would_reverse(levels) else config.with_levels(levels)
+        return Ground.NONE_FOUND
+    if evidence is None:
+        return Ground.BETTER if _is_clearly_better(new, old) else Ground.TOO_FEW_IMAGES
+    if evidence.calls_for_change and search.pays:
+        return Ground.BETTER
+    assigner = old.detector.assigner
+    is_like_darknet = not assigner.averages_per_level and assigner.positive_iou is None
+    is_closer = evidence.iou_gain >= _CLOSER_IOU and evidence.gain >= 0
+    if from_scratch and is_like_darknet and old.has_small_objects and is_closer:
+        return Ground.CLOSER
+    if old.worth.get("low_iou") == 0:
+        return Ground.ALREADY_REACHED
+    if evidence.gain >= 1:
+        return Ground.MAY_BE_CHANCE if search.pays else Ground.HARMS_A_CLASS
+    return Ground.SMALL_GAIN if evidence.gain >= _NOTICEABLE_GAIN else Ground.NO_GAIN
 
 
-def _is_same_fit(old: Trial, new: Trial) -> bool:
-    """Whether `old` came from this very fit, and differs only in how rare sizes were kept."""
-    if isinstance(old.detector.anchors, Generator):
-        return old.levels == new.levels
-    old_wh, new_wh = (np.vstack([level.anchors for level in x.levels]) for x in (old, new))
-    n_same = (new_wh[:, None] == old_wh).all(axis=2).any(axis=1).sum()
-    return [len(x.anchors) for x in old.levels] == [
-        len(x.anchors) for x in new.levels
-    ] and 3 * n_same >= len(new_wh)
-
-
-def _with_problem(problem: Problem, once_fixed: Decision | None) -> Decision:
-    reason = f"The config has a problem: {problem.message.rstrip('.')}."
-    if once_fixed and once_fixed.verdict == "change":
-        reason += f" With that fixed, {once_fixed.reason[0].lower()}{once_fixed.reason[1:]}"
-    elif once_fixed:
-        reason += " With that fixed, the anchors are good."
-    return Decision("change", reason)
+def _is_clearly_better(new: Trial, old: Trial) -> bool:
+    reaches_more = old.means.get("low_iou", 0) - new.means.get("low_iou", 0) >= _CLEAR_IOU_GAIN
+    return reaches_more or old.unmatched_share - new.unmatched_share >= _CLEAR_GAIN

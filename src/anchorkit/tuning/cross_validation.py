@@ -9,8 +9,9 @@ import numpy as np
 from anchorkit.fitting.fitter import image_folds
 from anchorkit.geometry.arrays import Floats
 from anchorkit.trial.sampling import Sample
+from anchorkit.tuning.kinds import kind_of
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.proposers import ProposalOptions, propose
+from anchorkit.tuning.proposers.options import ProposalOptions
 
 _FOLDS = 4
 MIN_IMAGES = 2 * _FOLDS
@@ -57,8 +58,8 @@ def cross_validate(present: Trial, options: ProposalOptions) -> CrossValidation 
     new = np.empty_like(old)
     for held_out in fold == np.arange(_FOLDS)[:, None]:
         fitted, tested = sample[~held_out], sample[held_out]
-        proposal = propose(detector, fitted, fitted.labelled_wh_px, options)
-        trial = Trial(tested, proposal or detector)
+        proposal = kind_of(detector).propose(detector, fitted, fitted.labelled_wh_px, options)
+        trial = Trial(tested, detector.with_anchors(proposal or detector.anchors))
         new[:, held_out] = [*trial.values.values(), trial.iou]
     iou_gain, old, new = float((new[-1] - old[-1]) @ sample.balanced), old[:-1], new[:-1]
     gains, weights = _gains(old - new, present)

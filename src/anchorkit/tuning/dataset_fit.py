@@ -17,7 +17,7 @@ from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.trial.sampling import too_coarse
-from anchorkit.tuning.box_stats import Breakdown, ServedBox, break_down, worst_boxes
+from anchorkit.tuning.evaluation import Breakdown, ServedBox, break_down, worst_boxes
 
 # Half of an anchor's boxes are smaller than it, and augmentation halves them again.
 _MIN_ANCHOR_CELLS = 2

@@ -78,8 +78,11 @@ class Trial:
         """Each box's best IoU on the grid, or else its best shape IoU at its labelled size."""
         if self.assignment.best_iou is not None:
             return self.assignment.best_iou
-        anchor_wh = np.vstack([level.anchors for level in self.levels])
-        return best_iou(self.boxes.labelled_wh_px, anchor_wh)
+        return best_iou(self.boxes.labelled_wh_px, self.detector.anchors.all_wh_px)
+
+    @property
+    def mean_iou(self) -> float:
+        return float(self.iou @ self.boxes.shares)
 
     def class_shares(self, name: str) -> Floats:
         """For each class, the share of its boxes that a metric counts."""

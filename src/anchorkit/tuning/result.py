@@ -14,11 +14,10 @@ from anchorkit.errors import Problem
 from anchorkit.fitting.sizes import Sizes, binned, checked_sizes
 from anchorkit.geometry.arrays import Floats
 from anchorkit.trial.limits import Recommendation
-from anchorkit.tuning.box_stats import ServedBox, worst_boxes
+from anchorkit.tuning.choice import Verdict
 from anchorkit.tuning.cross_validation import CrossValidation
-from anchorkit.tuning.decision import Verdict
-from anchorkit.tuning.evaluation import Evaluation
-from anchorkit.tuning.expectation import Expectation
+from anchorkit.tuning.evaluation import Evaluation, ServedBox, worst_boxes
+from anchorkit.tuning.wording import Expectation
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,29 +6,25 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from anchorkit.configs import Config, ConfigLike
 from anchorkit.datasets import Boxes
-from anchorkit.detector.anchors import level_names
-from anchorkit.errors import ConfigError, DatasetError, argument
+from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, argument
 from anchorkit.fitting.sizes import checked_seed
+from anchorkit.geometry.arrays import numbers, whole_number
 from anchorkit.planning.advice import level_advice, size_advice
 from anchorkit.trial.inputs import DataLike, InputOptions, read_inputs
 from anchorkit.trial.limits import assumed_strides
-from anchorkit.trial.sampling import Sample, as_labelled, draw_sample
-from anchorkit.tuning import label_problems, recommendations
-from anchorkit.tuning.choice import ADAPTS, choose
+from anchorkit.trial.sampling import as_labelled, draw_sample
+from anchorkit.tuning import advice, wording
+from anchorkit.tuning.choice import Job, choose, with_other_levels
 from anchorkit.tuning.evaluation import evaluate
+from anchorkit.tuning.kinds import kind_of
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.other_levels import checked_strides, with_other_levels
-from anchorkit.tuning.proposers import ProposalOptions
+from anchorkit.tuning.proposers.options import ProposalOptions
 from anchorkit.tuning.result import TuningResult
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_MOST = 0.5
 
 
 def check(
@@ -105,13 +101,15 @@ def tune(
     seed = checked_seed(seed)
     boxes, config = read_inputs(boxes, config, options)
     config.require_anchors()
-    if config.detector.assigner.adapts_to_boxes:
-        raise ConfigError(f"{config.path}: {ADAPTS}, and they are not tuned. Use `check` or `plan`")
+    if why_not := kind_of(config.detector).why_not_fitted(config.detector):
+        raise ConfigError(
+            f"{config.path}: {why_not}, and they are not tuned. Use `check` or `plan`"
+        )
     return _judge(
         boxes,
         config,
         force=force,
-        strides=None if strides is None else checked_strides(strides),
+        strides=None if strides is None else _checked_strides(strides),
         free_counts=free_counts,
         decimals=decimals,
         classes_from_data=classes_from_data,
@@ -132,61 +130,51 @@ def _judge(
     from_scratch: bool,
     seed: int,
 ) -> TuningResult:
-    too_few = tuple(label_problems.too_few_classes(config, boxes))
+    too_few = tuple(advice.too_few_classes(config, boxes))
     config = replace(config, problems=(*config.problems, *too_few))
-    limits = _proposal_options(config, free_counts, decimals, seed)
+    options = _proposal_options(config, free_counts, decimals, seed)
     preprocessing = config.detector.preprocessing
     labelled = as_labelled(boxes, preprocessing)
     sample = draw_sample(labelled, boxes.class_id, preprocessing)
-    dropped = tuple(label_problems.dropped_boxes(config, boxes, labelled.wh_px))
+    dropped = tuple(advice.discarded_boxes(config, boxes, labelled.wh_px))
     if not len(sample):
         raise DatasetError(str(dropped[0]) if dropped else _all_too_thin(config))
 
-    present = Trial(sample, config.detector)
-    if strides and strides != config.strides:
-        choice = with_other_levels(config, strides, present, labelled.wh_px, limits)
-    else:
-        choice = choose(
-            config,
-            present,
-            labelled.wh_px,
-            boxes.class_names,
-            limits,
-            force=force,
-            from_scratch=from_scratch,
-        )
-    before = evaluate(present, boxes, labelled)
-    planned = choice.config
-    after = evaluate(choice.trial, boxes, labelled) if planned.levels != config.levels else None
+    job = Job(config, Trial(sample, config.detector), labelled.wh_px, options, force, from_scratch)
+    outcome = (
+        with_other_levels(job, strides) if strides and strides != config.strides else choose(job)
+    )
+    before = evaluate(job.present, boxes, labelled)
+    after = evaluate(outcome.trial, boxes, labelled) if outcome.changes(config) else None
+    planned = outcome.config
     if classes_from_data or too_few:
         planned = planned.with_classes(len(boxes.class_names))
-    is_listed = not (config.is_anchor_free or config.generator)
-    idle = [x.stride for x in (after or before).levels if x.is_idle and is_listed]
-    remarks = _dropped_words(sample, config) + _idle_words(idle, planned, is_new=after is not None)
+    idle = job.kind.idle_strides(after or before)
+    reason = wording.reason(job, outcome, boxes.class_names)
     # A config that stays is written again only to record what the user gave.
     stays = planned is config and not (config.overrides.size or config.overrides.resize)
     return TuningResult(
-        verdict=choice.decision.verdict,
-        reason=choice.decision.reason + remarks,
-        expectation=choice.expectation,
+        verdict=outcome.verdict,
+        reason=" ".join([reason, *wording.remarks(job, outcome, idle)]),
+        expectation=wording.expectation(job, outcome),
         levels=planned.levels,
         from_scratch=from_scratch,
         before=before,
         after=after,
-        evidence=choice.evidence,
+        evidence=outcome.search.evidence,
         recommendations=(
             *assumed_strides(config),
-            *recommendations.badly_served_classes(after or before),
+            *advice.badly_served_classes(after or before),
             *size_advice(planned, boxes, labelled),
             *level_advice(config, planned, idle),
-            *recommendations.dropped_boxes(sample, planned.detector),
-            *recommendations.autoanchor(after or before, config.trainer),
-            *(recommendations.free_counts(choice.best, limits) if is_listed else ()),
+            *advice.dropped_boxes(sample, planned.detector),
+            *advice.autoanchor(after or before, config.trainer),
+            *job.kind.advice(outcome.search.new or outcome.trial, options),
         ),
         problems=(
             *config.problems,
             *dropped,
-            *label_problems.skipped_images(config, boxes),
+            *advice.skipped_images(config, boxes),
             *boxes.problems,
         ),
         config=config,
@@ -200,14 +188,14 @@ def _proposal_options(
     config: Config, free_counts: bool, decimals: bool, seed: int
 ) -> ProposalOptions:
     trainer = config.trainer
-    if free_counts and not config.generator and (trainer.equal_counts or trainer.fixed_counts):
+    if free_counts and not kind_of(config.detector).allows_free_counts(trainer):
         raise ConfigError(
             f"{config.path}: {trainer.name} does not let levels have any number of anchors, "
             f"so {argument('free_counts', True)} cannot be used"
         )
     # All outputs of an int8 export may share one scale, which the longest anchor side sets.
     input_px = max(config.input_size)
-    sides_px = np.vstack([level.anchors for level in config.levels])
+    sides_px = config.detector.anchors.all_wh_px
     max_side_px = float(sides_px.max(initial=input_px, where=sides_px < 2 * input_px))
     return ProposalOptions(trainer, max_side_px, free_counts, decimals, seed)
 
@@ -219,18 +207,8 @@ def _all_too_thin(config: Config) -> str:
     )
 
 
-def _dropped_words(sample: Sample, config: Config) -> str:
-    if sample.dropped_share < _MOST:
-        return ""
-    return f" But {config.trainer.name} drops {sample.dropped_share:.0%} of the boxes before that."
-
-
-def _idle_words(idle: list[int], config: Config, *, is_new: bool) -> str:
-    """A sentence to follow the reason, or nothing."""
-    if not 0 < len(idle) < len(config.strides):
-        return ""
-    verb, subject = ("is", "it") if len(idle) == 1 else ("are", "they")
-    return (
-        f" {'With the new anchors, ' * is_new}{level_names(idle)} {verb} idle: "
-        f"almost no box is trained there, so {subject} can be removed."
-    )
+def _checked_strides(strides: Iterable[int]) -> tuple[int, ...]:
+    values = numbers("strides", strides).ravel().tolist()
+    if not values or len(set(values)) < len(values):
+        raise AnchorkitError(f"{argument('strides')} is {strides!r}; expected different strides")
+    return tuple(sorted(whole_number("strides", stride) for stride in values))

@@ -1,17 +1,31 @@
-"""What a trainer will do with labels that anchorkit can read: skip, misread or drop them."""
+"""What else a user should know or do: advice, and what the trainer does with the labels."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from anchorkit.configs import Config
+from anchorkit.configs import Config, Trainer
 from anchorkit.datasets import Boxes
+from anchorkit.detector import Detector
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
-from anchorkit.trial.sampling import too_long
+from anchorkit.trial.limits import Recommendation
+from anchorkit.trial.sampling import Sample, too_long
+from anchorkit.tuning.evaluation import Evaluation
+from anchorkit.tuning.proposers.recall_repair import RECALL_MARGIN
 
+_FEW_DROPPED = 0.01
+_CLASSES_NAMED = 3
+# A class is badly served if this share of its boxes is never trained, or has no near anchor.
+_BADLY_SERVED = {
+    "untrained": (0.05, "never trained"),
+    "no_positive": (0.2, "without a positive"),
+    "low_iou": (0.5, "under an IoU of 0.5"),
+    "far": (0.5, "far from every anchor"),
+}
 # In these formats the trainer reads a class's number from the label itself.
 _NUMBERED_FORMATS = ("yolo", "keras")
 _QUIRKS = {
@@ -28,6 +42,38 @@ _QUIRKS = {
     "duplicate": "the row repeats an earlier one",
     "empty_line": "the file has an empty line",
 }
+
+
+def dropped_boxes(sample: Sample, detector: Detector[Any]) -> Iterator[Recommendation]:
+    limits = detector.preprocessing
+    if (share := sample.dropped_share) >= _FEW_DROPPED:
+        causes = [f"thinner than {limits.min_side_px:g} px"] * bool(limits.min_side_px)
+        if limits.max_boxes_per_image:
+            causes.append(f"past its limit of {limits.max_boxes_per_image} for an image")
+        text = f"The trainer drops {share:.1%} of the boxes as {' or '.join(causes)}."
+        yield Recommendation("dropped_boxes", text)
+
+
+def badly_served_classes(result: Evaluation) -> Iterator[Recommendation]:
+    found = []
+    for group in result.breakdown.by_class:
+        for name, (limit, words) in _BADLY_SERVED.items():
+            if (share := group.means.get(name) or 0) >= limit and share * group.boxes >= 2:
+                found.append((share / limit, f"{group.name[:40]} ({share:.0%} {words})"))
+                break
+    if found:
+        named = [words for _, words in sorted(found, reverse=True)[:_CLASSES_NAMED]]
+        more = f", and {len(found) - len(named)} more" * (len(found) > len(named))
+        yield Recommendation("badly_served", f"Badly served classes: {', '.join(named)}{more}.")
+
+
+def autoanchor(result: Evaluation, trainer: Trainer) -> Iterator[Recommendation]:
+    if trainer.refit_recall is not None and result.bpr < trainer.refit_recall + RECALL_MARGIN:
+        yield Recommendation(
+            "autoanchor",
+            f"The best possible recall (BPR) is {result.bpr:.1%}. At {trainer.refit_recall:.0%} or "
+            f"less {trainer.name} replaces the anchors, unless you give it --noautoanchor.",
+        )
 
 
 def too_few_classes(config: Config, boxes: Boxes) -> Iterator[Problem]:
@@ -55,7 +101,7 @@ def skipped_images(config: Config, boxes: Boxes) -> Iterator[Problem]:
             yield Problem("trainer_skips_image", message, quirk.path, quirk.line)
 
 
-def dropped_boxes(config: Config, boxes: Boxes, wh_px: Floats) -> Iterator[Problem]:
+def discarded_boxes(config: Config, boxes: Boxes, wh_px: Floats) -> Iterator[Problem]:
     """One problem for all the boxes that the trainer discards for their aspect ratio."""
     is_too_long = too_long(wh_px, config.detector.preprocessing)
     if count := np.count_nonzero(is_too_long):
