@@ -6,7 +6,7 @@ from setting import ANCHORKIT, Setting, run
 from timing import best_seconds, print_table, process_cost
 
 import anchorkit as ak
-from anchorkit.cli.demo_data import write_demo
+from anchorkit.cli.demo import write_demo
 
 CONFIGS = ("yolov5/yolov5s.yaml", "darknet/yolov4.cfg")
 

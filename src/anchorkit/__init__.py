@@ -18,12 +18,11 @@ if TYPE_CHECKING:
     from anchorkit.head import Detections, Head, Matches
     from anchorkit.models import Model, read_head, read_model
     from anchorkit.planning.planner import Plan, PlanOption, plan
-    from anchorkit.report.files import save_plot, save_report
+    from anchorkit.report.page import save_plot, save_report
     from anchorkit.trial.limits import Recommendation
     from anchorkit.tuning.cross_validation import CrossValidation
     from anchorkit.tuning.evaluation import Evaluation
-    from anchorkit.tuning.result import TuningResult
-    from anchorkit.tuning.tuner import check, tune
+    from anchorkit.tuning.tuner import TuningResult, check, tune
     from anchorkit.tuning.wording import Expectation
 
 __version__ = "0.1.0"
@@ -39,14 +38,13 @@ _EXPORTS = {
     "fitting": ["Fit", "Sweep", "fit", "mean_iou", "ratio_score", "sweep", "upper_bound"],
     "head": ["Detections", "Head", "Matches"],
     "models": ["Model", "read_head", "read_model"],
-    "report.files": ["save_plot", "save_report"],
+    "report.page": ["save_plot", "save_report"],
     "tuning.cross_validation": ["CrossValidation"],
     "tuning.evaluation": ["Evaluation"],
     "tuning.wording": ["Expectation"],
     "planning.planner": ["Plan", "PlanOption", "plan"],
     "trial.limits": ["Recommendation"],
-    "tuning.result": ["TuningResult"],
-    "tuning.tuner": ["check", "tune"],
+    "tuning.tuner": ["TuningResult", "check", "tune"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -98,7 +96,7 @@ __all__ = [
     "upper_bound",
 ]
 
-Displayable.to_html = lambda result: import_module("anchorkit.report.html").fragment(result)
+Displayable.to_html = lambda result: import_module("anchorkit.report.page").fragment(result)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@ from cli_support import run, run_json, write_voc
 from PIL import Image
 from tuning_support import sizes
 
-from anchorkit.cli.demo_data import write_demo
+from anchorkit.cli.demo import write_demo
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tuning_support import config, dataset, photos, real_dataset, sizes, unmatched_by_ratio
 
 import anchorkit as ak
-from anchorkit.cli.demo_data import write_demo
+from anchorkit.cli.demo import write_demo
 from anchorkit.planning.accuracy import HALF_SCORE_PX, box_scores
 
 STRIDES = 8, 16, 32

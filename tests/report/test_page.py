@@ -12,7 +12,7 @@ from PIL import Image
 from tuning_support import config, dataset, sizes
 
 import anchorkit as ak
-from anchorkit.cli.demo_data import write_demo
+from anchorkit.cli.demo import write_demo
 
 HOSTILE = "<script>alert(1)</script><img src=x.png> 猫 $x_1$ {{7*7}}"
 

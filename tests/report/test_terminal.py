@@ -1,9 +1,8 @@
 import sys
 
+from anchorkit.cli import shared
 from anchorkit.errors import Problem
-from anchorkit.report import progress
-from anchorkit.report.blocks import Code, Points, Table, Text, percent
-from anchorkit.report.problems import problem_blocks
+from anchorkit.report.blocks import Code, Points, Table, Text, percent, problem_blocks
 from anchorkit.report.terminal import show
 
 
@@ -41,11 +40,11 @@ def test_problems_are_counted_by_kind_with_the_first_few():
 
 
 def test_progress_shows_on_a_terminal_only(capsys, monkeypatch):
-    with progress.progress("Reading") as update:
+    with shared.progress("Reading") as update:
         assert update is None
-    monkeypatch.setattr(progress, "_AFTER_S", 0)
+    monkeypatch.setattr(shared, "_AFTER_S", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
-    with progress.progress("Reading") as update:
+    with shared.progress("Reading") as update:
         update(1, 2)
     assert "50%" in capsys.readouterr().err

@@ -7,7 +7,7 @@ from cli_support import run, run_json
 from tuning_support import STOCK
 
 import anchorkit as ak
-from anchorkit.cli.demo_data import write_demo
+from anchorkit.cli.demo import write_demo
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from anchorkit import __version__
-from anchorkit.cli import check, demo, detect, fit, inspect, plan, tune
+from anchorkit.cli import demo, detect, fit, inspect, plan, tuning
 from anchorkit.errors import FLAGS, AnchorkitError
 from anchorkit.report.blocks import as_text
 from anchorkit.report.json import dumps, error_payload
@@ -66,7 +66,15 @@ class _Group(click.Group):
 @click.group(
     "anchorkit",
     cls=_Group,
-    commands=[module.command for module in (demo, plan, check, tune, fit, inspect, detect)],
+    commands=[
+        demo.command,
+        plan.command,
+        tuning.check,
+        tuning.tune,
+        fit.command,
+        inspect.command,
+        detect.command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 `check` advises a change, 2 bad input.",
 )

@@ -1,4 +1,4 @@
-"""`anchorkit demo`."""
+"""`anchorkit demo`, on a made-up dataset: parts and flaws on 1280x960 photographs."""
 
 from __future__ import annotations
 
@@ -7,9 +7,32 @@ import tempfile
 from pathlib import Path
 
 import click
+import numpy as np
 
 from anchorkit.cli import options
 from anchorkit.errors import AnchorkitError
+
+_IMAGE_WH = (1280, 960)
+_IMAGES = 300
+_USUAL_WH_PX = {"bolt": (36, 36), "crack": (280, 26), "pipe": (50, 420), "panel": (460, 210)}
+_MODEL = """\
+# A small three-level model in YOLOv5's format, with the stock COCO anchors.
+nc: 4
+depth_multiple: 1.0
+width_multiple: 1.0
+anchors:
+  - [10,13, 16,30, 33,23]  # stride 8
+  - [30,61, 62,45, 59,119]  # stride 16
+  - [116,90, 156,198, 373,326]  # stride 32
+backbone:
+  - [-1, 1, Conv, [16, 3, 2]]
+  - [-1, 1, Conv, [32, 3, 2]]
+  - [-1, 1, Conv, [64, 3, 2]]
+  - [-1, 1, Conv, [128, 3, 2]]
+  - [-1, 1, Conv, [256, 3, 2]]
+head:
+  - [[2, 3, 4], 1, Detect, [nc, anchors]]
+"""
 
 
 @click.command("demo")
@@ -19,7 +42,6 @@ def command(folder: Path | None) -> None:
 
     The files go into FOLDER, which must be new or empty, or else into a temporary folder.
     """
-    from anchorkit.cli.demo_data import write_demo
 
     folder = folder or Path(tempfile.mkdtemp(prefix="anchorkit-demo-"))
     if folder.is_file() or (folder.exists() and any(folder.iterdir())):
@@ -37,3 +59,26 @@ def _run(name: str, *arguments: str | Path) -> None:
     click.secho(f"$ anchorkit {name} {shlex.join(words)}\n", fg="cyan", bold=True)
     click.get_current_context().find_root().command.main([name, *words], standalone_mode=False)
     click.echo()
+
+
+def write_demo(folder: Path) -> tuple[Path, Path]:
+    """Pascal VOC labels and a model config in `folder`, which must hold neither."""
+    labels, model = folder / "labels", folder / "model.yaml"
+    labels.mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    for i in range(_IMAGES):
+        objects = "".join(_object(rng) for _ in range(1 + rng.poisson(5)))
+        size = "<size><width>{}</width><height>{}</height></size>".format(*_IMAGE_WH)
+        xml = f"<annotation><filename>{i:03}.jpg</filename>{size}{objects}</annotation>\n"
+        (labels / f"{i:03}.xml").write_text(xml, encoding="utf-8")
+    model.write_text(_MODEL, encoding="utf-8")
+    return labels, model
+
+
+def _object(rng: np.random.Generator) -> str:
+    name = rng.choice(list(_USUAL_WH_PX))
+    scale = np.exp(rng.normal(0, 0.2) + rng.normal(0, 0.12, 2))
+    wh = np.minimum(np.multiply(_USUAL_WH_PX[name], scale), _IMAGE_WH).astype(int)
+    low = rng.integers(_IMAGE_WH - wh, endpoint=True)
+    box = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>".format(*low, *(low + wh))
+    return f"<object><name>{name}</name><bndbox>{box}</bndbox></object>"

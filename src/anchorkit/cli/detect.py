@@ -72,10 +72,10 @@ def command(paths: tuple[Path, ...], activated: Any, as_json: bool, **settings: 
     MODEL is an ONNX file, or the .npy or .npz files of one batch's outputs, for which the images
     are optional. An IMAGE may be a folder.
     """
+    from anchorkit.cli.shared import progress
     from anchorkit.inference import detect_files
     from anchorkit.inference.runtimes import is_dump
     from anchorkit.report.detections import run_blocks, run_payload
-    from anchorkit.report.progress import progress
 
     sources = list(takewhile(is_dump, paths)) or [paths[0]]
     settings["activated"] = _ACTIVATED.get(activated)

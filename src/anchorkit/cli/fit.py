@@ -9,9 +9,8 @@ from typing import Any
 import click
 
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit, save_files
+from anchorkit.cli.shared import emit, progress, save_files
 from anchorkit.errors import AnchorkitError
-from anchorkit.report.progress import progress
 
 
 def _count_or_range(text: str) -> int | range:

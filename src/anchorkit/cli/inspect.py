@@ -10,11 +10,10 @@ import click
 
 import anchorkit as ak
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit
+from anchorkit.cli.shared import emit, progress
 from anchorkit.export.board_formats import BOARD_FORMATS, export_anchors
 from anchorkit.report import json
 from anchorkit.report.blocks import Text
-from anchorkit.report.progress import progress
 
 if TYPE_CHECKING:
     from anchorkit.geometry.placement import Resize
@@ -85,7 +84,7 @@ def _show_dataset(
     paths: Sequence[Path], reading: dict[str, Any], size: str | None, resize: Resize, as_json: bool
 ) -> None:
     from anchorkit.datasets import summarise
-    from anchorkit.report.datasets import summary_blocks
+    from anchorkit.report.inspection import summary_blocks
     from anchorkit.trial.inputs import read_dataset
 
     with progress("Reading the dataset") as update:
@@ -95,13 +94,13 @@ def _show_dataset(
 
 
 def _show_config(config: ak.Config, as_json: bool) -> None:
-    from anchorkit.report.configs import config_blocks
+    from anchorkit.report.inspection import config_blocks
 
     emit(as_json, json.config_payload(config), config_blocks(config))
 
 
 def _show_model(path: Path, config: Path | None, settings: dict[str, Any], as_json: bool) -> None:
-    from anchorkit.report.configs import model_blocks
+    from anchorkit.report.inspection import model_blocks
 
     model = ak.read_model(path)
     payload, blocks = json.model_payload(model), list(model_blocks(model))

@@ -9,9 +9,8 @@ import click
 
 import anchorkit as ak
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit, save_files
+from anchorkit.cli.shared import emit, progress, save_files
 from anchorkit.report.plans import plan_payload
-from anchorkit.report.progress import progress
 
 
 @click.command("plan")

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 import anchorkit as ak
-from anchorkit.report.blocks import Block
+from anchorkit.report.blocks import Block, problem_blocks
 from anchorkit.report.json import Payload, dumps
-from anchorkit.report.problems import problem_blocks
-from anchorkit.report.progress import progress
 
 if TYPE_CHECKING:
     from anchorkit.report.sections import Result
 
 _T = TypeVar("_T")
+
+_AFTER_S = 0.4
 
 
 def run_on(call: Callable[..., _T], data: Sequence[Path], config: Path, **options: Any) -> _T:
@@ -58,3 +62,26 @@ def save_files(
         names = " ".join(each.resolve().name for each in inputs)
         title = f"anchorkit {click.get_current_context().info_name} {names}"
         ak.save_report(result, report, title=title, steps=steps, thumbnails=thumbnails)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """Gives the `progress(done, total)` to pass to the library; None off a terminal."""
+    start_s = time.monotonic()
+    with ExitStack() as stack:
+
+        @cache
+        def bar() -> Callable[[int, int], None]:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            # No refresh thread, which would compete with the reader for the interpreter.
+            bars = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
+            task = stack.enter_context(bars).add_task(label)
+            return lambda done, total: bars.update(task, completed=done, total=total, refresh=True)
+
+        def update(done: int, total: int) -> None:
+            if time.monotonic() - start_s > _AFTER_S:
+                bar()(done, total)
+
+        yield update if sys.stderr.isatty() else None

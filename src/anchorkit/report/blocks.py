@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal, TypeAlias
+
+from anchorkit.errors import Problem
 
 # Control characters, text-direction overrides, and the surrogates for bytes in a file name that
 # are not text.
 _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_NAME_CHARS = 120
+
+_MAX_MESSAGE_CHARS = 500
 
 
 @dataclass(frozen=True)
@@ -89,3 +95,19 @@ def percent(share: float | None) -> str:
 
 def counted(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def problem_blocks(problems: Sequence[Problem], each: int = 3) -> list[Block]:
+    """Up to `each` problems of every kind. Nothing if there are none."""
+    if not problems:
+        return []
+    rows = []
+    counts = Counter(problem.code for problem in problems)
+    for code, count in counts.most_common():
+        first = islice((problem for problem in problems if problem.code == code), each)
+        for i, problem in enumerate(first):
+            kind = "" if i else f"{code} ({count:,})"
+            rows.append([kind, name(str(problem), _MAX_MESSAGE_CHARS)])
+    left_out = len(problems) - len(rows)
+    note = f"And {left_out:,} more; --json lists them all." if left_out else ""
+    return [Table(counted(len(problems), "problem"), ["kind", "where and what"], rows, 2, note)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from anchorkit.export.snippets import darknet_lines, yolov5_lines
 from anchorkit.export.wording import input_words, number
 from anchorkit.report.blocks import Block, Code, Table, Text, counted, percent
-from anchorkit.report.datasets import dataset_words
+from anchorkit.report.inspection import dataset_words
 
 if TYPE_CHECKING:
     from anchorkit.fitting import Fit, Sweep

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from anchorkit.models import Model
     from anchorkit.tuning.dataset_fit import DatasetFit
     from anchorkit.tuning.evaluation import Evaluation
-    from anchorkit.tuning.result import TuningResult
+    from anchorkit.tuning.tuner import TuningResult
 
 Payload: TypeAlias = dict[str, Any]
 

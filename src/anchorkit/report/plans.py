@@ -11,7 +11,7 @@ import numpy as np
 from anchorkit.detector.anchors import pairs
 from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Points, Table, Text, name, percent
-from anchorkit.report.datasets import dataset_words
+from anchorkit.report.inspection import dataset_words
 from anchorkit.report.json import Payload, dataset_payload
 
 if TYPE_CHECKING:

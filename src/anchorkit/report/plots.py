@@ -1,4 +1,4 @@
-"""The plots. They hold numbers only, so no user's text depends on a font."""
+"""The plots and thumbnails. They hold numbers only, so no user's text depends on a font."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from PIL import Image, ImageDraw, ImageOps
 
+from anchorkit.datasets import Boxes
 from anchorkit.fitting import Sweep
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
@@ -26,6 +28,10 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
 _INK, GREY = "#1f2933", "#8a94a0"
 WIDTH_IN = 4.8
 _CREATOR = "anchorkit plot"
+
+_SIDE_PX = 128
+_CONTEXT = 1.6
+_MIN_CROP_PX = 32
 
 
 def density(sizes: Sizes, groups: Groups, old_groups: Groups = (), unit: str = "") -> Figure:
@@ -156,3 +162,26 @@ def log_ticks(low: float, high: float) -> list[float]:
         if len(ticks) <= 9:
             break
     return ticks[:: 1 + len(ticks) // 10]
+
+
+def thumbnail(boxes: Boxes, row: int) -> bytes | None:
+    """A JPEG of one box, outlined, with what is round it. None if its image cannot be opened."""
+    path = boxes.image_path(int(boxes.image_index[row]))
+    if path is None:
+        return None
+    try:
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+    centre_xy, wh = np.split(boxes.cxcywh_at(image.size, "stretch")[row], 2)
+    half_px = max(_CONTEXT * wh.max(), _MIN_CROP_PX) / 2
+    corners = (*(centre_xy - half_px), *(centre_xy + half_px))
+    crop = image.transform((_SIDE_PX, _SIDE_PX), Image.Transform.EXTENT, corners, fillcolor="white")
+    offset = wh / half_px * _SIDE_PX / 4 + 1
+    ImageDraw.Draw(crop).rectangle(
+        [*(_SIDE_PX / 2 - offset), *(_SIDE_PX / 2 + offset)], outline="red"
+    )
+    file = BytesIO()
+    crop.save(file, "JPEG", quality=85)
+    return file.getvalue()

@@ -12,13 +12,12 @@ from anchorkit.fitting import Fit, Sweep
 from anchorkit.geometry.arrays import Floats
 from anchorkit.planning.planner import Plan
 from anchorkit.report import fits, plans, plots, tuning
-from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent
-from anchorkit.report.problems import problem_blocks
-from anchorkit.report.steps import paste_blocks
-from anchorkit.report.thumbnails import thumbnail
+from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent, problem_blocks
+from anchorkit.report.plots import thumbnail
+from anchorkit.report.tuning import paste_blocks
 from anchorkit.tuning.dataset_fit import DatasetFit
 from anchorkit.tuning.evaluation import Evaluation
-from anchorkit.tuning.result import TuningResult
+from anchorkit.tuning.tuner import TuningResult
 
 Result: TypeAlias = Plan | TuningResult | DatasetFit | Fit | Sweep
 

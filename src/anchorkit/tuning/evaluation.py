@@ -23,6 +23,14 @@ from anchorkit.tuning.metrics import Trial
 # An anchor or a level with positives for a smaller share of the boxes learns almost nothing.
 IDLE_BELOW = 0.001
 
+_WORST_BOXES = 15
+_EDGES_PX = (8, 16, 32, 64, 128, 256)
+_SIZE_NAMES = (
+    f"under {_EDGES_PX[0]} px",
+    *(f"{low}-{high} px" for low, high in pairwise(_EDGES_PX)),
+    f"{_EDGES_PX[-1]}+ px",
+)
+
 
 @dataclass(frozen=True)
 class LevelUse:
@@ -121,14 +129,6 @@ def _use(trial: Trial, level: Level, positives: Bools) -> LevelUse:
         is_idle=bool(max(trained @ sample.shares, trained @ sample.balanced) < IDLE_BELOW),
     )
 
-
-_WORST_BOXES = 15
-_EDGES_PX = (8, 16, 32, 64, 128, 256)
-_SIZE_NAMES = (
-    f"under {_EDGES_PX[0]} px",
-    *(f"{low}-{high} px" for low, high in pairwise(_EDGES_PX)),
-    f"{_EDGES_PX[-1]}+ px",
-)
 
 Measure: TypeAlias = tuple[Ints | slice, NDArray[Any], Floats | None]
 """Which boxes were measured, a value for each, and their weights unless they are all 1."""

@@ -1,30 +1,103 @@
-"""`check` and `tune`."""
+"""`check` and `tune`, and what they return."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anchorkit.configs import Config, ConfigLike
+from anchorkit.configs import Config, ConfigLike, Edit
+from anchorkit.configs.edit import edit_to
 from anchorkit.datasets import Boxes
-from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, argument
-from anchorkit.fitting.sizes import checked_seed
-from anchorkit.geometry.arrays import numbers, whole_number
+from anchorkit.detector import Level
+from anchorkit.display import Displayable
+from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, Problem, argument
+from anchorkit.fitting.sizes import Sizes, binned, checked_seed, checked_sizes
+from anchorkit.geometry.arrays import Floats, numbers, whole_number
 from anchorkit.planning.advice import level_advice, size_advice
 from anchorkit.trial.inputs import DataLike, InputOptions, read_inputs
-from anchorkit.trial.limits import assumed_strides
+from anchorkit.trial.limits import Recommendation, assumed_strides
 from anchorkit.trial.sampling import as_labelled, draw_sample
 from anchorkit.tuning import advice, wording
-from anchorkit.tuning.choice import Job, choose, with_other_levels
-from anchorkit.tuning.evaluation import evaluate
+from anchorkit.tuning.choice import Job, Verdict, choose, with_other_levels
+from anchorkit.tuning.cross_validation import CrossValidation
+from anchorkit.tuning.evaluation import Evaluation, ServedBox, evaluate, worst_boxes
 from anchorkit.tuning.kinds import kind_of
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers.options import ProposalOptions
-from anchorkit.tuning.result import TuningResult
+from anchorkit.tuning.wording import Expectation
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+@dataclass(frozen=True, eq=False)
+class TuningResult(Displayable):
+    """Whether a config's anchors are worth changing for a dataset, and the anchors to use.
+
+    Attributes:
+        verdict: `"keep"` or `"change"`.
+        reason: The reason for the verdict, in a sentence.
+        expectation: What new anchors would gain in training.
+        config: The config as it was read.
+        planned: The config as it should be, or None if its file needs no change.
+        problems: The config's, then the dataset's.
+        levels: What the config should hold. For `"keep"` these are its own, unless forced.
+        before: How well the config's own anchors serve the boxes.
+        after: The same for `levels`, or None if they are the config's own.
+        evidence: Old against new anchors on held-out images, or None if there are too few images.
+        recommendations: What else to know or do.
+    """
+
+    verdict: Verdict
+    reason: str
+    expectation: Expectation
+    levels: tuple[Level, ...]
+    from_scratch: bool
+    before: Evaluation = field(repr=False)
+    after: Evaluation | None = field(repr=False)
+    evidence: CrossValidation | None = field(repr=False)
+    recommendations: tuple[Recommendation, ...] = field(repr=False)
+    problems: tuple[Problem, ...] = field(repr=False)
+    config: Config = field(repr=False)
+    planned: Config | None = field(repr=False)
+    boxes: Boxes = field(repr=False)
+    wh_px: Floats = field(repr=False)
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """The text of each recommendation."""
+        return tuple(recommendation.text for recommendation in self.recommendations)
+
+    @property
+    def lines(self) -> str | None:
+        """For a torchvision model, the Python to paste that gives it `levels`. Else None."""
+        config = self.planned or self.config
+        return config.origin.lines(config.detector, config.classes, self.from_scratch)
+
+    @property
+    def worst_boxes(self) -> list[ServedBox]:
+        """The boxes whose shape IoU with the anchors of `levels` is lowest, if it has anchors."""
+        iou = (self.after or self.before).iou
+        return worst_boxes(self.boxes, self.wh_px, iou) if len(iou) else []
+
+    @property
+    def size_bins(self) -> Sizes:
+        """The sizes of the boxes in input pixels, in few enough bins to draw."""
+        return binned(checked_sizes(self.wh_px))
+
+    def plan_edit(self, output: str | Path | None = None) -> Edit:
+        """The edit that `anchorkit tune` would write. Pass it to `apply_edit`.
+
+        Args:
+            output: Where to write a copy. By default the config itself is changed.
+
+        Raises:
+            ConfigError: If the model is anchor-free, or has no text to change, as a trained model
+                or a torchvision model.
+        """
+        return edit_to(self.config, self.planned, output)
 
 
 def check(

@@ -101,9 +101,7 @@ def expectation(job: Job, outcome: Outcome) -> Expectation:
     if repair.problems and not ground.calls_for_change:
         return Expectation("Only that problem is fixed.")
     if ground is Ground.NOT_FITTED:
-        return Expectation(
-            "Only the input size and the levels can change these shares: see `plan`."
-        )
+        return Expectation("Only the input size and the levels change these shares: see `plan`.")
     if outcome.search.evidence is None and not ground.calls_for_change:
         return Expectation("What new anchors would gain is not known.")
     if old.detector.assigner.positive_iou is not None:

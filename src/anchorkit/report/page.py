@@ -1,14 +1,19 @@
-"""Saves a result as a page or as a plot."""
+"""A result as a page that works offline, a fragment for a notebook, or a plot in a file."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from base64 import b64encode
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
 from anchorkit.errors import AnchorkitError, require_type
-from anchorkit.report import html, plots, sections
+from anchorkit.report import plots, sections
+from anchorkit.report.blocks import Block, as_text
 
 
 def save_report(
@@ -35,7 +40,7 @@ def save_report(
         >>> ak.save_report(ak.check("demo/labels", "demo/model.yaml"), "report.html")
     """
     path = _checked(result, path, ".html", ".htm")
-    _write(path, html.page(title, sections.of_result(result, steps, thumbnails)).encode())
+    _write(path, page(title, sections.of_result(result, steps, thumbnails)).encode())
 
 
 def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
@@ -71,3 +76,25 @@ def _write(path: Path, data: bytes) -> None:
         path.write_bytes(data)
     except OSError as error:
         raise AnchorkitError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def page(title: str, blocks: Iterable[Block]) -> str:
+    return _render("page.html", blocks, title)
+
+
+def fragment(result: sections.Result) -> str:
+    return _render("blocks.html", sections.of_result(result), "")
+
+
+def _render(template: str, blocks: Iterable[Block], title: str) -> str:
+    environment = Environment(
+        loader=PackageLoader("anchorkit.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: b64encode(data).decode()
+    runs = [(kind.__name__, list(run)) for kind, run in groupby(blocks, type)]
+    html = environment.get_template(template).render(title=title, runs=runs)
+    return as_text(html.replace("\r\n", "\n"))

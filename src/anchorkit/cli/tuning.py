@@ -1,4 +1,4 @@
-"""`anchorkit tune`."""
+"""`anchorkit check` and `anchorkit tune`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,35 @@ import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit, run_on, save_files
 from anchorkit.report.json import tuning_payload
+
+
+@click.command("check")
+@options.trainer
+@options.seed
+@options.reading
+@options.outputs
+def check(
+    data: tuple[Path, ...],
+    config: Path,
+    report: Path | None,
+    plot: Path | None,
+    thumbnails: bool,
+    verbose: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Say whether a model's anchors are right for a dataset.
+
+    CONFIG is a trainer's config, a trained model, or torchvision:NAME with the name of a builder.
+    The exit status is 0 for keep and 1 for change.
+    """
+    from anchorkit.report.tuning import check_steps, tuning_blocks
+
+    result = run_on(ak.check, data, config, **settings)
+    steps = list(check_steps(result))
+    save_files(result, [*data, config], report, plot, thumbnails, steps)
+    emit(as_json, tuning_payload(result), tuning_blocks(result, steps, verbose=verbose))
+    click.get_current_context().exit(1 if result.verdict == "change" else 0)
 
 
 @click.command("tune")
@@ -40,7 +69,7 @@ from anchorkit.report.json import tuning_payload
 @options.seed
 @options.reading
 @options.outputs
-def command(
+def tune(
     data: tuple[Path, ...],
     config: Path,
     write: bool,
@@ -58,8 +87,7 @@ def command(
     """
     from anchorkit.configs import names_builder
     from anchorkit.configs.train_command import train_command
-    from anchorkit.report.steps import closing_blocks, paste_blocks, tune_steps
-    from anchorkit.report.tuning import tuning_blocks
+    from anchorkit.report.tuning import closing_blocks, paste_blocks, tune_steps, tuning_blocks
 
     if write and output:
         raise ak.AnchorkitError("--write changes CONFIG itself and -o writes a copy; give one")
