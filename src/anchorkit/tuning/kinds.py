@@ -57,7 +57,7 @@ class Kind:
     def refit(self, old: Trial, wh_px: Floats, options: ProposalOptions) -> Trial | None:
         """`propose`, tried on the same boxes."""
         new = self.propose(old.detector, old.boxes, wh_px, options)
-        return new and Trial(old.boxes, old.detector.with_anchors(new))
+        return Trial(old.boxes, old.detector.with_anchors(new)) if new else None
 
     def repair(
         self, config: Config, present: Trial, wh_px: Floats, options: ProposalOptions

@@ -201,7 +201,7 @@ def _comparison(old: Trial, new: Trial, class_names: Sequence[str]) -> str:
 def _main_metric(old: Trial, new: Trial) -> str:
     def worth(name: str) -> float:
         falls = _falls(old, new, name)
-        return max(falls @ old.boxes.shares, falls @ old.boxes.balanced) * old.worth[name]
+        return float(max(falls @ old.boxes.shares, falls @ old.boxes.balanced)) * old.worth[name]
 
     return max(filter(old.worth.__getitem__, old.worth), key=worth)
 
