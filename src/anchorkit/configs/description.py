@@ -186,6 +186,24 @@ def whole_cells(side: int, stride: int) -> int:
     return max(side + -side % stride, stride)
 
 
+class Scaling(NamedTuple):
+    """Changes a file's other sizes in proportion, as its input goes from `own_wh` to `new_wh`.
+
+    A side that changes becomes a multiple of `multiple`.
+    """
+
+    own_wh: tuple[int, int]
+    new_wh: tuple[int, int]
+    multiple: int = 1
+
+    def side(self, side_px: float, axis: int) -> int:
+        """`axis` is 0 for a width or a long side, and 1 for a height or a short side."""
+        return scaled_side(side_px, self.new_wh[axis] / self.own_wh[axis], self.multiple)
+
+    def size(self, wh: Sequence[float]) -> tuple[int, int]:
+        return self.side(wh[0], 0), self.side(wh[1], 1)
+
+
 def scaled_side(side: float, factor: float, stride: int) -> int:
     """A training size that follows the input size when that changes by `factor`."""
     return int(side) if factor == 1 else max(round(side * factor / stride), 1) * stride

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, pairwise
 from typing import Any, Literal, TypeAlias
@@ -103,12 +103,14 @@ class Node:
         found = self.get(*keys)
         return found and found.plain()
 
-    def plain(self) -> Any:
+    def mapped(self, change: Callable[[Node], Any]) -> Any:
+        """Its value, with `change` made to each child."""
         if isinstance(self.value, dict):
-            return {key: child.plain() for key, child in self.value.items()}
-        if isinstance(self.value, list):
-            return [child.plain() for child in self.value]
-        return self.value
+            return {key: change(child) for key, child in self.value.items()}
+        return list(map(change, self.value)) if isinstance(self.value, list) else self.value
+
+    def plain(self) -> Any:
+        return self.mapped(Node.plain)
 
     def items(self, what: str = "a list") -> list[Node]:
         if not (isinstance(self.value, list) and self.value):
