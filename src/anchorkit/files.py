@@ -1,5 +1,9 @@
 """What all readers of users' files agree on."""
 
+import re
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from itertools import islice
+
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".mpo"),
     *(".ppm", ".pgm", ".gif", ".avif", ".jp2"),
@@ -9,3 +13,26 @@ MAX_VALUES = 200_000
 """Values in a YAML file or a config. An alias or a variable counts as all that it stands for."""
 MAX_DEPTH = 64
 """Levels of nesting in a YAML file or a config."""
+
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "gb18030", "big5", "cp932"),
+)
+"""Each further code page takes short names from these: with Windows-1250, `pièce` is `pičce`."""
+_NON_ASCII_WORD = rb"(?<![@-\xff])[@-\x7f]*[\x80-\xff][@-\xff]*"
+"""The second byte of a Chinese or Japanese character may be any from `@` on."""
+_WORDS_SAMPLED = 10_000
+
+
+def encoding_of(data: bytes) -> str | None:
+    """The codec that a text file was saved with, or None if it is not text.
+
+    The detector expects prose. A label file has a few names, repeated among numbers and tags, so
+    it is shown each name once, after an English word. A file in UTF-16 cannot be cut up so.
+    """
+    import chardet
+
+    if b"\0" not in data and not data.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)):
+        words = (word[0] for word in islice(re.finditer(_NON_ASCII_WORD, data), _WORDS_SAMPLED))
+        data = b"".join(b"name %b\n" % word for word in dict.fromkeys(words))
+    return chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]

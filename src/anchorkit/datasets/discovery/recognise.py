@@ -14,6 +14,7 @@ from anchorkit.errors import DatasetError
 _HEAD_BYTES = (2_048, 262_144)
 """The short read is enough for nearly every file. The long one gets past a long preamble."""
 _VOTES = 3
+_NOT_ASCII = bytes(range(128, 256))
 
 
 def suffix_of(path: str) -> str:
@@ -25,8 +26,10 @@ def recognise(tree: Tree, path: str, formats: Sequence[LabelFormat] = TABLE) -> 
     formats = [f for f in formats if suffix in f.suffixes.split() or suffix not in SUFFIXES]
     for size in _HEAD_BYTES if formats else ():
         data = tree.head(path, size)
+        # The start of a character, cut off by the read, would look like another encoding.
+        whole = data.rstrip(_NOT_ASCII) if len(data) == size else data
         try:
-            head = utf8(data).decode().replace("\r\n", "\n").replace("\r", "\n")
+            head = utf8(whole).decode().replace("\r\n", "\n").replace("\r", "\n")
         except DatasetError:
             return None
         for format in formats:

@@ -6,6 +6,7 @@ import io
 from typing import IO
 
 from anchorkit.errors import DatasetError
+from anchorkit.files import encoding_of
 
 _BLOCK_BYTES = 2**18
 _BLOCKS_SAMPLED = 32
@@ -34,9 +35,7 @@ def _is_ascii(data: bytes) -> bool:
 
 
 def _encoding(data: bytes) -> str:
-    import chardet
-
-    encoding = chardet.detect(data, max_bytes=len(data))["encoding"]
+    encoding = encoding_of(data)
     if encoding is None:
         raise DatasetError("it is not text")
     return encoding
