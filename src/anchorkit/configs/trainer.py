@@ -73,6 +73,9 @@ class Trainer:
         letterboxes_to_detect: It stretches images only in training.
         exported_as: The name under which ports know its models, if not their flavour's.
         aspect_setting: Names the setting behind `Preprocessing.max_aspect`, if there is one.
+        max_boxes_setting: The same for `Preprocessing.max_boxes_per_image`.
+        is_tunable: Whether `tune` can change its anchors, or its `reg_max` and levels.
+        reach_setting: Names its `reg_max`, if that can be changed.
         square_input: Its model takes only square inputs.
         fixed_input: Its model takes only the input size that it has.
         size_multiple: The sides of its model's input must be multiples of this. A YOLO's grids
@@ -95,6 +98,9 @@ class Trainer:
     letterboxes_to_detect: bool = False
     exported_as: str | None = None
     aspect_setting: str | None = None
+    max_boxes_setting: str | None = None
+    is_tunable: bool = True
+    reach_setting: str | None = None
     square_input: bool = False
     fixed_input: bool = False
     size_multiple: int = 1
