@@ -11,15 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorkit.configs.description import Description, Overrides, ReadOptions
+from anchorkit.configs.description import ConfigFile, Description, Origin, Overrides, ReadOptions
 from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.network import Layers, Network, Outputs
-from anchorkit.configs.origin import ConfigFile, Origin
-from anchorkit.configs.problems import (
-    HARMFUL_CODES,
-    LASTING_CODES,
-    order_problems,
-)
+from anchorkit.configs.problems import HARMFUL_CODES, LASTING_CODES, order_problems
 from anchorkit.configs.trainer import Trainer
 from anchorkit.detector import Detector, Generator, Level
 from anchorkit.detector.anchors import AnchorList, Anchors, consecutive_masks

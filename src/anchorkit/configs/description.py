@@ -6,14 +6,15 @@ asks for: `Description.overridden` applies those, for all trainers.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from anchorkit.configs.network import Layers
-from anchorkit.configs.origin import Origin
 from anchorkit.configs.problems import Unit, order_problems, unit_problems, zero_problems
+from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer
 from anchorkit.detector import Detector, Preprocessing
@@ -22,6 +23,7 @@ from anchorkit.geometry.placement import Resize
 
 WIDE_ASSUMPTION = "Images are wider than tall: the augmentation treats the two sides differently."
 OTA_ASSUMPTION = "OTA picks its positives among the ratio rule's matches. Here they all count."
+_OLD_CONFIG = "To run weights that were trained with the old anchors, you need the old config."
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,66 @@ def assumed_size(input_wh: tuple[int, int], because: str = "the usual size") -> 
         f"The input is {input_wh[0]}x{input_wh[1]}, {because}. If you train at another size, pass "
         f"{argument('size')}.",
     )
+
+
+class Origin:
+    """Where a config came from, which decides how new anchors get back into the model.
+
+    This one is a trained model, in which nothing can be changed.
+    """
+
+    is_trained: ClassVar[bool] = True
+    how_to_tune: ClassVar[str] = "with the trainer's config to see the change, and `--write` it"
+    """The end of the sentence "Run `anchorkit tune` ..."."""
+    after_tuning: ClassVar[tuple[str, ...]] = (
+        "To write these anchors, name the trainer's config in place of the model.",
+        _OLD_CONFIG,
+    )
+    """What to tell a user who got new anchors."""
+    why_no_file: ClassVar[str] = "anchors cannot be written into a trained model; name its config"
+
+    @property
+    def file(self) -> ConfigFile | None:
+        """The text that can be edited."""
+        return None
+
+    def lines(self, detector: Detector[Any], classes: int | None, from_scratch: bool) -> str | None:
+        """The Python that makes the model this detector, if it is built by a program."""
+        return None
+
+
+@dataclass(frozen=True)
+class ConfigFile(Origin):
+    """The named file, the files that it inherits, and the places where it names them."""
+
+    is_trained = False
+    how_to_tune = "with the same arguments to see the change, and `--write` it"
+    after_tuning = (_OLD_CONFIG,)
+
+    source: ConfigText
+    bases: tuple[ConfigText, ...] = ()
+    references: tuple[Node, ...] = ()
+
+    @property
+    def file(self) -> ConfigFile:
+        return self
+
+
+class Program(Origin, ABC):
+    """A model that the user's own program builds, so that there is no file to read or write."""
+
+    is_trained = False
+    how_to_tune = "with the same arguments to get the lines to paste"
+    after_tuning = (
+        "Weights that were trained with the old anchors need fine-tuning with the new ones.",
+    )
+    why_no_file = (
+        "this model has no config file to write or copy; `tune` gives the lines to paste into "
+        "your program"
+    )
+
+    @abstractmethod
+    def lines(self, detector: Detector[Any], classes: int | None, from_scratch: bool) -> str: ...
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

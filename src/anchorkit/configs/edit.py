@@ -13,8 +13,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import ReadOptions
-from anchorkit.configs.origin import ConfigFile
+from anchorkit.configs.description import ConfigFile, ReadOptions
 from anchorkit.configs.read import read_text
 from anchorkit.configs.syntax.inheritance import reference_text
 from anchorkit.configs.syntax.text import ConfigText, Splice

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from anchorkit.configs.description import (
-    Assumptions,
-)
+from anchorkit.configs.description import Assumptions
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.detector.augmentation import Window
 from anchorkit.detector.generators import Numbers

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import Description, Overrides, ReadOptions
-from anchorkit.configs.origin import ConfigFile
+from anchorkit.configs.description import ConfigFile, Description, Overrides, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import TORCHVISION, is_config, module_for
 from anchorkit.errors import ConfigError, argument, require_choice, require_type

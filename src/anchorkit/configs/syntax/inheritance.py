@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from anchorkit.configs.origin import ConfigFile
+from anchorkit.configs.description import ConfigFile
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Keys, Node, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml

@@ -272,6 +272,12 @@ def rewrite(node: Node, value: Any, *, tuples: bool = False) -> Iterator[Splice]
         yield Splice(start, end, comma + "".join(_COMMENT.findall(node.source.text[start:end])))
 
 
+def rewritten(mapping: Node, values: dict[str, Any]) -> ConfigText:
+    """The file in which each of these keys of `mapping` holds its new value."""
+    splices = (each for key in values for each in rewrite(mapping.need(key), values[key]))
+    return mapping.source.spliced(splices)
+
+
 def _added_lines(node: Node, extra: list[str]) -> Splice:
     source, last = node.source, node.value[-1]
     indent = " " * source.column(source.text.rfind("-", 0, last.start))

@@ -7,10 +7,7 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import (
-    Description,
-    ReadOptions,
-)
+from anchorkit.configs.description import Description, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import ConfigError, argument
 
@@ -40,7 +37,6 @@ SCALE_AND_RATIO = (
 )
 
 _LINE = r"^[ \t]*"
-_JSON = r'\A[^{]*\{(?=[\s\S]*"model"\s*:)(?=[\s\S]*"anchors"\s*:)'
 _DETECTRON2_PYTHON = (
     r"^(from|import) detectron2\b|^from \.[\w.]* import [(\s\w,]{0,200}\b(dataloader|model)\b"
 )
@@ -54,8 +50,7 @@ _READERS = {
     "paddle": r"^(_BASE_|architecture|YOLOv3Head|TrainReader) *:",
     "openmmlab": rf"\A(?![\s\S]*({_DETECTRON2_PYTHON}))[\s\S]*"
     r"^(_base_ *[=.]|model *= *(\w*[(\[{]|_base_)|with read_base\()",
-    "keras_yolo2": _JSON + r'(?=[\s\S]*"input_size(_w)?"\s*:)(?![\s\S]*"max_input_size")',
-    "keras_experiencor": _JSON,
+    "keras_json": r'\A[^{]*\{(?=[\s\S]*"model"\s*:)(?=[\s\S]*"anchors"\s*:)',
     # After a colon, only the kind of model tells a text protobuf from YAML.
     "tensorflow": r"(^|[}>])[ \t]*model\s*([{<]|:\s*[{<](\s|#.*$)*(ssd|faster_rcnn|center_net)\b)",
     "fastest_v2": _LINE + r"anchor_num *=[ \t]*\d+[ \t]*(#.*)?$",
@@ -77,22 +72,22 @@ _REFUSALS = {
 }
 
 
-def _first_match(source: ConfigText, patterns: dict[str, str]) -> str | None:
-    text = source.text.replace("\r", "\n")
-    return next((key for key, pattern in patterns.items() if re.search(pattern, text, re.M)), None)
+def _finds(pattern: str, source: ConfigText) -> bool:
+    return bool(re.search(pattern, source.text.replace("\r", "\n"), re.M))
 
 
 def _reader(source: ConfigText) -> str | None:
     # A short or untidy list of numbers could be labels, unless its name says otherwise.
     is_named = "anchor" in source.path.name.lower()
     is_numbers = is_named and re.fullmatch(r"\s*\d[\d.,\s]*", re.sub("#.*", "", source.text))
-    return _first_match(source, _READERS) or ("anchors_file" if is_numbers else None)
+    names = (name for name, pattern in _READERS.items() if _finds(pattern, source))
+    return next(names, "anchors_file" if is_numbers else None)
 
 
 def refusal(source: ConfigText) -> str | None:
     """Why this kind of config has no anchors to work on, if it is such a kind."""
-    pattern = _first_match(source, {pattern: pattern for pattern in _REFUSALS})
-    return pattern and _REFUSALS[pattern].format(hyp=argument("hyp"))
+    reasons = (why for pattern, why in _REFUSALS.items() if _finds(pattern, source))
+    return next((why.format(hyp=argument("hyp")) for why in reasons), None)
 
 
 def is_config(source: ConfigText) -> bool:

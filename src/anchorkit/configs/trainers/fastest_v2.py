@@ -7,12 +7,9 @@ import re
 import numpy as np
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import (
-    Description,
-    ReadOptions,
-)
+from anchorkit.configs.description import Description, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Node, comma_list, rewrite
+from anchorkit.configs.syntax.tree import Node, comma_list, rewritten
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.detector import AnchorList, Detector, Preprocessing, Ratio
 from anchorkit.detector.anchors import consecutive_masks
@@ -50,7 +47,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:
-    settings, anchors = _parse(source), config.detector.anchors
+    anchors = config.detector.anchors
     values = {
         "anchors": anchors.wh_px.ravel().tolist(),
         "anchor_num": anchors.counts[:1],
@@ -58,7 +55,7 @@ def write(source: ConfigText, config: Config) -> ConfigText:
         "width": [config.input_size[0]],
         "height": [config.input_size[1]],
     }
-    return source.spliced(s for key in values for s in rewrite(settings.need(key), values[key]))
+    return rewritten(_parse(source), values)
 
 
 def _parse(source: ConfigText) -> Node:

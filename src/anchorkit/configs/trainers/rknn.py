@@ -8,10 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import (
-    Description,
-    ReadOptions,
-)
+from anchorkit.configs.description import Description, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, comma_list
 from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, training_config

@@ -11,13 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import (
-    Assumptions,
-    Description,
-    ReadOptions,
-    Unless,
-    scaled_side,
-)
+from anchorkit.configs.description import Assumptions, Description, ReadOptions, Unless, scaled_side
 from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import ConfigText, Splice

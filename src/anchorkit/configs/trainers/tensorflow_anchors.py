@@ -8,10 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from anchorkit.configs.description import (
-    Assumptions,
-    whole_cells,
-)
+from anchorkit.configs.description import Assumptions, whole_cells
 from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import Splice
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node

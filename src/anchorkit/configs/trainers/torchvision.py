@@ -15,8 +15,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchorkit.configs.description import Description
-from anchorkit.configs.origin import Program
+from anchorkit.configs.description import Description, Program
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, TORCHVISION
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing

@@ -6,13 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anchorkit.configs.description import (
-    Description,
-    ReadOptions,
-    Unless,
-    assumed_size,
-)
-from anchorkit.configs.trainers.darknet.reader import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
+from anchorkit.configs.description import Description, ReadOptions, Unless, assumed_size
+from anchorkit.configs.trainers.darknet import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
 from anchorkit.configs.trainers.yolov5 import YOLOV5, training_config
 from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
 from anchorkit.detector.anchors import finest_first

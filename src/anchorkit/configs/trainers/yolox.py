@@ -6,11 +6,7 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from anchorkit.configs.description import (
-    Assumptions,
-    Description,
-    ReadOptions,
-)
+from anchorkit.configs.description import Assumptions, Description, ReadOptions
 from anchorkit.configs.syntax.python import evaluate_attributes, parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node

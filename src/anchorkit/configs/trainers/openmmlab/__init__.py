@@ -8,12 +8,7 @@ from functools import partial
 from typing import Any
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import (
-    OTA_ASSUMPTION,
-    Assumptions,
-    Description,
-    ReadOptions,
-)
+from anchorkit.configs.description import OTA_ASSUMPTION, Assumptions, Description, ReadOptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node, plain_numbers

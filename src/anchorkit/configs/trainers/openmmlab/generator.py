@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from anchorkit.configs import generator_values as values
-from anchorkit.configs.description import (
-    Assumptions,
-)
+from anchorkit.configs.description import Assumptions
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
 from anchorkit.configs.trainers.openmmlab import language

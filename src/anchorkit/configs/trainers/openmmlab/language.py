@@ -12,9 +12,7 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from anchorkit.configs.description import (
-    scaled_side,
-)
+from anchorkit.configs.description import scaled_side
 from anchorkit.configs.syntax.inheritance import Language, Outline, deepest_dict, nested
 from anchorkit.configs.syntax.python import evaluate
 from anchorkit.configs.syntax.text import Splice

@@ -11,11 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anchorkit.configs import generator_values as values
-from anchorkit.configs.description import (
-    Assumptions,
-    Description,
-    assumed_size,
-)
+from anchorkit.configs.description import Assumptions, Description, assumed_size
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
 from anchorkit.configs.trainers.openmmlab import language
