@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anchorkit as ak
-from anchorkit.models import looks_like_model, read_model
-from anchorkit.models.checkpoint import pickles
+from anchorkit.models import looks_like_model, read_model, torch_files
 
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -23,7 +22,7 @@ PLAIN = st.recursive(
 
 
 def read(data):
-    return pickles.read_pickle(io.BytesIO(data)).value
+    return torch_files.read_pickle(io.BytesIO(data))
 
 
 def checkpoint(tmp_path, data, compression=zipfile.ZIP_DEFLATED):
@@ -39,7 +38,7 @@ def test_plain_data_comes_back(value, protocol):
 
 def test_an_object_is_only_written_down():
     call = read(pickle.dumps(Fraction(1, 3), 2))
-    assert (type(call), call.name) == (pickles.Call, "Fraction")
+    assert (type(call), call.name) == (torch_files.Call, "Fraction")
 
 
 def test_a_module_is_not_imported(tmp_path, monkeypatch):
@@ -63,12 +62,12 @@ def test_a_deeply_nested_key_is_not_hashed():
         (b"N" * 3000, "over 2,000 steps"),
         (b"\x8e" + (2**40).to_bytes(8, "little"), "cut short"),
         (b"\x82\x01.", "uses EXT1"),
-        (bytes(pickles.MAX_BYTES), "over 16 MiB"),
+        (bytes(torch_files.MAX_BYTES), "over 16 MiB"),
     ],
     ids=["nesting", "steps", "length", "extension", "size"],
 )
 def test_limits(tmp_path, monkeypatch, data, message):
-    monkeypatch.setattr(pickles, "MAX_STEPS", 2000)
+    monkeypatch.setattr(torch_files, "MAX_STEPS", 2000)
     with pytest.raises(ak.ModelError, match=message):
         read_model(checkpoint(tmp_path, b"\x80\x02" + data))
 

@@ -8,7 +8,7 @@ from layer_support import every_golden, golden, sorted_rows
 from layer_support_torch import assert_golden_loss, evaluate, leaves
 
 from anchorkit.head.encode import match_table
-from anchorkit.head.grid import make_grid, slot_counts
+from anchorkit.head.spec import make_grid, slot_counts
 from anchorkit.nn import YoloLoss
 from anchorkit.nn.darknet import assign_v2, assign_v3
 from anchorkit.nn.loss import make_batch

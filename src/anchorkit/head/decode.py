@@ -16,10 +16,9 @@ from anchorkit.geometry.arrays import Array, Floats, Ints, is_tensor, namespace,
 from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.placement import Placement, size_wh
 from anchorkit.head.coding import Slots
-from anchorkit.head.grid import Grid, make_grid
 from anchorkit.head.nms import Overlap, nms
 from anchorkit.head.outputs import OBJECTNESS, LevelOutput, Outputs, check_activation, check_finite
-from anchorkit.head.spec import HeadSpec, NmsKind
+from anchorkit.head.spec import Grid, HeadSpec, NmsKind, make_grid
 
 _GREEDYNMS_BETA = 0.6
 

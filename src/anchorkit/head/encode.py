@@ -10,8 +10,7 @@ from anchorkit.detector.assigners import ShapeAssigner
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Array, Floats, Ints, numbers
 from anchorkit.head.coding import Slots, encode_box, logit, small_box_weight
-from anchorkit.head.grid import Grid, make_grid
-from anchorkit.head.spec import HeadSpec
+from anchorkit.head.spec import Grid, HeadSpec, make_grid
 
 PADDING = -1
 """The image index that marks a row of targets as padding."""

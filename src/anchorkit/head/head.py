@@ -13,10 +13,9 @@ from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.head.coding import Activated
 from anchorkit.head.decode import Detections, DetectSettings, decode, detect
 from anchorkit.head.encode import Matches, encode
-from anchorkit.head.grid import check_input_size
 from anchorkit.head.layouts import OutputLayout
 from anchorkit.head.outputs import Quantization, read_outputs
-from anchorkit.head.spec import HeadSpec, NmsKind
+from anchorkit.head.spec import HeadSpec, NmsKind, check_input_size
 
 
 @dataclass(frozen=True, init=False)

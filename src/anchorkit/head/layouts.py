@@ -9,8 +9,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from anchorkit.detector.anchors import in_order_of
 from anchorkit.errors import AnchorkitError, argument
-from anchorkit.head.grid import check_channels, check_input_size, input_size_of, slot_counts
-from anchorkit.head.spec import HeadSpec
+from anchorkit.head.spec import (
+    HeadSpec,
+    check_channels,
+    check_input_size,
+    input_size_of,
+    slot_counts,
+)
 
 OutputLayout: TypeAlias = Literal[
     "nchw", "nhwc", "nahwc", "nhwac", "nasc", "decoded", "decoded_fractions"

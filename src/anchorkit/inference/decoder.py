@@ -5,20 +5,21 @@ from the outputs' shapes and values. Also compares the model with the config.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
-from typing import TypeAlias
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from anchorkit import errors
 from anchorkit.configs import Config, read_config
+from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import AnchorkitError, ConfigError, ModelError, Problem, argument
 from anchorkit.geometry.arrays import Array, numbers
-from anchorkit.geometry.placement import Resize
+from anchorkit.geometry.placement import Resize, Size
 from anchorkit.head import Head
 from anchorkit.head.coding import Activated
-from anchorkit.head.grid import slot_counts
 from anchorkit.head.layouts import OutputLayout, arrange
 from anchorkit.head.outputs import (
     MAX_FRACTION,
@@ -28,6 +29,7 @@ from anchorkit.head.outputs import (
     check_activation,
     read_outputs,
 )
+from anchorkit.head.spec import slot_counts
 from anchorkit.models import Model, looks_like_model, read_model
 from anchorkit.models.model import anchors_text, head_outputs, same_anchors
 
@@ -38,10 +40,12 @@ _USUAL_WH = (640, 640)
 _SPAN_SLACK_PX = 24
 
 
-@dataclass(frozen=True, kw_only=True)
-class DecodeOptions:
-    """The caller's options. None means that the value is found from the files or the outputs."""
+class DecodeOptions(NamedTuple):
+    """Those of `detect_files`. None means that the value is found from the files or the outputs."""
 
+    config: str | PathLike[str] | None = None
+    names: str | PathLike[str] | None = None
+    size: Size | None = None
     resize: Resize | None = None
     layout: OutputLayout | None = None
     activated: Activated | None = None
@@ -57,25 +61,20 @@ class Decoder:
         head: The export's own if it has one, since the graph decodes with that, or the config's.
     """
 
-    def __init__(
-        self, model: Model | None, config: str | PathLike[str] | None, options: DecodeOptions
-    ) -> None:
-        trained = read_model(config) if config and looks_like_model(config) else None
-        self.model, self.config = model, read_config(trained or config) if config else None
+    def __init__(self, model: Model | None, options: DecodeOptions) -> None:
+        path = options.config
+        trained = read_model(path) if path and looks_like_model(path) else None
+        self.model, self.config = model, read_config(trained or path) if path else None
         self._models, self._options = [each for each in (model, trained) if each], options
-        self._assumed: dict[str, None] = {}
+        self.assumptions: tuple[str, ...] = ()
         if self.config:
             self.config.require_yolo("outputs are decoded")
         self.head = self._known_head()
         self.resize = self._resize()
-
-    @property
-    def assumptions(self) -> tuple[str, ...]:
-        return tuple(self._assumed)
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return next((model.class_names for model in self._models if model.class_names), ())
+        self.class_names = next((each.class_names for each in self._models if each.class_names), ())
+        if options.names is not None:
+            lines = ConfigText.read(Path(options.names)).printable.splitlines()
+            self.class_names = tuple(filter(None, map(str.strip, lines)))
 
     @property
     def problems(self) -> tuple[Problem, ...]:
@@ -88,7 +87,7 @@ class Decoder:
         )
 
     def assume(self, sentence: str) -> None:
-        self._assumed[sentence] = None
+        self.assumptions = tuple(dict.fromkeys([*self.assumptions, sentence]))
 
     def assumed_size(self) -> tuple[int, int]:
         w, h = self.config.input_size if self.config else _USUAL_WH
@@ -106,6 +105,11 @@ class Decoder:
             quantization = pairs[kept].tolist() if pairs.shape == (len(arrays), 2) else quantization
         arrays = [arrays[index] for index in kept]
         head = self._head_for(tuple(array.shape for array in arrays))
+        if options.names is not None and len(self.class_names) != head.classes:
+            raise ModelError(
+                f"{options.names}: {len(self.class_names)} names for {head.classes} classes; "
+                "expected one a line"
+            )
         # The shape of decoded rows would also fit a head of one level.
         expects_rows = self.head is None or (self.model and self.model.head)
         layout = options.layout or ("decoded" if expects_rows else None)

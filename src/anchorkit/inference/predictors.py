@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.errors import AnchorkitError, ModelError, Problem, argument
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.placement import Placement, Size, size_wh
@@ -24,7 +23,7 @@ from anchorkit.head.outputs import Outputs
 from anchorkit.inference.decoder import DecodeOptions, Decoder, rows_head
 from anchorkit.inference.images import Frame
 from anchorkit.inference.runtimes import Network, is_dump, read_dumps
-from anchorkit.models import read_model
+from anchorkit.models import Model, read_model
 
 __all__ = ["Candidates", "Frame", "Predictor", "Thresholds", "in_parallel", "open_predictor"]
 
@@ -90,21 +89,10 @@ class Predictor(ABC):
         raise ModelError(f"these detections are made already; {argument('size')} needs the model")
 
 
-def open_predictor(
-    path: PathLike,
-    *,
-    config: PathLike | None = None,
-    names: PathLike | None = None,
-    size: Size | None = None,
-    **options: Any,
-) -> Predictor:
-    """An ONNX export, or a folder of saved outputs. The options are those of `detect_files`."""
-    if not os.path.isdir(path):
-        return Export(Path(path), config, names, size, DecodeOptions(**options))
-    files = sorted(filter(is_dump, Path(path).rglob("[!.]*")))
-    if not files:
-        raise ModelError(f"{path}: there are no .npy or .npz files in this folder")
-    return SavedFolder(files, config, names, size, DecodeOptions(**options))
+def open_predictor(path: PathLike, **options: Any) -> Predictor:
+    """An ONNX export, or a folder of saved outputs. The options are those of `DecodeOptions`."""
+    kind = SavedFolder if os.path.isdir(path) else Export
+    return kind(Path(path), DecodeOptions(**options))
 
 
 def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
@@ -125,16 +113,12 @@ class HeadPredictor(Predictor):
     has_candidates = True
     outputs: Outputs
 
-    def __init__(self, decoder: Decoder, names: PathLike | None) -> None:
-        self.decoder, self.problems, self._names_path = decoder, decoder.problems, names
+    def __init__(self, model: Model | None, options: DecodeOptions) -> None:
+        self.decoder = decoder = Decoder(model, options)
         self.head, self.class_names = decoder.head or rows_head(), decoder.class_names
-        if decoder.model:
-            self.strides, self.classes = decoder.model.strides, decoder.model.classes
-        elif decoder.head:
-            self.strides = tuple(sorted(decoder.head.strides))
-        if names is not None:
-            lines = ConfigText.read(Path(names)).printable.splitlines()
-            self.class_names = tuple(filter(None, map(str.strip, lines)))
+        self.problems, self.classes = decoder.problems, model.classes if model else None
+        if known := model or decoder.head:
+            self.strides = tuple(sorted(known.strides))
 
     def predict(self, frame: Frame, thresholds: Thresholds) -> Detections:
         candidates = self.candidates(frame, thresholds)
@@ -157,13 +141,7 @@ class HeadPredictor(Predictor):
     def _read(self, arrays: Sequence[Any], input_wh: tuple[int, int] | None) -> Outputs:
         self.head, outputs = self.decoder.read(arrays, input_wh)
         self.classes, self.assumptions = self.head.classes, self.decoder.assumptions
-        if len(self.class_names) != self.classes:
-            if self._names_path is not None:
-                raise ModelError(
-                    f"{self._names_path}: {len(self.class_names)} names for {self.classes} "
-                    "classes; expected one a line"
-                )
-            self.class_names = ()
+        self.class_names = self.class_names if len(self.class_names) == self.classes else ()
         self.outputs = outputs
         return outputs
 
@@ -179,24 +157,15 @@ class HeadPredictor(Predictor):
 class Export(HeadPredictor):
     """An ONNX file. At a smaller size than its fixed input, the image is shrunk inside that."""
 
-    def __init__(
-        self,
-        path: Path,
-        config: PathLike | None,
-        names: PathLike | None,
-        size: Size | None,
-        options: DecodeOptions,
-    ) -> None:
+    def __init__(self, path: Path, options: DecodeOptions) -> None:
         self.model = read_model(path)
         if self.model.format != "onnx":
             raise ModelError(
                 f"{path}: only ONNX is run; export it, and pass this file as {argument('config')}"
             )
-        super().__init__(Decoder(self.model, config, options), names)
+        super().__init__(self.model, options)
         self.is_dynamic = self.model.input_size is None
-        self._set_size(
-            self.model.input_size or self.decoder.assumed_size() if size is None else size
-        )
+        self._set_size(options.size or self.model.input_size or self.decoder.assumed_size())
         self._network = Network(path)
 
     def at_size(self, size: Size) -> Export:
@@ -230,17 +199,10 @@ class SavedBatch(HeadPredictor):
 
     needs_pixels = False
 
-    def __init__(
-        self,
-        files: Sequence[Path],
-        config: PathLike | None,
-        names: PathLike | None,
-        size: Size | None,
-        options: DecodeOptions,
-    ) -> None:
-        super().__init__(Decoder(None, config, options), names)
-        outputs = self._read(read_dumps(files), None if size is None else size_wh(size))
-        self.input_wh = outputs.input_wh
+    def __init__(self, files: Sequence[Path], options: DecodeOptions) -> None:
+        super().__init__(None, options)
+        input_wh = None if options.size is None else size_wh(options.size)
+        self.input_wh = self._read(read_dumps(files), input_wh).input_wh
 
     def detections(
         self, sizes: Sequence[tuple[int, int]], thresholds: Thresholds
@@ -260,8 +222,10 @@ class SavedBatch(HeadPredictor):
 class SavedFolder(SavedBatch):
     """A file of outputs for each image, named as the image is, with or without its suffix."""
 
-    def __init__(self, files: Sequence[Path], *settings: Any) -> None:
-        super().__init__(files[:1], *settings)
+    def __init__(self, folder: Path, options: DecodeOptions) -> None:
+        if not (files := sorted(filter(is_dump, folder.rglob("[!.]*")))):
+            raise ModelError(f"{folder}: there are no .npy or .npz files in this folder")
+        super().__init__(files[:1], options)
         self._files: dict[str, list[Path]] = {}
         for file in files:
             self._files.setdefault(file.stem.lower(), []).append(file)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from anchorkit.errors import AnchorkitError, Problem, argument, require_type
-from anchorkit.geometry.placement import Resize, Size
+from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Detections
 from anchorkit.head.coding import Activated
 from anchorkit.head.layouts import OutputLayout
@@ -117,16 +117,17 @@ def detect_files(
     if not sources or (len(sources) > 1 and not is_saved):
         raise AnchorkitError("expected one ONNX file, or outputs saved as .npy or .npz")
     drawn = [] if output is None else drawing_paths(Path(output), paths, keep=sources)
-    options = DecodeOptions(
-        resize=resize, layout=layout, activated=activated, quantization=quantization
-    )
+    size = None if size is None else size_wh(size)
+    options = DecodeOptions(config, names, size, resize, layout, activated, quantization)
     thresholds = Thresholds(conf_thresh, nms_thresh)
     predictor: SavedBatch | Export
     if is_saved:
-        predictor = SavedBatch(sources, config, names, size, options)
-        found = _from_batch(predictor, paths, thresholds)
+        predictor = SavedBatch(sources, options)
+        sizes = [Frame(str(path)).wh for path in paths]
+        rows = zip_longest(paths, sizes, predictor.detections(sizes, thresholds))
+        found = list(starmap(ImageDetections, rows))
     else:
-        predictor = Export(sources[0], config, names, size, options)
+        predictor = Export(sources[0], options)
         found = _from_export(predictor, paths, thresholds, progress)
     class_names = predictor.class_names or tuple(map(str, range(predictor.head.classes)))
     for image, each, target in zip(paths, found, drawn, strict=False):
@@ -149,14 +150,6 @@ def _paths(name: str, given: Any) -> list[Path]:
     for path in paths:
         require_type(name, path, str | os.PathLike, "a path, or a list of paths")
     return list(map(Path, paths))
-
-
-def _from_batch(
-    batch: SavedBatch, paths: list[Path], thresholds: Thresholds
-) -> list[ImageDetections]:
-    sizes = [Frame(str(path)).wh for path in paths]
-    found = batch.detections(sizes, thresholds)
-    return list(starmap(ImageDetections, zip_longest(paths, sizes, found)))
 
 
 def _from_export(

@@ -37,7 +37,7 @@ class Network:
     """`path` must have passed `read_model`, which checks where its external data lies."""
 
     def __init__(self, path: Path) -> None:
-        from anchorkit.models.onnx.graph import ImageInput, fastest_session
+        from anchorkit.models.graphs import ImageInput, fastest_session
 
         self._path = path
         with errors_about(path):
@@ -50,7 +50,7 @@ class Network:
 
     def run(self, image: Image.Image, placement: Placement) -> list[Floats]:
         """The outputs for a batch of this one image."""
-        from anchorkit.models.onnx.graph import onnx_errors
+        from anchorkit.models.graphs import onnx_errors
 
         shape = self._input.shape(placement.input_wh)
         with errors_about(self._path):

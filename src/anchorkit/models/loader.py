@@ -94,7 +94,7 @@ def read_trained(path: str | os.PathLike[str]) -> Model | AnchorFreeCheckpoint:
         if refusal := _UNREAD_SUFFIXES.get(path.suffix.lower()):
             raise ModelError(refusal)
         if start.startswith((_ZIP, _PICKLE)):
-            from anchorkit.models.checkpoint.detection_layer import read_checkpoint
+            from anchorkit.models.checkpoints import read_checkpoint
 
             return read_checkpoint(path, zipped=start.startswith(_ZIP))
         if start.startswith(_ONNX):
@@ -116,7 +116,7 @@ def errors_about(path: Path) -> Iterator[None]:
 
 def _read_onnx(path: Path) -> Model:
     try:
-        from anchorkit.models.onnx.export import read_export
+        from anchorkit.models.exports import read_export
     except ModuleNotFoundError as error:
         raise ModelError(
             f"reading ONNX needs {error.name}; run `pip install onnx onnxruntime`"

@@ -12,7 +12,7 @@ from torch import Tensor
 from anchorkit.geometry.arrays import Array
 from anchorkit.head import Head, ShapeAssigner
 from anchorkit.head.encode import match_table
-from anchorkit.head.grid import Grid
+from anchorkit.head.spec import Grid
 from anchorkit.nn import cpu
 
 

@@ -20,7 +20,7 @@ from anchorkit.head.encode import (
     is_real,
     valid_fields,
 )
-from anchorkit.head.grid import Grid, check_channels, input_size_of, make_grid
+from anchorkit.head.spec import Grid, check_channels, input_size_of, make_grid
 from anchorkit.nn import cpu
 from anchorkit.nn.batch import LossBatch
 from anchorkit.nn.darknet import v2_parts, v3_parts, v4_parts

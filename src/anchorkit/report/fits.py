@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from anchorkit.export.snippets import darknet_lines, yolov5_lines
-from anchorkit.export.wording import input_words, number
+from anchorkit.export.wording import darknet_lines, input_words, number, yolov5_lines
 from anchorkit.report.blocks import Block, Code, Table, Text, counted, percent
 from anchorkit.report.inspection import dataset_words
 

@@ -1,13 +1,15 @@
-"""The detection layer of a YOLOv5 or YOLOv7 file that torch saved."""
+"""Finds the detection layer in a pickled torch module: eager, TorchScript or a state dict."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,17 +17,6 @@ from anchorkit.errors import ModelError, Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import size_wh
 from anchorkit.head import Head
-from anchorkit.models.checkpoint.anchor_free import find_anchor_free
-from anchorkit.models.checkpoint.archives import Archive, as_tensor, open_archive, read_values
-from anchorkit.models.checkpoint.modules import (
-    Attributes,
-    attributes,
-    descendants,
-    detection_layer,
-    member,
-    number_row,
-    number_rows,
-)
 from anchorkit.models.model import (
     ANCHOR_FREE,
     MAX_CLASSES,
@@ -40,23 +31,32 @@ from anchorkit.models.model import (
     listed_names,
     same_anchors,
 )
+from anchorkit.models.torch_files import Archive, Call, as_tensor, open_archive, read_values
+
+Attributes: TypeAlias = dict[Any, Any]
 
 # Only heads that predict the distances to a box's sides have these (distribution focal loss).
 _DFL_MEMBERS = ("reg_max", "dfl.conv.weight")
 _ANCHOR_FREE_CLASS = re.compile(r"detect_?x$|yolox|anchor_?free", re.IGNORECASE)
+_TRAIN_ARGS = ("imgsz", "scale", "multi_scale")
+_MAX_YAML_CHARS = 1 << 18
+_MAX_LEVELS = 8
+_MAX_STRIDE = 1024
+_REGISTRIES = ("_buffers", "_parameters", "_modules")
+_MAX_ROW = 256
 
 
 def read_checkpoint(path: Path, zipped: bool) -> Model | AnchorFreeCheckpoint:
     with open_archive(path, zipped) as archive:
         content = archive.load()
-        if isinstance(member(content, "flavour"), str):
-            return _from_saved_head(path, attributes(content))
+        if isinstance(_member(content, "flavour"), str):
+            return _from_saved_head(path, _attributes(content))
         # The trainers run and export the moving average where there is one.
-        for network in (member(content, "ema"), content):
-            parts = descendants(network)
-            if layer := detection_layer(parts):
-                return _from_layer(path, archive, layer, [*parts, attributes(content)])
-        if anchor_free := find_anchor_free(path, archive, content):
+        for network in (_member(content, "ema"), content):
+            parts = _descendants(network)
+            if layer := _detection_layer(parts):
+                return _from_layer(path, archive, layer, [*parts, _attributes(content)])
+        if anchor_free := _find_anchor_free(path, archive, content):
             return anchor_free
     raise ModelError(f"it has no YOLOv5 or YOLOv7 detection layer with anchors. {ANCHOR_FREE}")
 
@@ -70,7 +70,12 @@ def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Att
         )
     # A buffer in pixels in YOLOv7 and early YOLOv5, which decode with it.
     grid_px = _table(archive, layer, "anchor_grid", like=anchors_cells)
-    _check_positive(anchors_cells)
+    if not (anchors_cells > 0).all():
+        raise ModelError(
+            f"its finest anchors are {anchors_text(anchors_cells[0])} in cells, and not all its "
+            "anchors are positive. A YAML with `anchors: 3` leaves such placeholders unless "
+            "AutoAnchor replaces them; train again with real anchors"
+        )
     strides = _strides(archive, layer, anchors_cells, grid_px)
     trained_px = anchors_cells * strides[:, None, None]
     anchors_px = trained_px if grid_px is None else grid_px
@@ -99,7 +104,7 @@ def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Att
 
 def _ignores_anchors(layer: Attributes, n_anchors: int) -> bool:
     """Anchor-free heads that were added to YOLOv5 often keep its `anchors` buffer."""
-    if any(member(layer, name) is not None for name in _DFL_MEMBERS):
+    if any(_member(layer, name) is not None for name in _DFL_MEMBERS):
         return True
     classes, n_fields, class_name = map(layer.get, ("nc", "no", "type"))
     if isinstance(classes, int) and isinstance(n_fields, int) and n_fields < 5 + classes:
@@ -113,8 +118,8 @@ def _ignores_anchors(layer: Attributes, n_anchors: int) -> bool:
 def _from_saved_head(path: Path, saved: Attributes) -> Model:
     """From a dict that holds the arguments of `Head` as plain values, beside the weights."""
     rows: dict[str, Any] = {
-        **{name: number_rows(saved.get(name)) for name in ("anchors", "masks")},
-        **{name: number_row(saved.get(name)) for name in ("strides", "scale_x_y")},
+        **{name: _number_rows(saved.get(name)) for name in ("anchors", "masks")},
+        **{name: _number_row(saved.get(name)) for name in ("strides", "scale_x_y")},
         **{name: saved[name] for name in ("new_coords", "softmax") if is_number(saved.get(name))},
     }
     head = Head(saved["flavour"][:20], classes=_class_count(saved.get("classes")), **rows)
@@ -126,20 +131,11 @@ def _table(
     archive: Archive, layer: Attributes, name: str, like: Floats | None = None
 ) -> Floats | None:
     """The layer's tensor `name`. With `like`, in its shape, or None if it has another size."""
-    tensor = as_tensor(member(layer, name))
+    tensor = as_tensor(_member(layer, name))
     if tensor is None or (like is not None and math.prod(tensor.shape) != like.size):
         return None
     values = read_values(archive, tensor)
     return values if like is None else values.reshape(like.shape)
-
-
-def _check_positive(anchors_cells: Floats) -> None:
-    if not (anchors_cells > 0).all():
-        raise ModelError(
-            f"its finest anchors are {anchors_text(anchors_cells[0])} in cells, and not all its "
-            "anchors are positive. A YAML with `anchors: 3` leaves such placeholders unless "
-            "AutoAnchor replaces them; train again with real anchors"
-        )
 
 
 def _strides(
@@ -177,11 +173,11 @@ def _field_counts(layer: Attributes, n_anchors: int) -> tuple[int, int]:
     if "nc" in layer:
         classes = _class_count(layer["nc"])
         return int(layer["no"]) if is_number(layer.get("no")) else 5 + classes, classes
-    weight = as_tensor(member(layer, "m.0.weight"))
+    weight = as_tensor(_member(layer, "m.0.weight"))
     if weight is None or not weight.shape or weight.shape[0] % n_anchors:
         raise ModelError("it does not give its classes; pass the checkpoint that the trainer saved")
     n_fields = weight.shape[0] // n_anchors
-    masks = as_tensor(member(layer, "proto.cv3.conv.weight"))
+    masks = as_tensor(_member(layer, "proto.cv3.conv.weight"))
     return n_fields, _class_count(n_fields - 5 - (sum(masks.shape[:1]) if masks else 0))
 
 
@@ -201,10 +197,10 @@ def _anchor_problems(
             f"{anchors_text(trained_px)}, so its boxes will have the wrong size",
             str(path),
         )
-    stated = member(yaml, "anchors")
+    stated = _member(yaml, "anchors")
     if is_number(stated):
         message = "its YAML gives only a count, so training chose the anchors"
-    elif rows := number_rows(stated):
+    elif rows := _number_rows(stated):
         listed = np.concatenate(rows)
         if listed.size % 2 or same_anchors(listed, anchors_px.ravel()):
             return
@@ -223,7 +219,7 @@ def _format(archive: Archive, layer: Attributes) -> ModelFormat:
 def _export_settings(archive: Archive) -> Attributes:
     """The input's shape and the class names, which YOLOv5 puts beside its TorchScript."""
     try:
-        return attributes(json.loads(archive.member("extra/config.txt") or b"{}"))
+        return _attributes(json.loads(archive.member("extra/config.txt") or b"{}"))
     except (ValueError, RecursionError):
         return {}
 
@@ -233,9 +229,114 @@ def _outermost(parts: list[Attributes], name: str) -> Any:
 
 
 def _input_size(parts: list[Attributes], max_stride: int) -> tuple[int, int] | None:
-    if (shape := number_row(parts[-1].get("shape"))) and len(shape) == 4:
+    if (shape := _number_row(parts[-1].get("shape"))) and len(shape) == 4:
         return size_wh([int(shape[3]), int(shape[2])], "its input size")
-    side = member(_outermost(parts, "opt"), "imgsz")
+    side = _member(_outermost(parts, "opt"), "imgsz")
     if is_number(side) and side > 0:  # YOLOv5 rounds it up without recording that
         return size_wh(math.ceil(side / max_stride) * max_stride, "its training size")
     return None
+
+
+def _find_anchor_free(path: Path, archive: Archive, content: object) -> AnchorFreeCheckpoint | None:
+    """From the outermost module that has strides, classes and the `reg_max` of such a head."""
+    for owner in _descendants(_member(content, "ema") or content):
+        for layer in (value for value in owner.values() if isinstance(value, Call)):
+            stride = as_tensor(_member(layer, "stride"))
+            reg_max, classes = _member(layer, "reg_max"), _member(layer, "nc")
+            if not (stride and isinstance(reg_max, int) and isinstance(classes, int)):
+                continue
+            strides = sorted(read_values(archive, stride).ravel().tolist())
+            are_strides = all(1 <= each <= _MAX_STRIDE for each in strides)
+            is_sound = 0 < reg_max <= _MAX_STRIDE and 0 < classes <= MAX_CLASSES
+            if not (are_strides and is_sound and 0 < len(strides) <= _MAX_LEVELS):
+                raise ModelError("its detection layer has no valid strides, classes or reg_max")
+            network = _member(content, "ema") or _member(content, "model") or content
+            return AnchorFreeCheckpoint(
+                path=path,
+                head=layer.name[:100],
+                strides=tuple(map(int, strides)),
+                classes=classes,
+                reg_max=reg_max,
+                yaml=_as_json(_member(network, "yaml")),
+                train_args=_train_args(content),
+            )
+    return None
+
+
+def _train_args(content: object) -> dict[str, float | list[float]]:
+    saved = _attributes(_member(content, "train_args"))
+    found = {key: saved.get(key) for key in _TRAIN_ARGS}
+    return {key: value for key, value in found.items() if is_number(value) or _number_row(value)}
+
+
+def _as_json(value: object) -> str:
+    """Empty unless `value` is plain data of a config's size. A pickle can hold cycles."""
+    text = ""
+    with suppress(TypeError, ValueError, RecursionError):
+        for piece in json.JSONEncoder().iterencode(value):
+            text += piece
+            if len(text) > _MAX_YAML_CHARS:
+                return ""
+        return text
+    return ""
+
+
+def _attributes(value: object) -> Attributes:
+    """An object's state, or a dict itself. Empty for anything else."""
+    state = value.state if isinstance(value, Call) else value
+    return state if isinstance(state, dict) else {}
+
+
+def _member(owner: object, name: str) -> Any:
+    """What `owner.name` would give, or None. `name` may have dots."""
+    own = _attributes(owner)
+    for table in (own, *(_attributes(own.get(registry)) for registry in _REGISTRIES)):
+        if name in table:
+            return table[name]
+    first, dot, rest = name.partition(".")
+    return _member(_member(own, first), rest) if dot else None
+
+
+def _descendants(root: object) -> list[Attributes]:
+    """The attributes of `root` and of all that it holds by name, outermost first, each once."""
+    found: dict[int, Attributes] = {}
+    queue = deque([root])
+    while queue:
+        own = _attributes(queue.popleft())
+        if own and id(own) not in found:
+            found[id(own)] = own
+            queue.extend(own.values())
+    return list(found.values())
+
+
+def _detection_layer(parts: list[Attributes]) -> Attributes | None:
+    """The outermost part with a tensor `anchors` of shape (levels, A, 2)."""
+    for part in parts:
+        if _are_anchors(_member(part, "anchors")):
+            return part
+        for key, value in part.items():
+            if isinstance(key, str) and key.endswith(".anchors") and _are_anchors(value):
+                prefix = key.removesuffix("anchors")
+                names = [name for name in part if str(name).startswith(prefix)]
+                return {name.removeprefix(prefix): part[name] for name in names}
+    return None
+
+
+def _number_row(value: object) -> list[float] | None:
+    """`value` if it is a short list of numbers."""
+    if isinstance(value, (list, tuple)) and len(value) <= _MAX_ROW and all(map(is_number, value)):
+        return list(value)
+    return None
+
+
+def _number_rows(value: object) -> list[list[float]] | None:
+    """`value` if it is a short list of short lists of numbers."""
+    if not isinstance(value, (list, tuple)) or len(value) > _MAX_ROW:
+        return None
+    rows = [row for row in map(_number_row, value) if row]
+    return rows if len(rows) == len(value) else None
+
+
+def _are_anchors(value: object) -> bool:
+    tensor = as_tensor(value)
+    return tensor is not None and len(tensor.shape) == 3 and tensor.shape[2] == 2

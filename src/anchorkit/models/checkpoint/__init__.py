@@ -1,1 +1,0 @@
-"""Files that torch saved, read without torch and without running their code."""

@@ -1,0 +1,285 @@
+"""Reads the head of an ONNX export. A graph cut at the convolutions gives only a part of it.
+
+Exporters write the decoding in many ways: sliced in place or split, constants folded or not, four
+times the anchors or once. All of them turn logits of zero into each slot's anchor, so the part of
+the graph after its last convolutions is run on known logits.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import onnx
+
+from anchorkit.errors import ModelError, Problem
+from anchorkit.geometry.arrays import Floats, sigmoid
+from anchorkit.head import Flavour, Head
+from anchorkit.head.coding import size_factor
+from anchorkit.models import graphs
+from anchorkit.models.graphs import Feed
+from anchorkit.models.model import (
+    ANCHOR_FREE,
+    Model,
+    check_has_anchors,
+    extra_outputs,
+    head_from_levels,
+    head_outputs,
+    listed_names,
+    same_anchors,
+)
+
+_DEFAULT_WH = (640, 640)  # for a graph that takes any size: a multiple of every stock stride
+_MIN_CHANNELS = 6  # a box, objectness and one class
+_MAX_NAMES_LENGTH = 1 << 20
+_FIX = "take them from the checkpoint that it was exported from"
+_CUT = f"the graph is cut at the convolutions, so it holds no anchors; {_FIX}"
+_UNREADABLE = (
+    "the graph decodes its boxes, but not in a way that shows its anchors. Either the model is "
+    f"anchor-free, or quantisation hides the anchors; then {_FIX}"
+)
+_CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv", "FusedConv"}
+_QUANTISER = "DynamicQuantizeLinear"
+_ACTIVATIONS = {"Sigmoid", "Exp"}
+_NOT_ARITHMETIC = {"NonMaxSuppression", "If", "Loop", "Scan"}
+
+
+class OutputConv(NamedTuple):
+    """The output of one of the last convolutions."""
+
+    name: str
+    element_type: int
+    channels: int
+    stride: int  # 0 unless it is a grid over the input
+
+
+def read_export(path: Path) -> Model:
+    proto = graphs.load_graph(path)
+    image = graphs.ImageInput.from_shapes(
+        [graphs.shape_of(value) for value in graphs.image_inputs(proto.graph)]
+    )
+    outputs = proto.graph.output
+    kept = [
+        outputs[index].name for index in head_outputs([len(graphs.shape_of(v)) for v in outputs])
+    ]
+    subgraph = DecodeSubgraph(proto, path.parent, kept)
+    run_wh = image.size_wh or _DEFAULT_WH
+    feeds = graphs.feeds_for(proto, path.parent, subgraph.convolutions, image.shape(run_wh))
+    convs = sorted((_output_conv(each, run_wh) for each in feeds), key=lambda conv: conv.stride)
+    _check_anchor_based(convs)
+    input_wh = image.size_wh or _traced_size(subgraph, convs[0].stride)
+    partial_model = Model(
+        path=path,
+        format="onnx",
+        head=None,
+        strides=tuple(conv.stride for conv in convs),
+        classes=None,
+        input_size=input_wh,
+    )
+    names = _class_names(proto)
+    model = _with_head(partial_model, subgraph, convs, image.batch or 1)
+    classes = model.classes or len(names) or None
+    return replace(model, classes=classes, class_names=names if len(names) == classes else ())
+
+
+def _output_conv(tensor: Feed, input_wh: tuple[int, int]) -> OutputConv:
+    if len(tensor.shape) != 4 or not all(tensor.shape):
+        return OutputConv(tensor.name, tensor.element_type, channels=0, stride=0)
+    _, channels, rows, columns = tensor.shape
+    stride = input_wh[0] // columns
+    is_grid = (columns * stride, rows * stride) == input_wh
+    return OutputConv(tensor.name, tensor.element_type, channels, stride if is_grid else 0)
+
+
+def _check_anchor_based(convs: list[OutputConv]) -> None:
+    """An anchor-based head ends in one convolution a level, which predicts all of a slot."""
+    strides = [conv.stride for conv in convs]
+    is_split = len(set(strides)) < len(strides)
+    if not convs or is_split or any(c.channels < _MIN_CHANNELS or not c.stride for c in convs):
+        raise ModelError(
+            f"the graph does not end in one convolution for each level, as YOLOv2 to v5 and v7 "
+            f"do. {ANCHOR_FREE}"
+        )
+
+
+def _traced_size(subgraph: DecodeSubgraph, finest_stride: int) -> tuple[int, int] | None:
+    """YOLOv7's `--dynamic` takes any input size, but keeps the grids of the size it traced."""
+    grids = [
+        s[2:4] for s in subgraph.constant_shapes() if len(s) == 5 and s[4] == 2 and s[2] * s[3] > 1
+    ]
+    if not grids:
+        return None
+    rows, columns = max(grids)
+    return columns * finest_stride, rows * finest_stride
+
+
+def _with_head(
+    model: Model, subgraph: DecodeSubgraph, convs: list[OutputConv], batch: int
+) -> Model:
+    w, h = model.input_size or _DEFAULT_WH
+    at_zero = subgraph.run(convs, (batch, h, w), logit=0)
+    if not subgraph.decodes:
+        shapes = [at_zero[name].shape for name in subgraph.outputs if name in at_zero]
+        classes = [s[-1] - 5 for s in shapes if len(s) == 5 and s[-1] >= _MIN_CHANNELS]
+        return _without_head(replace(model, classes=classes[0] if classes else None), _CUT)
+    at_one = subgraph.run(convs, (batch, h, w), logit=1)
+    for name, rows in at_zero.items():
+        if rows.ndim == 3 and rows.size and rows.shape[2] >= _MIN_CHANNELS:
+            zeros, ones = np.array([rows[0], at_one[name][0]], dtype=np.float64)
+            if head := _recover_head(zeros, ones, convs, (w, h)):
+                check_has_anchors(head)
+                problems = extra_outputs(model.path, rows.shape[2], head.classes)
+                return replace(
+                    model, head=head, strides=head.strides, classes=head.classes, problems=problems
+                )
+    return _without_head(model, _UNREADABLE)
+
+
+def _without_head(model: Model, message: str) -> Model:
+    return replace(model, problems=(Problem("no_anchors", message, str(model.path)),))
+
+
+def _class_names(proto: onnx.ModelProto) -> tuple[str, ...]:
+    """YOLOv5 records them as the text of a Python dict or list."""
+    text = next((entry.value for entry in proto.metadata_props if entry.key == "names"), "")
+    try:
+        return listed_names(ast.literal_eval(text[:_MAX_NAMES_LENGTH]))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return ()
+
+
+class DecodeSubgraph:
+    """The nodes between the last convolutions and `outputs`."""
+
+    def __init__(self, model: onnx.ModelProto, folder: Path, outputs: Iterable[str]) -> None:
+        self._model, self._folder, self.outputs = model, folder, list(outputs)
+        nodes = graphs.nodes_before(model.graph, self.outputs, stop_at={*_CONVOLUTIONS, _QUANTISER})
+        # Dynamic quantisation passes the scale of a convolution's input on to its output.
+        self._scales = [
+            Feed(name, onnx.TensorProto.FLOAT, ())
+            for node in nodes
+            if node.op_type == _QUANTISER
+            for name in node.output[1:2]
+        ]
+        self.convolutions = [node.output[0] for node in nodes if node.op_type in _CONVOLUTIONS]
+        self.nodes = [node for node in nodes if node.op_type not in _CONVOLUTIONS]
+        self._constants = graphs.constants_of(model.graph, self.nodes)
+
+    def constant_shapes(self) -> list[tuple[int, ...]]:
+        parts = [*self._constants, *self.nodes]
+        return [tuple(tensor.dims) for part in parts for tensor in graphs.tensors_in(part)]
+
+    @property
+    def decodes(self) -> bool:
+        """Whether anything is multiplied after an activation, as a box's size must be."""
+        activated: set[str] = set()
+        for node in self.nodes:
+            follows = not activated.isdisjoint(node.input)
+            if follows and node.op_type in ("Mul", "Pow"):
+                return True
+            if node.op_type in _ACTIVATIONS or (follows and node.op_type != "Shape"):
+                activated.update(node.output)
+        return False
+
+    def run(
+        self, convs: list[OutputConv], shape_nhw: tuple[int, int, int], logit: Literal[0, 1]
+    ) -> dict[str, Any]:
+        """The outputs and the concatenations, by name, when every activation is given `logit`.
+
+        Leaves out those that need more than arithmetic, such as NMS.
+        """
+        n, h, w = shape_nhw
+        feeds = [
+            Feed(c.name, c.element_type, (n, c.channels, h // c.stride, w // c.stride))
+            for c in convs
+        ]
+        feeds += self._scales
+        known = {"", *(feed.name for feed in feeds), *(tensor.name for tensor in self._constants)}
+        nodes = []
+        for node in self.nodes:
+            is_arithmetic = not node.domain and node.op_type not in _NOT_ARITHMETIC
+            if is_arithmetic and known.issuperset(node.input):
+                nodes += _with_fixed_input(node, logit) if node.op_type in _ACTIVATIONS else [node]
+                known.update(node.output)
+        joined = [name for node in nodes if node.op_type == "Concat" for name in node.output]
+        names = [name for name in dict.fromkeys([*self.outputs, *joined]) if name in known]
+        return graphs.run_nodes(self._model, self._folder, nodes, feeds, names) if names else {}
+
+
+def _with_fixed_input(activation: onnx.NodeProto, logit: Literal[0, 1]) -> list[onnx.NodeProto]:
+    """`activation` applied to `logit` instead of its input, which a bias or a scale may change.
+
+    x - x is 0 and its exponential 1, in whatever shape and number type x has.
+    """
+    zero, one = (f"{''.join(activation.output)} fixed at {value}" for value in (0, 1))
+    return [
+        onnx.helper.make_node("Sub", [*activation.input] * 2, [zero]),
+        onnx.helper.make_node("Exp", [zero], [one]),
+        onnx.helper.make_node(activation.op_type, [one if logit else zero], activation.output),
+    ]
+
+
+def _recover_head(
+    at_zero: Floats, at_one: Floats, convs: Sequence[OutputConv], input_wh: tuple[int, int]
+) -> Head | None:
+    """From one image's rows (slots, fields) for logits of 0, and for logits of 1.
+
+    None unless every row is a YOLO slot: centred in its cell, with one of its level's anchors.
+    """
+    classes = int(np.isclose(at_zero[0, 5:], 0.5).sum())
+    if not (classes and np.isfinite([at_zero, at_one]).all() and np.allclose(at_zero[:, 4], 0.5)):
+        return None
+    unit = np.tile(input_wh, 2) if at_zero[:, :2].max() < 1 else np.ones(4)
+    boxes_px, at_one_px = at_zero[:, :4] * unit, at_one[:, :4] * unit
+    channels = {conv.stride: conv.channels for conv in convs}
+    anchors, first_rows, start = {}, {}, 0
+    while start < len(boxes_px):
+        stride = round(2 * boxes_px[start, 0])
+        n_anchors = channels.pop(stride, 0) // at_zero.shape[1]
+        level = _level_anchors(boxes_px[start:], n_anchors, stride, input_wh) if n_anchors else None
+        if level is None:
+            return None
+        anchors[stride], first_rows[stride] = level, start
+        start += n_anchors * (input_wh[0] // stride) * (input_wh[1] // stride)
+    strides = sorted(anchors)
+    firsts = [first_rows[stride] for stride in strides]
+    levels = [anchors[stride] for stride in strides]
+    return _matching_head(levels, strides, classes, boxes_px[firsts], at_one_px[firsts])
+
+
+def _level_anchors(
+    boxes_px: Floats, n_anchors: int, stride: int, input_wh: tuple[int, int]
+) -> Floats | None:
+    """(A, 2) from the level that `boxes_px` starts with."""
+    rows, columns = input_wh[1] // stride, input_wh[0] // stride
+    level = boxes_px[: n_anchors * rows * columns]
+    if len(level) < n_anchors * rows * columns:
+        return None
+    centres_px = (np.indices((rows, columns))[::-1].reshape(2, -1).T + 0.5) * stride
+    # torch's exports go anchor by anchor, TensorFlow's cell by cell.
+    for planes in level.reshape(n_anchors, -1, 4), level.reshape(-1, n_anchors, 4).swapaxes(0, 1):
+        anchors = planes[:, :1, 2:]
+        expected = np.concatenate(np.broadcast_arrays(centres_px, anchors), axis=2)
+        if same_anchors(planes, expected):
+            return anchors[:, 0].astype(np.float32).astype(np.float64)
+    return None
+
+
+def _matching_head(
+    anchors: list[Floats], strides: list[int], classes: int, at_zero: Floats, at_one: Floats
+) -> Head | None:
+    """The head whose formulas move each level's box from `at_zero` to `at_one`, (levels, 4)."""
+    logit = np.ones(1)
+    scale_x_y = ((at_one[:, 0] - at_zero[:, 0]) / strides / (sigmoid(logit) - 0.5)).round(2)
+    for squared in (True, False):
+        if np.allclose(at_one[:, 2:], at_zero[:, 2:] * size_factor(logit, squared), rtol=0.01):
+            flavour: Flavour = "v5" if squared else "v3"
+            if not (scale_x_y == (2 if squared else 1)).all():
+                flavour = "v4"
+            options = {"scale_x_y": scale_x_y, "new_coords": squared and flavour == "v4"}
+            return head_from_levels(flavour, anchors, strides, classes=classes, **options)
+    return None

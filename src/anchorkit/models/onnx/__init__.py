@@ -1,1 +1,0 @@
-"""ONNX exports. Needs the `onnx` extra."""
