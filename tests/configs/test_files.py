@@ -1,6 +1,7 @@
 """What holds for every trainer: bytes, backups, failures and limits."""
 
 import os
+import pickle
 import random
 import re
 
@@ -173,3 +174,38 @@ def test_datasets_do_not_look_like_configs(tmp_path, text):
 def test_a_level_needs_positive_pairs(anchors):
     with pytest.raises(ConfigError, match="positive width and height"):
         Level(8, anchors)
+
+
+@pytest.mark.parametrize(
+    ("codec", "comment"),
+    [
+        ("gbk", "锚框的大小 单位是像素"),
+        ("cp932", "アンカーの大きさを表示する"),
+        ("cp1251", "размеры якорей в пикселях"),
+        ("cp1252", "tamaño de la señal"),
+        ("utf-16-le", "锚框"),
+    ],
+)
+def test_a_diff_shows_comments_in_their_own_letters(tmp_path, codec, comment):
+    path = tmp_path / "net.cfg"
+    path.write_bytes(SAMPLES["net.cfg"].replace("anchors", f"# {comment}\nanchors").encode(codec))
+    edit = planned(path)
+    assert comment in edit.diff
+    assert comment.encode(codec) in edit.files[path]
+
+
+@pytest.mark.parametrize("odd", [b"\x87\x90", b"\xff\x81", "señal".encode()])
+def test_bytes_that_the_encoding_would_change_are_kept(tmp_path, odd):
+    path, comment = tmp_path / "net.cfg", "# アンカーの大きさを表示する".encode("cp932") + odd
+    path.write_bytes(SAMPLES["net.cfg"].encode() + comment)
+    assert planned(path).files[path].endswith(comment)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_another_size_does_not_parse_the_file_again(tmp_path, monkeypatch, name):
+    path = saved(tmp_path, name)
+    config, want = pickle.loads(pickle.dumps(read_config(path))), read_config(path, size=500)
+    monkeypatch.setattr("anchorkit.configs.read.module_for", None)
+    found = read_config(read_config(config, size=64), size=500)
+    assert found.detector.preprocessing == want.detector.preprocessing
+    assert (found.assumptions, found.trainer) == (want.assumptions, want.trainer)

@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from anchorkit.configs.description import ConfigFile, Description, Origin, Overrides, ReadOptions
 from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.network import Layers, Network, Outputs
-from anchorkit.configs.problems import HARMFUL_CODES, LASTING_CODES, order_problems
-from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainer import HARMFUL_CODES, LASTING_CODES, Trainer, order_problems
 from anchorkit.detector import Detector, Generator, Level
 from anchorkit.detector.anchors import AnchorList, Anchors, consecutive_masks
 from anchorkit.detector.assigners.iou import AnchorLabels, IouAssigner

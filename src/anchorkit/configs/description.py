@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from anchorkit.configs.network import Layers
-from anchorkit.configs.problems import Unit, order_problems, unit_problems, zero_problems
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
-from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainer import Trainer, Unit, order_problems, unit_problems, zero_problems
 from anchorkit.detector import Detector, Preprocessing
 from anchorkit.errors import ConfigError, Problem, argument
 from anchorkit.geometry.placement import Resize

@@ -168,9 +168,9 @@ def _describe_text(source: ConfigText, options: ReadOptions) -> Description:
 
 
 def _describe_head(head: Head, path: Path, options: ReadOptions) -> Description:
-    from anchorkit.configs.trainers import trained_model
+    from anchorkit.configs.trainers.trained_model import read_head
 
-    return trained_model.read(head, path, options)
+    return read_head(head, path, options)
 
 
 def _config(stated: Description, options: ReadOptions, asked: Overrides) -> Config:

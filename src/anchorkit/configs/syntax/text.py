@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from anchorkit.errors import ConfigError
+from anchorkit.files import encoding_of
 
 MAX_BYTES = 1 << 20
 
@@ -29,7 +30,7 @@ class Splice(NamedTuple):
 
 @dataclass(frozen=True)
 class ConfigText:
-    """`text` has no byte order mark. Bytes of other encodings stand in it as lone surrogates."""
+    """`text` has no byte order mark. Bytes that `codec` lacks stand in it as lone surrogates."""
 
     path: Path
     text: str
@@ -53,17 +54,20 @@ class ConfigText:
 
     @classmethod
     def from_bytes(cls, path: Path, data: bytes) -> ConfigText:
-        # Without the mark it names the byte order, which must be the same when we write.
-        codec = json.detect_encoding(data.lstrip(b"\xfe\xff"))
-        try:
-            text = data.decode(codec, "surrogateescape")
-        except UnicodeError:
-            raise ConfigError(f"{path}: not text; expected a trainer's config") from None
+        if (codec := _exact_codec(data)) is None:
+            raise ConfigError(f"{path}: not text; expected a trainer's config")
+        text = data.decode(codec, "surrogateescape")
         bom = _BOM if text.startswith(_BOM) else ""
         return cls(path, text.removeprefix(bom), codec, bom, path.parent)
 
     def to_bytes(self) -> bytes:
-        return (self.bom + self.text).encode(self.codec, "surrogateescape")
+        try:
+            return (self.bom + self.text).encode(self.codec, "surrogateescape")
+        except UnicodeError:
+            raise ConfigError(
+                f"{self.path}: the new text does not fit the file's encoding, {self.codec}; save "
+                "the config as UTF-8"
+            ) from None
 
     @cached_property
     def printable(self) -> str:
@@ -110,3 +114,18 @@ class ConfigText:
             pieces += [self.text[done:start], text]
             done = end
         return replace(self, text="".join([*pieces, self.text[done:]]))
+
+
+def _exact_codec(data: bytes) -> str | None:
+    """A codec that gives these very bytes back, with their byte order. None if they are no text."""
+    # The detector takes longer to load than a config takes to read.
+    codec = "utf-8" if data.isascii() and b"\0" not in data else encoding_of(data)
+    if codec is None:
+        return None
+    if codec in ("utf-16", "utf-32"):
+        codec += "-le" if data.startswith(b"\xff") else "-be"
+    with suppress(UnicodeError):
+        if codec != "utf-8-sig" and data.decode(codec).encode(codec) == data:
+            return codec
+    # Encodings can be mixed, and Shift-JIS has two codes for some characters. This keeps any byte.
+    return "utf-8"

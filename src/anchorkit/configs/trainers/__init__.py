@@ -55,8 +55,9 @@ _READERS = {
     "tensorflow": r"(^|[}>])[ \t]*model\s*([{<]|:\s*[{<](\s|#.*$)*(ssd|faster_rcnn|center_net)\b)",
     "fastest_v2": _LINE + r"anchor_num *=[ \t]*\d+[ \t]*(#.*)?$",
     "anchors_file": r"\A\s*[\d.][\d. \t]*([,\uff0c][\d. \t]*){9,}(#.*)?$\s*\Z",
-    # A list of image ids is also a number on each line, but is long, or has leading zeros.
-    "rknn": r"\A\s*(?:(?:0|[1-9]\d{0,3})(?:\.\d*(?:e[-+]\d\d)?)?[ \t]*(?:\n\s*|\Z)){12,48}\Z",
+    # Rockchip's number on each line. A list of image ids is longer, or has leading zeros.
+    "trained_model": r"\A\s*"
+    r"(?:(?:0|[1-9]\d{0,3})(?:\.\d*(?:e[-+]\d\d)?)?[ \t]*(?:\n\s*|\Z)){12,48}\Z",
 }
 _REFUSALS = {
     r"^anchors_(scales|ratios) *:": SCALE_AND_RATIO,

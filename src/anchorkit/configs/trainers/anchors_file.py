@@ -24,11 +24,16 @@ from anchorkit.configs.description import (
     ReadOptions,
     assumed_size,
 )
-from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.python import evaluate_settings, parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import UNKNOWN, Node, comma_list, in_units, rewrite
-from anchorkit.configs.trainer import THREE_BY_THREE, UNUSED_ANCHOR_PX, Command, Trainer
+from anchorkit.configs.trainer import (
+    THREE_BY_THREE,
+    UNUSED_ANCHOR_PX,
+    Command,
+    Trainer,
+    mask_problems,
+)
 from anchorkit.detector import AnchorList, Augmentation, BestShape, Detector, Preprocessing, Ratio
 from anchorkit.detector.anchors import Masks
 from anchorkit.detector.assigners import ShapeAssigner

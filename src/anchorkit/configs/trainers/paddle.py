@@ -16,7 +16,6 @@ from anchorkit.configs.description import (
     Scaling,
     assumed_size,
 )
-from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.inheritance import (
     LANGUAGE,
     InheritedConfig,
@@ -25,7 +24,7 @@ from anchorkit.configs.syntax.inheritance import (
 )
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists, plain_numbers
-from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainer import Command, Trainer, mask_problems
 from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.detector import AnchorList, BestShape, Detector, Preprocessing
 from anchorkit.detector.anchors import finest_first, in_order_of

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anchorkit.configs.problems import Reporter
+from anchorkit.configs.trainer import Reporter
 from anchorkit.configs.trainers import ANCHOR_FREE
 from anchorkit.configs.trainers.torchvision import (
     MATCHER_FALLBACK,

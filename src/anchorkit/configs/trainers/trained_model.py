@@ -1,21 +1,37 @@
-"""A config for a trained model. Its file does not say how it was trained, so defaults are used."""
+"""What is left of a model after training: its head, or the anchors file for a Rockchip board.
+
+Neither says how the model was trained, so the trainer's defaults are used.
+"""
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from anchorkit.configs.config import Config
 from anchorkit.configs.description import Description, ReadOptions, Unless, assumed_size
+from anchorkit.configs.syntax.text import ConfigText, Splice
+from anchorkit.configs.syntax.tree import Node, comma_list
 from anchorkit.configs.trainers.darknet import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
-from anchorkit.configs.trainers.yolov5 import YOLOV5, training_config
+from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, training_config
 from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
-from anchorkit.detector.anchors import finest_first
+from anchorkit.detector.anchors import consecutive_masks, finest_first
 from anchorkit.detector.augmentation import JitterCrop, RandomMultiScale
 from anchorkit.head import Head
 
+# Rockchip's examples split the list equally in three, whatever its length.
+_STRIDES = (8, 16, 32)
+_ADVICE = (
+    "This file only decodes. Put the same anchors into the model's YAML and train again, or its "
+    "boxes get the wrong size."
+)
 
-def read(head: Head, path: Path, options: ReadOptions) -> Description:
+
+def read_head(head: Head, path: Path, options: ReadOptions) -> Description:
     order = finest_first(head.strides)
     masks = tuple(head.masks[i] for i in order)
     anchors = AnchorList(head.anchors, masks, tuple(sorted(head.strides)))
@@ -44,3 +60,37 @@ def _as_in_darknet(head: Head, path: Path, anchors: AnchorList) -> Description:
             Unless("resize", "Images are stretched, which is usual."),
         ],
     )
+
+
+def read(source: ConfigText, options: ReadOptions) -> Description:
+    """The file of Rockchip's YOLOv5 and YOLOv7 examples, with one number on each line."""
+    listed = _listed(source)
+    wh_px = np.array(listed.flat_pairs())
+    if len(wh_px) % len(_STRIDES):
+        raise listed.error(f"{len(wh_px)} anchors; Rockchip's examples split them into 3 levels")
+    masks = consecutive_masks([len(wh_px) // len(_STRIDES)] * len(_STRIDES))
+    trainer = YOLOV7 if "yolov7" in source.path.name.lower() else YOLOV5
+    found = training_config(source.path, trainer, AnchorList(wh_px, masks, _STRIDES), options)
+    assumption = f"The file is for Rockchip's example of {trainer.name}, which has 3 levels."
+    return replace(
+        found,
+        trainer=replace(found.trainer, fixed_masks=masks, command=None, advice=(_ADVICE,)),
+        assumptions=(assumption, *found.assumptions),
+        head_options={"flavour": "v5"},
+        anchors_at=listed,
+        follow=None,
+    )
+
+
+def write(source: ConfigText, config: Config) -> ConfigText:
+    sides = config.detector.anchors.wh_px.ravel().tolist()
+    return source.spliced(
+        Splice(item.start, item.end, np.format_float_positional(side, trim="0"))
+        for item, side in zip(_listed(source).value, sides, strict=True)
+        if item.value != side
+    )
+
+
+def _listed(source: ConfigText) -> Node:
+    items = [comma_list(source, *word.span()).value[0] for word in re.finditer(r"\S+", source.text)]
+    return Node(items, source, items[0].start, items[-1].end, "block")

@@ -10,10 +10,9 @@ import numpy as np
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.description import Assumptions, Description, ReadOptions, Unless
-from anchorkit.configs.problems import mask_problems
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import literal, rewrite
-from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainer import Command, Trainer, mask_problems
 from anchorkit.configs.trainers.darknet.layers import (
     DEFAULT_CLASSES,
     CfgLayers,
