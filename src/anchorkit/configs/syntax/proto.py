@@ -1,144 +1,47 @@
-"""The text format of protocol buffers, read without a schema, as a tree of nodes."""
+"""The text format of protocol buffers, read without a schema, by the rules of `text_format.Merge`.
+
+A message is a `Node` in the style "block" that lists its fields. A field is a `Node` that maps its
+name to its value, and whose span also covers the comma or semicolon after it.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache
 from typing import Any
 
 import numpy as np
+from lark import Lark, Token, Tree, UnexpectedInput
 
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, literal, rewrite
 from anchorkit.errors import ConfigError
 from anchorkit.files import MAX_DEPTH
 
-_BLANK = re.compile(r"(?:\s+|#[^\r\n]*)*")
-_NAME = re.compile(r"[A-Za-z_]\w*|\[[\w./ ]+\]", re.ASCII)
-_WORD = re.compile(r"[\w.+-]+", re.ASCII)
-_STRING = re.compile(r"""(["'])((?:(?!\1)[^\\\r\n]|\\.)*)\1""")
-_INTEGERS = {16: r"[-+]?0x[\da-f]+", 8: r"[-+]?0[0-7]+", 10: r"[-+]?\d+"}
-_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)f?", re.IGNORECASE)
-_CLOSERS = {"{": "}", "<": ">"}
-_LONGEST_NUMBER = 100
-
-
-@dataclass(eq=False, kw_only=True)
-class Field(Node):
-    """The value of a field. `span` also covers its name, and the comma or semicolon after it."""
-
-    name: str
-    span: tuple[int, int]
-
-
-def parse_text_proto(source: ConfigText) -> Node:
-    """A message is a list of `Field`s in the style "block". A list in brackets is "flow"."""
-    return Node(_Parser(source).fields(None, 0), source, 0, len(source.text), "block")
-
-
-def is_message(node: Node) -> bool:
-    return node.style == "block"
-
-
-class _Parser:
-    def __init__(self, source: ConfigText) -> None:
-        self.source, self.text = source, source.printable
-        self.offset = self.token_end = 0
-        self._pass(0)
-
-    def fields(self, opened: int | None, depth: int) -> list[Field]:
-        """Up to the bracket that closes the one at `opened`, or else to the end of the text."""
-        fields = []
-        while not (opened is not None and self._take(_CLOSERS[self.text[opened]])):
-            if self.offset < len(self.text):
-                fields.append(self._field(depth))
-            elif opened is None:
-                break
-            else:
-                raise self._error(opened, "this bracket is never closed")
-        return fields
-
-    def _field(self, depth: int) -> Field:
-        start = self.offset
-        name = self._need(_NAME, "the name of a field")[0]
-        if not self._take(":") and not self.text.startswith(("{", "<", "["), self.offset):
-            raise self._error(start, f"expected a colon or a brace after {name[:60]}")
-        node = self._list(depth) if self.text.startswith("[", self.offset) else self._value(depth)
-        self._take(",;")
-        span = (start, self.token_end)
-        return Field(
-            node.value, self.source, node.start, node.end, node.style, name=name, span=span
-        )
-
-    def _list(self, depth: int) -> Node:
-        start = self.offset
-        items: list[Node] = []
-        self._take("[")
-        while not self._take("]"):
-            if items and not self._take(","):
-                raise self._unexpected("a comma or ]")
-            items.append(self._value(depth))
-        return Node(items, self.source, start, self.token_end)
-
-    def _value(self, depth: int) -> Node:
-        start = self.offset
-        if self._take("{<"):
-            if depth >= MAX_DEPTH:
-                raise self._error(start, f"nested over {MAX_DEPTH} levels deep")
-            return Node(self.fields(start, depth + 1), self.source, start, self.token_end, "block")
-        pieces = []
-        while self.text.startswith(("'", '"'), self.offset):
-            pieces.append(self._need(_STRING, "a closing quote on the same line")[2])
-        value = "".join(pieces) if pieces else _scalar(self._need(_WORD, "a value")[0])
-        return Node(value, self.source, start, self.token_end)
-
-    def _take(self, marks: str) -> bool:
-        if is_next := self.text.startswith(tuple(marks), self.offset):
-            self._pass(self.offset + 1)
-        return is_next
-
-    def _need(self, pattern: re.Pattern[str], what: str) -> re.Match[str]:
-        if not (match := pattern.match(self.text, self.offset)):
-            raise self._unexpected(what)
-        self._pass(match.end())
-        return match
-
-    def _pass(self, token_end: int) -> None:
-        blank = _BLANK.match(self.text, token_end)
-        assert blank
-        self.token_end, self.offset = token_end, blank.end()
-
-    def _unexpected(self, what: str) -> ConfigError:
-        rest = self.text[self.offset : self.source.line_end(self.offset)][:30]
-        found = repr(rest) if rest else "the end of the file"
-        return self._error(self.offset, f"found {found}; expected {what}")
-
-    def _error(self, offset: int, cause: str) -> ConfigError:
-        place = f"{self.source.path}:{self.source.line(offset)}"
-        return ConfigError(f"{place}: not a valid text protobuf: {cause}")
-
-
-def _scalar(word: str) -> Any:
-    """A number, or else the word itself: only a schema says if that is a flag or an enum."""
-    if len(word) > _LONGEST_NUMBER:
-        return word
-    for base, pattern in _INTEGERS.items():
-        if re.fullmatch(pattern, word, re.IGNORECASE):
-            return int(word, base)
-    match = _FLOAT.fullmatch(word)
-    return _as_typed(float(match[1])) if match else word
-
-
-def _as_typed(value: float) -> float:
-    """A program that saves a message again writes 0.2 with a float32's digits: 0.20000000298."""
-    short = float(f"{value:.7g}")
-    with np.errstate(over="ignore"):
-        stored = float(np.float32(short))
-    return short if value in (stored, float(f"{stored:.12g}"), float(f"{stored:.9g}")) else value
-
-
+_GRAMMAR = r"""
+start: field*
+field: NAME (":" value | ":"? list | message) ("," | ";")?
+list: "[" (value ("," value)*)? "]"
+?value: message | text | word
+message: "{" field* "}" | "<" field* ">"
+text: STRING+
+word: WORD
+NAME: /[A-Za-z_][A-Za-z0-9_]*|\[[\w.\/ ]+\]/
+WORD: /[A-Za-z0-9_.+-]+/
+STRING: /"([^"\\\r\n]|\\.)*"|'([^'\\\r\n]|\\.)*'/
+%ignore /\s+|#[^\r\n]*/
+"""
+# For an error: the first of these that the parser would have taken.
+_EXPECTED = {
+    "COLON": "a colon or a brace after {last}",
+    "WORD": "a value",
+    "NAME": "the name of a field",
+    "RSQB": "a comma or ]",
+}
 _FLAGS = dict.fromkeys(("true", "True", "t", "1"), True)
 _FLAGS |= dict.fromkeys(("false", "False", "f", "0"), False)
 
@@ -153,7 +56,8 @@ class Message:
 
     @classmethod
     def parse(cls, source: ConfigText) -> Message:
-        return cls("the file", (parse_text_proto(source),))
+        fields = [_node(field, source) for field in _syntax_tree(source).children]
+        return cls("the file", (Node(fields, source, 0, len(source.text), "block"),))
 
     def __bool__(self) -> bool:
         return bool(self.parts)
@@ -163,32 +67,15 @@ class Message:
         """Where to report a fault in it."""
         return self.parent.node if self.parent is not None and not self else self.parts[-1]
 
-    def fields(self, *names: str) -> list[Field]:
-        """Those with one of the names, or else all."""
-        return [f for part in self.parts for f in part.value if f.name in names or not names]
-
-    def repeated(self, name: str) -> list[Node]:
-        return [item for field in self.fields(name) for item in _items(field)]
-
-    def messages(self, name: str) -> list[Message]:
-        return [Message(name, (part,), self) for part in self.message(name).parts]
-
-    def message(self, name: str) -> Message:
-        for part in (parts := self.repeated(name)):
-            if not is_message(part):
-                raise part.unexpected(f"the fields of {name}, between braces")
-        return Message(name, tuple(parts), self)
-
-    def choice(self) -> Message:
-        """What a message with just a `oneof` holds. The last one counts."""
-        if not self.fields():
-            raise self.node.error(f"{self.name} is {'empty' if self else 'missing'}")
-        return self.message(self.fields()[-1].name)
+    @property
+    def names(self) -> list[str]:
+        """The name of each field, in the order of the text."""
+        return [name for part in self.parts for field in part.value for name in field.value]
 
     def get(self, name: str, default: Any) -> Node:
         """A field's last value, or else `default` in the place of the message."""
-        fields, node = self.fields(name), self.node
-        return fields[-1] if fields else Node(default, node.source, node.start, node.start)
+        fields, node = self._fields(name), self.node
+        return fields[-1].value[name] if fields else Node(default, node.source, *[node.start] * 2)
 
     def flag(self, name: str, default: bool = False) -> bool:
         node = self.get(name, default)
@@ -196,26 +83,48 @@ class Message:
             raise node.unexpected("true or false")
         return _FLAGS[str(node.value)]
 
-    def require_known(self, names: Collection[str]) -> None:
+    def repeated(self, name: str) -> list[Node]:
+        return [item for field in self._fields(name) for item in _items(field.value[name])]
+
+    def message(self, name: str) -> Message:
+        for part in (parts := self.repeated(name)):
+            if part.style != "block":
+                raise part.unexpected(f"the fields of {name}, between braces")
+        return Message(name, tuple(parts), self)
+
+    def messages(self, name: str) -> list[Message]:
+        return [Message(name, (part,), self) for part in self.message(name).parts]
+
+    def choice(self) -> Message:
+        """What a message with just a `oneof` holds. The last one counts."""
+        if not self.names:
+            holder = f"{self.parent.name} has no " if self.parent and not self else ""
+            raise self.node.error(holder + self.name + " is empty" * bool(self))
+        return self.message(self.names[-1])
+
+    def require_known(self, known: Collection[str]) -> None:
         """A field with a slip in its name would else pass for one left at its default."""
-        for field in self.fields():
-            if field.name not in names:
-                close = get_close_matches(field.name[:60], names, 1)
+        for name in self.names:
+            if name not in known:
+                close = get_close_matches(name[:60], known, 1)
                 hint = f"; did you mean {close[0]}?" if close else ""
-                raise field.error(f"{self.name} has no field {field.name[:60]}{hint}")
+                raise self._fields(name)[0].error(f"{self.name} has no field {name[:60]}{hint}")
 
     def update(self, values: Mapping[str, Any]) -> Iterator[Splice]:
         """Splices that set fields. A tuple is for a repeated field; an empty one takes it away."""
         added = []
         for name, value in values.items():
-            if not (fields := self.fields(name)):
+            if not (fields := self._fields(name)):
                 added += [f"{name}: {_text(value)}"] if value != () else []
             elif isinstance(value, tuple):
-                yield from _repeated(fields, list(value))
-            elif fields[-1].value != value:
-                yield Splice(fields[-1].start, fields[-1].end, _text(value))
+                yield from _repeated(name, fields, list(value))
+            elif (old := self.get(name, None)).value != value:
+                yield Splice(old.start, old.end, _text(value))
         if added:
             yield self._with_fields(added)
+
+    def _fields(self, name: str) -> list[Node]:
+        return [field for part in self.parts for field in part.value if name in field.value]
 
     def _with_fields(self, lines: list[str]) -> Splice:
         if self.parent is not None and not self:
@@ -226,12 +135,73 @@ class Message:
         if (indent := source.text[start:closer]).strip():
             gap = "" if indent[-1].isspace() else " "
             return Splice(closer, closer, f"{gap}{' '.join(lines)} ")
-        indent = _indent(node.value[-1]) if node.value else indent + "  "
+        indent = re.split(r"\S", _beside(node.value[-1])[0])[0] if node.value else indent + "  "
         return Splice(start, start, "".join(indent + line + source.newline for line in lines))
 
 
-def _items(field: Field) -> list[Node]:
-    return field.value if isinstance(field.value, list) and not is_message(field) else [field]
+@cache
+def _parser() -> Lark:
+    return Lark(_GRAMMAR, parser="lalr", propagate_positions=True, keep_all_tokens=True)
+
+
+def _syntax_tree(source: ConfigText) -> Tree[Token]:
+    """Token by token, to refuse deep nesting at once, and to name a bracket that stays open."""
+
+    def error(offset: int, cause: str) -> ConfigError:
+        place = f"{source.path}:{source.line(offset)}"
+        return ConfigError(f"{place}: not a valid text protobuf: {cause}")
+
+    parser = _parser().parse_interactive(source.printable)
+    opened: list[Any] = []
+    last = ""
+    try:
+        for last in parser.iter_parse():
+            opened = [*opened, last.start_pos] if last in ("{", "<") else opened
+            opened = opened[:-1] if last in ("}", ">") else opened
+            if len(opened) > MAX_DEPTH:
+                raise error(opened[-1], f"nested over {MAX_DEPTH} levels deep")
+        if opened and "NAME" in parser.accepts():
+            raise error(opened[-1], "this bracket is never closed")
+        return parser.feed_eof(Token("$END", "", len(source.text)))
+    except UnexpectedInput as fault:
+        offset = fault.pos_in_stream or 0
+    rest = source.printable[offset : source.line_end(offset)][:30]
+    expected = next(words for name, words in _EXPECTED.items() if name in parser.accepts())
+    if expected == "a value" and rest.startswith(("'", '"')):
+        expected = "a closing quote on the same line"
+    found = repr(rest) if rest else "the end of the file"
+    raise error(offset, f"found {found}; expected {expected.format(last=last[:60])}")
+
+
+def _node(tree: Any, source: ConfigText) -> Node:
+    value: Any = [_node(child, source) for child in tree.children if isinstance(child, Tree)]
+    if tree.data == "field":
+        value = {str(tree.children[0]): value[0]}
+    elif tree.data == "text":
+        value = "".join(piece[1:-1] for piece in tree.children)
+    elif tree.data == "word":
+        value = _scalar(str(tree.children[0]))
+    span = tree.meta.start_pos, tree.meta.end_pos
+    return Node(value, source, *span, "block" if tree.data == "message" else "flow")
+
+
+def _scalar(word: str) -> Any:
+    """A number, or else the word itself: only a schema says if that is a flag or an enum."""
+    with suppress(ValueError):
+        return int(word, 8 if re.fullmatch(r"[-+]?0\d+", word) else 0)
+    try:
+        value = float(word.lower().removesuffix("f"))
+    except ValueError:
+        return word
+    # A program that saves a message again writes 0.2 with a float32's digits: 0.20000000298.
+    short = float(f"{value:.7g}")
+    with np.errstate(over="ignore"):
+        stored = float(np.float32(short))
+    return short if value in (stored, float(f"{stored:.12g}"), float(f"{stored:.9g}")) else value
+
+
+def _items(node: Node) -> list[Node]:
+    return node.value if isinstance(node.value, list) and node.style != "block" else [node]
 
 
 def _text(value: Any) -> str:
@@ -242,43 +212,31 @@ def _text(value: Any) -> str:
     return literal(list(value) if isinstance(value, tuple) else value)
 
 
-def _repeated(fields: list[Field], values: list[float]) -> Iterator[Splice]:
+def _repeated(name: str, fields: list[Node], values: list[float]) -> Iterator[Splice]:
     """Each place keeps its number of values and its style. The last takes what is left over."""
     for field in fields:
-        count = len(values) if field is fields[-1] else len(_items(field))
+        old, source, (before, after) = field.value[name], field.source, _beside(field)
+        count = len(values) if field is fields[-1] else len(_items(old))
         own, values = values[:count], values[count:]
-        if not own and _items(field):
-            yield _removed(field)
-        elif isinstance(field.value, list):
-            yield from rewrite(field, own)
+        added = [f"{name}: {_text(value)}" for value in own[1:]]
+        is_removed = not own and _items(old)
+        if is_removed and (before + after).strip():
+            # What stands beside it stays, also a comment.
+            yield Splice(field.start, field.end + len(after) - len(after.lstrip()), "")
+        elif is_removed:
+            yield Splice(field.start - len(before), source.line_starts[source.line(field.end)], "")
+        elif isinstance(old.value, list):
+            yield from rewrite(old, own)
         else:
-            yield from rewrite(field, own[0])
-            lines, end = [f"{field.name}: {_text(value)}" for value in own[1:]], field.span[1]
-            if _is_alone(field):
-                yield field.source.lines_after(end, (_indent(field) + line for line in lines))
+            yield from rewrite(old, own[0])
+            if (before + after.partition("#")[0]).strip():
+                yield Splice(field.end, field.end, "".join(f" {line}" for line in added))
             else:
-                yield Splice(end, end, "".join(f" {line}" for line in lines))
+                yield source.lines_after(field.end, (before + line for line in added))
 
 
-def _removed(field: Field) -> Splice:
-    """Takes its line too, if nothing else is on it. A comment beside it stays."""
-    source, (start, end) = field.source, field.span
-    before, after = _beside(field)
-    if (before + after).strip():
-        return Splice(start, end + len(after) - len(after.lstrip()), "")
-    return Splice(start - len(before), source.line_starts[source.line(end)], "")
-
-
-def _beside(field: Field) -> tuple[str, str]:
-    source, (start, end) = field.source, field.span
+def _beside(field: Node) -> tuple[str, str]:
+    """The text before and after it on its line."""
+    source, start, end = field.source, field.start, field.end
     before = source.text[start - source.column(start) : start]
     return before, source.text[end : source.line_end(end)]
-
-
-def _is_alone(field: Field) -> bool:
-    before, after = _beside(field)
-    return not (before + after.partition("#")[0]).strip()
-
-
-def _indent(field: Field) -> str:
-    return re.split(r"\S", _beside(field)[0], maxsplit=1)[0]

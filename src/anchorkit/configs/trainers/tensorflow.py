@@ -394,7 +394,7 @@ def with_training(resized: Preprocessing, root: Message, assumed: Assumptions) -
 
 def augmentations(root: Message) -> list[Message]:
     options = root.message("train_config").messages("data_augmentation_options")
-    return [option.choice() for option in options if option.fields()]
+    return [option.choice() for option in options if option.names]
 
 
 def training_problems(root: Message) -> Iterator[Problem]:
@@ -406,7 +406,7 @@ def training_problems(root: Message) -> Iterator[Problem]:
             "boxes; set it in train_input_reader",
         )
     for option in train.messages("data_augmentation_options"):
-        if len({field.name for field in option.fields()}) > 1:
+        if len(set(option.names)) > 1:
             yield option.node.problem(
                 "ignored_setting",
                 f"of these augmentations only the last, {option.choice().name}, is used; give each "
@@ -450,7 +450,7 @@ def _windows(option: Message) -> list[tuple[Window, float]]:
             return [(Square(*_range(option, "scale_{}", 0.6, 1.3), is_zoom=False), 1)]
         case "random_scale_crop_and_pad_to_square":
             return [(Square(*_range(option, "scale_{}", 0.1, 2), is_zoom=True), 1)]
-        case "random_pad_image" if all(field.name == "pad_color" for field in option.fields()):
+        case "random_pad_image" if set(option.names) <= {"pad_color"}:
             return [(Canvas(), 1)]
     return []
 
