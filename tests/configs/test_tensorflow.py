@@ -262,21 +262,20 @@ def test_problems_that_last(read, text, edit, code):
 @pytest.mark.parametrize(
     ("text", "option", "low", "high"),
     [
-        (SSD, "random_crop_to_aspect_ratio {}", (4 / 3, 1), (4 / 3, 1)),
-        (SSD, "random_pad_image {}", (0.5, 0.5), (1, 1)),
-        (SSD, "random_image_scale {}", (1, 1), (1, 1)),
-        (SSD, "random_crop_image { random_coef: 1 }", (1, 1), (1, 1)),
-        # A square of a tenth of 4x3 has the side 1.095, and the largest has 3.
-        (SSD, "ssd_random_crop_fixed_aspect_ratio {}", (1, 1), (3.65, 2.74)),
-        # The square's side, where the image's short side was, becomes 600 px.
-        (RPN, "random_scale_crop_and_pad_to_square {}", (0.075, 0.075), (1.5, 1.5)),
-        (RPN, "random_square_crop_by_scale {}", (0.577, 0.577), (1.25, 1.25)),
+        (SSD, "random_pad_image {}", 0.5, 1),
+        (SSD, "random_image_scale {}", 1, 1),
+        (SSD, "random_crop_image { random_coef: 1 }", 1, 1),
+        (SSD, "random_crop_image { min_area: 0.25 max_area: 0.64 }", 1.25, 2),
+        (SSD, "ssd_random_crop_fixed_aspect_ratio {}", 1, 10**0.5),
+        (SSD, "ssd_random_crop { operations { min_area: 0.25 max_area: 1 } }", 1, 2),
+        (RPN, "random_scale_crop_and_pad_to_square {}", 0.1, 2),
+        (RPN, "random_square_crop_by_scale {}", 1 / 1.3, 1 / 0.6),
     ],
 )
 def test_augmentation(read, text, option, low, high):
     config = read(f"{text}train_config {{ data_augmentation_options {{ {option} }} }}")
     scales = config.detector.preprocessing.augmentation.scales(np.random.default_rng(0), 5000)
-    np.testing.assert_allclose([scales.min(axis=0), scales.max(axis=0)], [low, high], rtol=0.01)
+    np.testing.assert_allclose([scales.min(), scales.max()], [low, high], rtol=0.01)
 
 
 def test_what_is_not_known_is_stated(read):
@@ -305,7 +304,7 @@ def test_what_is_not_known_is_stated(read):
         (SSD, ("height: 300", "height: 99999"), 4, "at most"),
         (SSD, in_generator("num_layers: 8"), 8, "extractor has levels 4 to 9"),
         (SSD, in_generator("height_stride: 16"), 13, "each of the 6 layers"),
-        (FPN, in_generator("scales_per_octave: 900"), 7, "anchors in a cell"),
+        (FPN, in_generator("scales_per_octave: 900"), 7, "anchors in each cell"),
         (FPN, in_generator("max_level: 1000000"), 7, "rising levels"),
         (FPN, ("aspect_ratios: [1, 2, .5]", ""), 7, "no aspect_ratios"),
         (FPN, ("true", "yes"), 6, "true or false"),

@@ -1,87 +1,80 @@
-"""The message of an anchor generator, read as it was meant, with its mistakes as problems."""
+"""The anchor generator of a TensorFlow pipeline.config, and the feature extractor under it.
+
+The generator is read as it was meant, with its mistakes as problems. Level n has the stride 2 ** n.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from anchorkit.configs.description import Assumptions, whole_cells
+from anchorkit.configs.generator_values import check_count
 from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import Splice
-from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node
 from anchorkit.detector import Generator, Preprocessing
 from anchorkit.detector.generators import GridAnchors, MultiscaleAnchors, Numbers, SsdAnchors
 from anchorkit.errors import Problem, listed
 
-_SIDES = ("width", "height")
-_PLACEMENT = [f"{side}_{what}" for side in _SIDES for what in ("stride", "offset")]
 _GENERATORS = {
     "ssd": (SsdAnchors.name, MultiscaleAnchors.name),
     "faster_rcnn": (GridAnchors.name, MultiscaleAnchors.name),
 }
+_SIDES = ("width", "height")
+_PLACEMENT = [f"{side}_{what}" for side in _SIDES for what in ("stride", "offset")]
 _SIDE_RANGE_PX = (0.01, 100_000)
+# The reader has repaired these in the generator, so they must be written even if it is unchanged.
+_REPAIRS = {
+    "level_mismatch": ("min_level", "max_level", "num_layers"),
+    "counts_differ": ("reduce_boxes_in_lowest_layer",),
+}
+
+_MAX_LEVEL = 12
+_BACKBONE_TOP = 5
+_SIX_LAYERS = range(4, 10)
+# For each kind of extractor: its levels, and whether `num_layers` can take the coarse ones away.
+_SSD_KINDS = {
+    r"ssd_(mobilenet_v[12](_keras)?|inception_v2|pnasnet|resnet\d+_v1_ppn)": (_SIX_LAYERS, True),
+    r"ssd_(mobilenet_(v3_\w+|edgetpu|v1_ppn)|mobiledet_\w+)": (_SIX_LAYERS, False),
+    r"ssd_inception_v3": (range(3, 9), True),
+    r"ssd_spaghettinet|embedded_ssd_mobilenet_v1": (range(4, 9), False),
+    r"ssd_mobilenet_v2_mnasfpn": (range(3, 7), False),
+}
 
 
-def generator_message(model: Message) -> Message:
-    stage = "first_stage_" * (model.name == "faster_rcnn")
-    message = model.message(f"{stage}anchor_generator").choice()
-    if message.name not in _GENERATORS[model.name]:
-        raise message.node.error(
-            f"{message.name} is not read; {model.name} models are read with "
-            f"{listed(_GENERATORS[model.name])}"
-        )
-    return message
+class AnchorSettings:
+    """The messages of a `model` that decide its anchors.
 
+    Attributes:
+        stated: The extractor as it is written.
+        extractor: The same, with the levels that are meant.
+    """
 
-def even_scales(first: float, last: float, count: int) -> Numbers:
-    return tuple(float(f"{scale:.14g}") for scale in np.linspace(first, last, count))
+    def __init__(self, model: Message) -> None:
+        stage = "first_stage_" * (model.name == "faster_rcnn")
+        self.model, self.message = model, model.message(f"{stage}anchor_generator").choice()
+        if self.message.name not in _GENERATORS[model.name]:
+            raise self.message.node.error(
+                f"{self.message.name} is not read; {model.name} models are read with "
+                f"{listed(_GENERATORS[model.name])}"
+            )
+        self.are_relative = self.message.name == SsdAnchors.name
+        self.problems: list[Problem] = []
+        self.assumed: Assumptions = []
+        self.stated = _extractor(model, self.assumed)
+        self.extractor = replace(self.stated, levels=self._meant_levels())
 
-
-@dataclass
-class GeneratorReader:
-    model: Message
-    extractor: Extractor
-    problems: list[Problem] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.message = generator_message(self.model)
-
-    def levels(self) -> range:
-        """Where the generator and the extractor differ, those of the one that was edited."""
-        extractor, message = self.extractor, self.message
-        if message.name == MultiscaleAnchors.name:
-            own = read_levels(message)
-            is_stock = own == extractor.usual
-        else:
-            count = 1
-            if message.name == SsdAnchors.name:
-                count = _count(message.get("num_layers", 6))
-            n_scales = len(message.repeated("scales")) or MAX_ANCHORS
-            own = range(extractor.levels[0], extractor.levels[0] + min(count, n_scales))
-            is_stock = len(own) == 6 and n_scales >= len(extractor.levels)
-        if own == extractor.levels or (extractor.possible is None and own[-1] < 16):
-            return own
-        mismatch = (
-            f"{message.name} has {_described(own)}, but the feature extractor has "
-            f"{_described(extractor.levels)}"
-        )
-        is_settable = extractor.possible and extractor.can_have(own)
-        if message.name == GridAnchors.name or not (is_stock or is_settable):
-            raise message.node.error(f"{mismatch}; give the generator the extractor's levels")
-        meant = extractor.levels if is_stock else own
-        self._report("level_mismatch", f"{mismatch}; both are taken to have {_described(meant)}")
-        return meant
-
-    def generator(self, levels: range, preprocessing: Preprocessing) -> Generator:
+    def generator(self, resized: Preprocessing) -> Generator:
         build = {
             GridAnchors.name: self._grid,
             MultiscaleAnchors.name: self._multiscale,
             SsdAnchors.name: self._ssd,
         }[self.message.name]
-        generator = build(tuple(1 << level for level in levels), preprocessing)
+        generator = build(tuple(1 << level for level in self.extractor.levels), resized)
         sides_px = np.concatenate(generator.exact_wh())
         if not _SIDE_RANGE_PX[0] <= sides_px.min() <= sides_px.max() <= _SIDE_RANGE_PX[1]:
             raise self.message.node.error(
@@ -89,6 +82,53 @@ class GeneratorReader:
                 f"{sides_px.max():.3g} px; expected {_SIDE_RANGE_PX[0]} to {_SIDE_RANGE_PX[1]:,}"
             )
         return generator
+
+    def changes(self, resized: Preprocessing, new: Generator) -> Iterator[Splice]:
+        """Splices that give the model the generator `new`, and repair its problems."""
+        old, codes = self.generator(resized).parameters, {each.code for each in self.problems}
+        repaired = {name for code in codes for name in _REPAIRS.get(code, ())}
+        values = {
+            name: _tidy(value)
+            for name, value in new.parameters.items()
+            if name in repaired or _tidy(value) != _tidy(old.get(name))
+        }
+        if "wrong_coordinates" in codes:
+            values["normalize_coordinates"] = self.model.name == "ssd"
+        if self.are_relative and "scales" in values:
+            values |= self._ssd_scales(values.pop("scales"))
+        yield from self.message.update(values)
+        yield from self.stated.changes_for(self.extractor.levels)
+
+    def _ssd_scales(self, scales: Numbers) -> dict[str, Any]:
+        if listed := self.message.repeated("scales"):
+            return {"scales": (*scales, *(item.value for item in listed[len(scales) :]))}
+        if np.allclose(scales, np.linspace(scales[0], scales[-1], len(scales)), 1e-12, 0):
+            return {"min_scale": scales[0], "max_scale": scales[-1]}
+        # The API ignores the two ends once it has a list, and they would mislead.
+        return {"scales": scales, "min_scale": (), "max_scale": ()}
+
+    def _meant_levels(self) -> range:
+        """Where the generator and the extractor differ, those of the one that was edited."""
+        extractor, message = self.stated, self.message
+        if message.name == MultiscaleAnchors.name:
+            own = _level_range(message)
+            is_stock = own == extractor.usual
+        else:
+            count = message.get("num_layers", 6).whole() if self.are_relative else 1
+            n_scales = len(message.repeated("scales"))
+            own = range(extractor.levels[0], extractor.levels[0] + min(count, n_scales or count))
+            is_stock = len(own) == 6 and not 0 < n_scales < len(extractor.levels)
+        if own == extractor.levels or (not extractor.is_known and own[-1] < 16):
+            return own
+        mismatch = (
+            f"{message.name} has {_described(own)}, but the feature extractor has "
+            f"{_described(extractor.levels)}"
+        )
+        if message.name == GridAnchors.name or not (is_stock or extractor.can_have(own)):
+            raise message.node.error(f"{mismatch}; give the generator the extractor's levels")
+        meant = extractor.levels if is_stock else own
+        self._report("level_mismatch", f"{mismatch}; both are taken to have {_described(meant)}")
+        return meant
 
     def _grid(self, strides: tuple[int, ...], _: Preprocessing) -> Generator:
         self.message.require_known(["scales", "aspect_ratios", *_SIDES, *_PLACEMENT])
@@ -104,7 +144,7 @@ class GeneratorReader:
         self._check_step(generator.step_xy, strides[0])
         return generator
 
-    def _multiscale(self, strides: tuple[int, ...], preprocessing: Preprocessing) -> Generator:
+    def _multiscale(self, strides: tuple[int, ...], resized: Preprocessing) -> Generator:
         message, is_ssd = self.message, self.model.name == "ssd"
         names = "min_level max_level anchor_scale aspect_ratios scales_per_octave"
         message.require_known([*names.split(), "normalize_coordinates"])
@@ -113,57 +153,52 @@ class GeneratorReader:
                 "wrong_coordinates",
                 f"{self.model.name} needs normalize_coordinates: {str(is_ssd).lower()}",
             )
-        count = _count(message.get("scales_per_octave", 2))
+        count = message.get("scales_per_octave", 2).whole()
         return MultiscaleAnchors(
             feature_strides=strides,
             aspect_ratios=self._ratios(count),
             anchor_scale=message.get("anchor_scale", 4).positive(),
             scales_per_octave=count,
             pad_multiple=self.extractor.pad_multiple,
-            knows_input=is_ssd and fixed_input_wh(preprocessing) is not None,
+            knows_input=is_ssd and fixed_input_wh(resized) is not None,
         )
 
-    def _ssd(self, strides: tuple[int, ...], preprocessing: Preprocessing) -> Generator:
-        message, count = self.message, len(strides)
-        if preprocessing.resize == "none":
+    def _ssd(self, strides: tuple[int, ...], resized: Preprocessing) -> Generator:
+        message, count, fixed_wh = self.message, len(strides), fixed_input_wh(resized)
+        if resized.resize == "none":
             raise message.node.error(
                 "without resizing, these anchors have other sizes in each image, which is not "
                 "modelled; use fixed_shape_resizer"
             )
         if message.repeated("scales"):
             scales = self._numbers("scales")
+        elif count == 1:
+            raise message.node.error("a single layer needs its scale in `scales`")
         else:
             first, last = message.get("min_scale", 0.2), message.get("max_scale", 0.95)
-            if count == 1:
-                raise message.node.error("a single layer needs its scale in `scales`")
-            scales = even_scales(first.positive(), last.positive(), count)
-        fixed_wh = fixed_input_wh(preprocessing)
+            scales = _tidy(tuple(np.linspace(first.positive(), last.positive(), count)))
+        between = message.get("interpolated_scale_aspect_ratio", 1)
+        base_w, base_h = (message.get(f"base_anchor_{side}", 1).positive() for side in _SIDES)
         generator = SsdAnchors(
             feature_strides=strides,
-            input_wh=fixed_wh or preprocessing.input_size,
+            input_wh=fixed_wh or resized.input_size,
             scales=scales[:count],
             end_scale=(*scales, 1)[count],
             aspect_ratios=self._ratios(1),
-            interpolated_scale_aspect_ratio=message.get(
-                "interpolated_scale_aspect_ratio", 1
-            ).number(),
+            interpolated_scale_aspect_ratio=between.number(),
             reduce_boxes_in_lowest_layer=message.flag("reduce_boxes_in_lowest_layer", True),
-            base_wh=(
-                message.get("base_anchor_width", 1).positive(),
-                message.get("base_anchor_height", 1).positive(),
-            ),
+            base_wh=(base_w, base_h),
             steps_xy=self._per_level("stride", count, minimum=1),
             offsets_xy=self._per_level("offset", count, minimum=-1000),
             pad_multiple=self.extractor.pad_multiple,
-            is_padded_to_square=preprocessing.resize == "short_side" and fixed_wh is not None,
+            is_padded_to_square=resized.resize == "short_side" and fixed_wh is not None,
         )
         message.require_known([*generator.parameters, "min_scale", "max_scale", *_PLACEMENT])
         # The coarse levels have a cell or two, which people space as they like.
         if generator.steps_xy:
             self._check_step(generator.steps_xy[0], strides[0])
-        is_shared = self.model.message("box_predictor").message(
-            "weight_shared_convolutional_box_predictor"
-        )
+        predictors = self.model.message("box_predictor").names
+        is_shared = "weight_shared_convolutional_box_predictor" in predictors
         if is_shared and len({len(wh) for wh in generator.exact_wh()}) > 1:
             self._report(
                 "counts_differ",
@@ -180,8 +215,7 @@ class GeneratorReader:
 
     def _ratios(self, n_sizes: int) -> Numbers:
         ratios = self._numbers("aspect_ratios")
-        if len(ratios) * n_sizes > MAX_ANCHORS:
-            raise self.message.node.error(f"over {MAX_ANCHORS:,} anchors in a cell")
+        check_count(len(ratios) * n_sizes, self.message.node)
         return ratios
 
     def _per_axis(self, name: str, default: int, minimum: int = 1) -> tuple[int, int]:
@@ -210,34 +244,11 @@ class GeneratorReader:
         self.problems.append(self.message.node.problem(code, message))
 
 
-def fixed_input_wh(preprocessing: Preprocessing) -> tuple[int, int] | None:
+def fixed_input_wh(resized: Preprocessing) -> tuple[int, int] | None:
     """The size of the network's input, if it is the same for all images."""
-    if preprocessing.resize == "stretch":
-        return preprocessing.input_size
-    return preprocessing.padding.to_wh if preprocessing.padding else None
-
-
-def _count(node: Node) -> int:
-    if node.whole() > MAX_ANCHORS:
-        raise node.unexpected(f"at most {MAX_ANCHORS:,}")
-    return node.whole()
-
-
-def _described(levels: range) -> str:
-    return f"level {levels[0]}" if len(levels) == 1 else f"levels {levels[0]} to {levels[-1]}"
-
-
-_MAX_LEVEL = 12
-_BACKBONE_TOP = 5
-_SIX_LAYERS = range(4, 10)
-# For each kind: its levels, and whether `num_layers` can take the coarse ones away.
-_SSD_KINDS = {
-    r"ssd_(mobilenet_v[12](_keras)?|inception_v2|pnasnet|resnet\d+_v1_ppn)": (_SIX_LAYERS, True),
-    r"ssd_(mobilenet_(v3_\w+|edgetpu|v1_ppn)|mobiledet_\w+)": (_SIX_LAYERS, False),
-    r"ssd_inception_v3": (range(3, 9), True),
-    r"ssd_spaghettinet|embedded_ssd_mobilenet_v1": (range(4, 9), False),
-    r"ssd_mobilenet_v2_mnasfpn": (range(3, 7), False),
-}
+    if resized.resize == "stretch":
+        return resized.input_size
+    return resized.padding.to_wh if resized.padding else None
 
 
 @dataclass(frozen=True)
@@ -246,34 +257,30 @@ class Extractor:
 
     Attributes:
         usual: The levels that a stock generator has with it.
-        possible: The levels that the config can ask of it. None if it is not one of the API's.
         pyramid: The message that sets its first and last level, if it has one.
-        has_num_layers: That field sets the number of its levels.
+        counted_in: The message whose `num_layers` sets the number of its levels, if that does.
         pad_multiple: It pads its input to this multiple, unknown to the generator.
+        is_known: It is one of the API's.
     """
 
-    message: Message
     kind: str
     levels: range
     usual: range
-    possible: range | None
     pyramid: Message | None = None
-    has_num_layers: bool = False
+    counted_in: Message | None = None
     pad_multiple: int = 1
+    is_known: bool = True
 
     def can_have(self, levels: range) -> bool:
-        if self.possible is None or levels == self.levels:
-            return True
-        is_inside = levels[0] in self.possible and levels[-1] in self.possible
         if self.pyramid is not None:
-            return is_inside and levels[0] <= _BACKBONE_TOP
-        return is_inside and self.has_num_layers and levels[0] == self.levels[0]
+            return 2 <= levels[0] <= _BACKBONE_TOP and levels[-1] <= _MAX_LEVEL
+        return self.counted_in is not None and levels == self.usual[: len(levels)]
 
     def changes_for(self, levels: range) -> Iterator[Splice]:
         if levels != self.levels and self.pyramid is not None:
             yield from self.pyramid.update({"min_level": levels[0], "max_level": levels[-1]})
-        elif levels != self.levels and self.has_num_layers:
-            yield from self.message.update({"num_layers": len(levels)})
+        elif levels != self.levels and self.counted_in is not None:
+            yield from self.counted_in.update({"num_layers": len(levels)})
 
     @property
     def size_multiple(self) -> int:
@@ -285,36 +292,45 @@ class Extractor:
 
     @property
     def min_side_px(self) -> int:
-        if self.kind.startswith("faster_rcnn") or not re.search("resnet|efficientnet", self.kind):
-            return 33
-        return 129
+        return 129 if re.match("(?!faster_rcnn).*(resnet|efficientnet)", self.kind) else 33
 
     def takes(self, side_px: int) -> bool:
         whole_px = whole_cells(whole_cells(side_px, self.pad_multiple), 1 << self.levels[0])
         return side_px >= self.min_side_px and whole_px % self.size_multiple == 0
 
 
-def read_extractor(model: Message, assumed: Assumptions) -> Extractor:
+def _extractor(model: Message, assumed: Assumptions) -> Extractor:
     message = model.message("feature_extractor")
     kind, is_rpn = str(message.get("type", "").value), model.name == "faster_rcnn"
     pyramid = message.message("bifpn" if "bifpn" in kind else "fpn")
-    if pyramid or re.search("_(bi)?fpn", kind):
-        usual = range(2, 7) if is_rpn else range(3, 8)
-        levels = read_levels(pyramid) if pyramid else usual
-        found = Extractor(message, kind, levels, usual, range(2, _MAX_LEVEL + 1), pyramid)
-        if "mnasfpn" in kind:
-            found = _single_shot(message, kind, assumed)
-    elif is_rpn:
-        return _single_level(message, kind)
-    else:
-        found = _single_shot(message, kind, assumed)
     # The builder does not pass the field on to Faster R-CNN's pyramid.
     multiple = 32 if is_rpn else message.get("pad_to_multiple", 1).whole()
-    return replace(found, pad_multiple=multiple)
+    if (pyramid or re.search("_(bi)?fpn", kind)) and "mnasfpn" not in kind:
+        usual = range(2, 7) if is_rpn else range(3, 8)
+        levels = _level_range(pyramid) if pyramid else usual
+        return Extractor(kind, levels, usual, pyramid, pad_multiple=multiple)
+    if is_rpn:
+        stride = message.get("first_stage_features_stride", 16)
+        if stride.whole() not in (4, 8, 16, 32):
+            raise stride.unexpected("a stride of 8 or 16")
+        # This one accepts a stride of 8, and does nothing with it.
+        level = 4 if kind == "faster_rcnn_inception_v2" else stride.whole().bit_length() - 1
+        return Extractor(kind, range(level, level + 1), range(level, level + 1))
+    known = next((v for pattern, v in _SSD_KINDS.items() if re.fullmatch(pattern, kind)), None)
+    if known is None:
+        assumed.append(
+            "The feature extractor is not one of the API's. It is taken to have the generator's "
+            "levels; for ssd_anchor_generator, with strides that double from 16."
+        )
+    if kind == "ssd_inception_v3":
+        assumed.append("Inception v3 is taken to pad its convolutions, which adds a few cells.")
+    usual, is_counted = known or (_SIX_LAYERS, False)
+    levels = usual[: message.get("num_layers", 6).whole()] if is_counted else usual
+    counted_in = message if is_counted else None
+    return Extractor(kind, levels, usual, None, counted_in, multiple, is_known=bool(known))
 
 
-def read_levels(message: Message) -> range:
-    """From `min_level` to `max_level`."""
+def _level_range(message: Message) -> range:
     first, last = message.get("min_level", 3), message.get("max_level", 7)
     if not first.whole(0) <= last.whole(0) <= _MAX_LEVEL:
         raise last.error(
@@ -324,26 +340,12 @@ def read_levels(message: Message) -> range:
     return range(first.whole(0), last.whole(0) + 1)
 
 
-def _single_level(message: Message, kind: str) -> Extractor:
-    stride = message.get("first_stage_features_stride", 16)
-    if stride.whole() not in (4, 8, 16, 32):
-        raise stride.unexpected("a stride of 8 or 16")
-    # This one accepts a stride of 8, and does nothing with it.
-    level = 4 if kind == "faster_rcnn_inception_v2" else stride.whole().bit_length() - 1
-    levels = range(level, level + 1)
-    return Extractor(message, kind, levels, levels, levels)
+def _described(levels: range) -> str:
+    return f"level {levels[0]}" if len(levels) == 1 else f"levels {levels[0]} to {levels[-1]}"
 
 
-def _single_shot(message: Message, kind: str, assumed: Assumptions) -> Extractor:
-    known = next((v for pattern, v in _SSD_KINDS.items() if re.fullmatch(pattern, kind)), None)
-    if known is None:
-        assumed.append(
-            "The feature extractor is not one of the API's. It is taken to have the generator's "
-            "levels; for ssd_anchor_generator, with strides that double from 16."
-        )
-        return Extractor(message, kind, _SIX_LAYERS, _SIX_LAYERS, None)
-    if kind == "ssd_inception_v3":
-        assumed.append("Inception v3 is taken to pad its convolutions, which adds a few cells.")
-    usual, has_num_layers = known
-    levels = usual[: message.get("num_layers", 6).whole()] if has_num_layers else usual
-    return Extractor(message, kind, levels, usual, usual, has_num_layers=has_num_layers)
+def _tidy(value: Any) -> Any:
+    """Without the last digits that arithmetic leaves, as in 0.27999999999999997."""
+    if isinstance(value, tuple):
+        return tuple(map(_tidy, value))
+    return float(f"{value:.14g}") if isinstance(value, float) else value
