@@ -111,11 +111,11 @@ def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
     if isinstance(given, TorchModule):
         from anchorkit.configs.trainers.torchvision_live import live_model
 
-        return _config(live_model(given).describe(), options, asked)
+        return _config(live_model(given), options, asked)
     if names_builder(given):
         from anchorkit.configs.trainers.torchvision import stock_model
 
-        return _config(stock_model(os.fspath(given)).describe(), options, asked)
+        return _config(stock_model(os.fspath(given)), options, asked)
     found = _describe_path(Path(given), options)
     if isinstance(found, Model):
         return _read(found, options, asked)

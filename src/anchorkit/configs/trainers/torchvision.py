@@ -1,19 +1,20 @@
-"""The Python lines that give a torchvision model the anchors, size and classes of a config.
+"""torchvision's detection models, which have no file: the stock ones, and the lines to paste.
 
-The generator is assigned after the model is built, because most builders refuse it as an argument,
-and the others could not load their weights with another number of anchors. Only layers whose shape
-changes are replaced.
+The lines assign the generator after the model is built, because most builders refuse it as an
+argument, and the others could not load their weights with another number of anchors. Only layers
+whose shape changes are replaced.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from enum import Enum
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from anchorkit.configs.description import Description, Program
 from anchorkit.configs.trainer import Trainer
@@ -23,6 +24,9 @@ from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Augmentation, training_scale
 from anchorkit.detector.generators import TorchvisionAnchors, TorchvisionDefaultBoxes
 from anchorkit.errors import ConfigError, Problem
+
+MATCHER_FALLBACK = Fallback("all", "own_best")
+SSD_FALLBACK = Fallback("first", "last_box")
 
 _MAX_LITERAL_CHARS = 70
 _PACKAGE = "torchvision.models.detection"
@@ -41,6 +45,11 @@ _MODULES = {
     "SSDHead": f"{_PACKAGE}.ssd",
     "SSDLiteHead": f"{_PACKAGE}.ssdlite",
 }
+_ADVICE = (
+    "Paste the lines into your training program, and also wherever you load the trained model: "
+    "its checkpoint holds no anchors."
+)
+_SIZES = (32, 64, 128, 256, 512)
 
 
 class Family(Enum):
@@ -51,22 +60,24 @@ class Family(Enum):
     SSD = "SSD"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    """The model that the lines will change.
+@dataclass(frozen=True)
+class TorchvisionModel(Program):
+    """A model before any option or line changes it. It holds no reference to a live model.
 
     Attributes:
         head: torchvision's class of the head that predicts from anchors. None for a user's own.
-        head_counts: The anchors per cell that this head predicts on each level.
+        head_counts: The anchors per cell that it predicts on each level, if that is known.
         classes: Without the background. None if the model does not say.
         builder: The function that makes it. None if the user's program has made it as `model`.
+        min_sizes: The short sides that training draws from. Testing uses the last.
         has_own_predictors: An R-CNN's last layers for classes or masks are not torchvision's.
         is_wrapped: `model` holds the detector, as DataParallel does.
     """
 
     family: Family
     head: str | None
-    head_counts: tuple[int, ...]
+    detector: Detector[Any]
+    head_counts: tuple[int, ...] = ()
     classes: int | None = None
     builder: str | None = None
     min_sizes: tuple[int, ...] = ()
@@ -74,41 +85,126 @@ class Target:
     has_own_predictors: bool = False
     is_wrapped: bool = False
 
+    def describe(
+        self, name: str, assumptions: Iterable[str], problems: Sequence[Problem] = ()
+    ) -> Description:
+        return Description(
+            path=Path(name),
+            trainer=Trainer(
+                "torchvision", fixed_input=self.family is Family.SSD, advice=(_ADVICE,)
+            ),
+            detector=self.detector,
+            classes=self.classes,
+            problems=problems,
+            origin=self,
+            assumptions=(*assumptions, "Your data loader does not crop or rescale the images."),
+        )
 
-def lines_for(
-    target: Target,
-    own: Preprocessing,
-    detector: Detector[Generator],
-    classes: int | None,
-    from_scratch: bool,
-) -> str:
-    """`own` is what the model does without these lines."""
-    model = "detector" if target.is_wrapped else "model"
-    preprocessing = detector.preprocessing
-    sizes = {} if preprocessing == own else _sizes(preprocessing, target.min_sizes)
-    classes = None if classes == target.classes else classes
-    layers = list(_new_layers(target, model, detector.anchors.counts, classes))
-    modules = _MODULES
+    def lines(self, detector: Detector[Any], classes: int | None, from_scratch: bool) -> str:
+        model, resized = "detector" if self.is_wrapped else "model", detector.preprocessing
+        sizes = {} if resized == self.detector.preprocessing else _sizes(resized, self.min_sizes)
+        classes = None if classes == self.classes else classes
+        layers = list(_new_layers(self, model, detector.anchors.counts, classes))
+        modules = _MODULES
 
-    if target.builder:
-        modules = {**modules, target.builder: _PACKAGE}
-        weights = "weights=None, weights_backbone=None" if from_scratch else 'weights="DEFAULT"'
-        arguments = [weights, *(f"{name}={value}" for name, value in sizes.items())]
-        body = [f"model = {target.builder}({', '.join(arguments)})"]
-    else:
-        body = ["# After you build the model, and before you make the optimiser:"]
-        if target.is_wrapped:
-            kind = target.family.value
-            body.append(f"detector = next(m for m in model.modules() if isinstance(m, {kind}))")
-        body += [f"{model}.transform.{name} = {value}" for name, value in sizes.items()]
-        layers += [f"{model}.to(next({model}.parameters()).device)"] * bool(layers)
-    owner = f"{model}.rpn" if target.family is Family.RCNN else model
-    body.append("# Checkpoints hold no anchors: run these lines before load_state_dict too.")
-    body += [*_generator(owner, detector.anchors), *layers]
+        if self.builder:
+            modules = {**modules, self.builder: _PACKAGE}
+            weights = "weights=None, weights_backbone=None" if from_scratch else 'weights="DEFAULT"'
+            arguments = [weights, *(f"{name}={value}" for name, value in sizes.items())]
+            body = [f"model = {self.builder}({', '.join(arguments)})"]
+        else:
+            body = ["# After you build the model, and before you make the optimiser:"]
+            if self.is_wrapped:
+                kind = self.family.value
+                body.append(f"detector = next(m for m in model.modules() if isinstance(m, {kind}))")
+            body += [f"{model}.transform.{name} = {value}" for name, value in sizes.items()]
+            layers += [f"{model}.to(next({model}.parameters()).device)"] * bool(layers)
+        owner = f"{model}.rpn" if self.family is Family.RCNN else model
+        body.append("# Checkpoints hold no anchors: run these lines before load_state_dict too.")
+        body += [*_generator(owner, detector.anchors), *layers]
 
-    words = set(re.findall(r"\w+", "\n".join(body)))
-    imports = sorted(f"from {modules[name]} import {name}" for name in words & modules.keys())
-    return "\n".join([*imports, "", *body]) + "\n"
+        words = set(re.findall(r"\w+", "\n".join(body)))
+        imports = sorted(f"from {modules[name]} import {name}" for name in words & modules.keys())
+        return "\n".join([*imports, "", *body]) + "\n"
+
+
+def _pyramid(
+    family: Family,
+    strides: tuple[int, ...],
+    sizes: Iterable[tuple[int, ...]],
+    limits: tuple[int, int] = (1333, 800),
+    min_sizes: tuple[int, ...] = (),
+) -> TorchvisionModel:
+    anchors = TorchvisionAnchors(
+        feature_strides=strides, sizes=tuple(sizes), aspect_ratios=((0.5, 1, 2),) * len(strides)
+    )
+    head, high, low = (
+        ("RPNHead", 0.7, 0.3) if family is Family.RCNN else ("RetinaNetHead", 0.5, 0.4)
+    )
+    matcher = MaxIou(positive=high, negative=low, fallback=MATCHER_FALLBACK)
+    scale = training_scale([(limits[0], side) for side in min_sizes], limits, "short_side")
+    resized = Preprocessing(limits, "short_side", Augmentation(scale), padding=Padding(32))
+    return TorchvisionModel(family, head, Detector(anchors, matcher, resized), min_sizes=min_sizes)
+
+
+def _ssd(head: str, boxes: TorchvisionDefaultBoxes) -> TorchvisionModel:
+    matcher = MaxIou(positive=0.5, negative=0.5, fallback=SSD_FALLBACK)
+    stretched = Preprocessing(boxes.input_wh, "stretch", padding=Padding())
+    return TorchvisionModel(Family.SSD, head, Detector(boxes, matcher, stretched))
+
+
+_rcnn = partial(_pyramid, Family.RCNN, (4, 8, 16, 32, 64), tuple(zip(_SIZES)))
+_mobile_rcnn = partial(_pyramid, Family.RCNN, (32, 32, 64), [_SIZES] * 3)
+_OCTAVES = [tuple(int(size * 2 ** (i / 3)) for i in range(3)) for size in _SIZES]
+_RETINANET = _pyramid(Family.RETINANET, (8, 16, 32, 64, 128), _OCTAVES)
+
+# Under the names of their builders in `torchvision.models.detection`.
+BUILDERS = {
+    "fasterrcnn_resnet50_fpn": _rcnn(),
+    "fasterrcnn_resnet50_fpn_v2": _rcnn(),
+    "fasterrcnn_mobilenet_v3_large_fpn": _mobile_rcnn(),
+    "fasterrcnn_mobilenet_v3_large_320_fpn": _mobile_rcnn((640, 320)),
+    "maskrcnn_resnet50_fpn": replace(_rcnn(), has_masks=True),
+    "maskrcnn_resnet50_fpn_v2": replace(_rcnn(), has_masks=True),
+    "keypointrcnn_resnet50_fpn": _rcnn(min_sizes=tuple(range(640, 801, 32))),
+    "retinanet_resnet50_fpn": _RETINANET,
+    "retinanet_resnet50_fpn_v2": _RETINANET,
+    "ssd300_vgg16": _ssd(
+        "SSDHead",
+        TorchvisionDefaultBoxes(
+            feature_strides=(8, 16, 32, 64, 128, 512),  # for grids of 38, 19, 10, 5, 3 and 1
+            input_wh=(300, 300),
+            aspect_ratios=((2,), (2, 3), (2, 3), (2, 3), (2,), (2,)),
+            scales=(0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05),
+            steps=(8, 16, 32, 64, 100, 300),
+        ),
+    ),
+    "ssdlite320_mobilenet_v3_large": _ssd(
+        "SSDLiteHead",
+        TorchvisionDefaultBoxes(
+            feature_strides=(16, 32, 64, 128, 256, 512),
+            input_wh=(320, 320),
+            aspect_ratios=((2, 3),) * 6,
+            scales=(0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1),
+        ),
+    ),
+}
+
+
+def stock_model(given: str) -> Description:
+    """`given` is `torchvision:NAME`."""
+    builder = given.partition(":")[2].strip().lower()
+    if builder == "fcos_resnet50_fpn":
+        raise ConfigError(f"{given}: {ANCHOR_FREE}")
+    if builder not in BUILDERS:
+        close = get_close_matches(builder, BUILDERS, n=1)
+        guess = f" Did you mean {TORCHVISION}{close[0]}?" if close else ""
+        raise ConfigError(
+            f"{given}: torchvision has no such detector with anchors.{guess} The names are "
+            f"{', '.join(BUILDERS)}"
+        )
+    assumption = "The model is as its builder makes it. If you change it, pass the model in Python."
+    return replace(BUILDERS[builder], builder=builder).describe(TORCHVISION + builder, [assumption])
 
 
 def _sizes(preprocessing: Preprocessing, min_sizes: tuple[int, ...]) -> dict[str, object]:
@@ -147,10 +243,10 @@ def _literal(values: tuple[Any, ...], as_lists: bool) -> str:
 
 
 def _new_layers(
-    target: Target, model: str, counts: list[int], classes: int | None
+    target: TorchvisionModel, model: str, counts: list[int], classes: int | None
 ) -> Iterator[str]:
     """`classes` is None if their number stays."""
-    is_recounted = tuple(counts) != target.head_counts
+    is_recounted = counts != list(target.head_counts or target.detector.anchors.counts)
     if not (is_recounted or classes):
         return
     if classes:
@@ -178,7 +274,7 @@ def _left_to_user(part: str, needs: str) -> str:
     return f'raise NotImplementedError("build your own {part} here, for {needs}")'
 
 
-def _roi_predictors(model: str, target: Target) -> Iterator[str]:
+def _roi_predictors(model: str, target: TorchvisionModel) -> Iterator[str]:
     if target.has_own_predictors:
         yield _left_to_user("predictors", "num_classes")
         return
@@ -214,148 +310,3 @@ def _ssd_head(model: str, head: str, counts: list[int], is_recounted: bool) -> I
     yield f"new = {head}(channels, {counts}, num_classes{norm})"
     part = "" if is_recounted else ".classification_head"
     yield f"{model}.head{part} = new{part}"
-
-
-MATCHER_FALLBACK = Fallback("all", "own_best")
-SSD_FALLBACK = Fallback("first", "last_box")
-
-_ADVICE = (
-    "Paste the lines into your training program, and also wherever you load the trained model: "
-    "its checkpoint holds no anchors."
-)
-
-
-@dataclass(frozen=True)
-class TorchvisionModel(Program):
-    """A model before any option changes it. It holds no reference to a live model."""
-
-    name: str
-    detector: Detector[Any]
-    target: Target
-    problems: tuple[Problem, ...] = ()
-    assumptions: tuple[str, ...] = ()
-
-    def describe(self) -> Description:
-        is_fixed = self.target.family is Family.SSD
-        return Description(
-            path=Path(self.name),
-            trainer=Trainer("torchvision", fixed_input=is_fixed, advice=(_ADVICE,)),
-            detector=self.detector,
-            classes=self.target.classes,
-            problems=self.problems,
-            origin=self,
-            assumptions=(
-                *self.assumptions,
-                "Your data loader does not crop or rescale the images.",
-            ),
-        )
-
-    def lines(self, detector: Detector[Any], classes: int | None, from_scratch: bool) -> str:
-        return lines_for(self.target, self.detector.preprocessing, detector, classes, from_scratch)
-
-
-_SIZES = (32, 64, 128, 256, 512)
-_RPN = MaxIou(positive=0.7, negative=0.3, fallback=MATCHER_FALLBACK)
-
-
-class _Stock(NamedTuple):
-    family: Family
-    head: str
-    detector: Detector[Any]
-
-
-def _anchors(strides: tuple[int, ...], sizes: Iterable[tuple[int, ...]]) -> TorchvisionAnchors:
-    ratios = ((0.5, 1, 2),) * len(strides)
-    return TorchvisionAnchors(feature_strides=strides, sizes=tuple(sizes), aspect_ratios=ratios)
-
-
-def _short_side(limits: tuple[int, int] = (1333, 800)) -> Preprocessing:
-    return Preprocessing(limits, "short_side", padding=Padding(32))
-
-
-def _rcnn(anchors: TorchvisionAnchors, preprocessing: Preprocessing) -> _Stock:
-    return _Stock(Family.RCNN, "RPNHead", Detector(anchors, _RPN, preprocessing))
-
-
-def _ssd(head: str, boxes: TorchvisionDefaultBoxes) -> _Stock:
-    matcher = MaxIou(positive=0.5, negative=0.5, fallback=SSD_FALLBACK)
-    stretched = Preprocessing(boxes.input_wh, "stretch", padding=Padding())
-    return _Stock(Family.SSD, head, Detector(boxes, matcher, stretched))
-
-
-_FPN_RCNN = _rcnn(_anchors((4, 8, 16, 32, 64), zip(_SIZES)), _short_side())
-_MOBILE_ANCHORS = _anchors((32, 32, 64), [_SIZES] * 3)
-_OCTAVES = [tuple(int(size * 2 ** (i / 3)) for i in range(3)) for size in _SIZES]
-_RETINANET = _Stock(
-    Family.RETINANET,
-    "RetinaNetHead",
-    Detector(
-        _anchors((8, 16, 32, 64, 128), _OCTAVES),
-        MaxIou(positive=0.5, negative=0.4, fallback=MATCHER_FALLBACK),
-        _short_side(),
-    ),
-)
-
-BUILDERS = {
-    "fasterrcnn_resnet50_fpn": _FPN_RCNN,
-    "fasterrcnn_resnet50_fpn_v2": _FPN_RCNN,
-    "fasterrcnn_mobilenet_v3_large_fpn": _rcnn(_MOBILE_ANCHORS, _short_side()),
-    "fasterrcnn_mobilenet_v3_large_320_fpn": _rcnn(_MOBILE_ANCHORS, _short_side((640, 320))),
-    "maskrcnn_resnet50_fpn": _FPN_RCNN,
-    "maskrcnn_resnet50_fpn_v2": _FPN_RCNN,
-    "keypointrcnn_resnet50_fpn": _rcnn(
-        _FPN_RCNN.detector.anchors,
-        Preprocessing(
-            (1333, 800),
-            "short_side",
-            Augmentation(training_scale([(1333, 640), (1333, 800)], (1333, 800), "short_side")),
-            padding=Padding(32),
-        ),
-    ),
-    "retinanet_resnet50_fpn": _RETINANET,
-    "retinanet_resnet50_fpn_v2": _RETINANET,
-    "ssd300_vgg16": _ssd(
-        "SSDHead",
-        TorchvisionDefaultBoxes(
-            feature_strides=(8, 16, 32, 64, 128, 512),  # for grids of 38, 19, 10, 5, 3 and 1
-            input_wh=(300, 300),
-            aspect_ratios=((2,), (2, 3), (2, 3), (2, 3), (2,), (2,)),
-            scales=(0.07, 0.15, 0.33, 0.51, 0.69, 0.87, 1.05),
-            steps=(8, 16, 32, 64, 100, 300),
-        ),
-    ),
-    "ssdlite320_mobilenet_v3_large": _ssd(
-        "SSDLiteHead",
-        TorchvisionDefaultBoxes(
-            feature_strides=(16, 32, 64, 128, 256, 512),
-            input_wh=(320, 320),
-            aspect_ratios=((2, 3),) * 6,
-            scales=(0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1),
-        ),
-    ),
-}
-
-
-def stock_model(given: str) -> TorchvisionModel:
-    """`given` is `torchvision:NAME`."""
-    builder = given.partition(":")[2].strip().lower()
-    if builder == "fcos_resnet50_fpn":
-        raise ConfigError(f"{given}: {ANCHOR_FREE}")
-    if builder not in BUILDERS:
-        close = get_close_matches(builder, BUILDERS, n=1)
-        guess = f" Did you mean {TORCHVISION}{close[0]}?" if close else ""
-        raise ConfigError(
-            f"{given}: torchvision has no such detector with anchors.{guess} The names are "
-            f"{', '.join(BUILDERS)}"
-        )
-    family, head, detector = BUILDERS[builder]
-    target = Target(
-        family=family,
-        head=head,
-        head_counts=tuple(detector.anchors.counts),
-        builder=builder,
-        min_sizes=tuple(range(640, 801, 32)) if builder.startswith("keypoint") else (),
-        has_masks=builder.startswith("maskrcnn"),
-    )
-    assumption = "The model is as its builder makes it. If you change it, pass the model in Python."
-    return TorchvisionModel(TORCHVISION + builder, detector, target, assumptions=(assumption,))

@@ -8,17 +8,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from anchorkit.configs.description import Description
 from anchorkit.configs.trainer import Reporter
 from anchorkit.configs.trainers import ANCHOR_FREE
 from anchorkit.configs.trainers.torchvision import (
     MATCHER_FALLBACK,
     SSD_FALLBACK,
     Family,
-    Target,
     TorchvisionModel,
 )
 from anchorkit.detector import Detector, Generator, Padding, Preprocessing
@@ -37,9 +37,14 @@ from anchorkit.geometry.placement import Resize, size_wh
 _FAMILIES = {family.value: family for family in Family}
 _HEADS = ("RPNHead", "RetinaNetHead", "SSDHead", "SSDLiteHead")
 _PREDICTORS = ("FastRCNNPredictor", "MaskRCNNPredictor")
+_MAX_NUMBER = 100_000
+_MAX_IN_A_LIST = 32
+# Under autocast the generator keeps its anchors in bfloat16.
+_CACHE_TOLERANCE = 0.01
+_QUICK_WH = (512, 128)
 
 
-def live_model(given: Any) -> TorchvisionModel:
+def live_model(given: Any) -> Description:
     """`given` is a torch module that is, or holds, one detector."""
     name = f"the {type(given).__name__} model"
     try:
@@ -64,7 +69,7 @@ def _detector_in(given: Any) -> Any:
     return found[0]
 
 
-def _described(model: Any, name: str, *, is_wrapped: bool) -> TorchvisionModel:
+def _described(model: Any, name: str, *, is_wrapped: bool) -> Description:
 
     family = _FAMILIES[str(_base(model, *_FAMILIES))]
     owner = _part(model, "rpn", "RegionProposalNetwork") if family is Family.RCNN else model
@@ -76,7 +81,7 @@ def _described(model: Any, name: str, *, is_wrapped: bool) -> TorchvisionModel:
     long, short = preprocessing.input_size
     image_wh = np.array([long if is_fixed else min(long, 2 * short), short])
     input_wh = size_wh(preprocessing.padding.padded(image_wh).astype(int).tolist())
-    strides, are_exact = backbone_strides(model.backbone, input_wh, is_fixed=is_fixed)
+    strides, are_exact = _backbone_strides(model.backbone, input_wh, is_fixed=is_fixed)
     if list(strides) != sorted(strides):
         raise ConfigError(f"its feature maps have strides {list(strides)}; put the finest first")
 
@@ -86,13 +91,18 @@ def _described(model: Any, name: str, *, is_wrapped: bool) -> TorchvisionModel:
         if not is_fixed:
             raise ConfigError("its transform has no fixed_size, which SSD's default boxes need")
         boxes = _unchanged(owner, "anchor_generator", "DefaultBoxGenerator")
-        generator, problems = read_default_boxes(boxes, strides, input_wh, report)
+        generator, problems = _default_boxes(boxes, strides, input_wh, report)
     else:
         anchors = _unchanged(owner, "anchor_generator", "AnchorGenerator")
-        generator, problems = read_anchors(anchors, strides, report)
+        generator, problems = _anchors(anchors, strides, report)
 
-    target = _target(model, owner.head, family, generator.counts, is_wrapped)
-    problems += _head_problems(target, generator, report)
+    head_counts = _head_counts(owner.head, len(strides))
+    if head_counts and list(head_counts) != generator.counts:
+        message = (
+            f"the head predicts {list(head_counts)} anchors per cell, but the generator makes "
+            f"{generator.counts}; the head's last layers must be rebuilt"
+        )
+        problems.append(report("head_mismatch", message))
     assumptions = [
         f"Your {type(part).__name__} resizes and matches as torchvision's class does."
         for part in dict.fromkeys([model, owner, transform])
@@ -100,8 +110,19 @@ def _described(model: Any, name: str, *, is_wrapped: bool) -> TorchvisionModel:
     ]
     if not are_exact:
         assumptions.append(f"The backbone's grids are close to those of strides {list(strides)}.")
-    detector = Detector(generator, assigner, preprocessing)
-    return TorchvisionModel(name, detector, target, tuple(problems), tuple(assumptions))
+    roi_heads = dict(model.roi_heads.named_children()) if family is Family.RCNN else {}
+    predictors = [roi_heads[key] for key in ("box_predictor", "mask_predictor") if key in roi_heads]
+    return TorchvisionModel(
+        family,
+        _base(owner.head, *_HEADS) if head_counts else None,
+        Detector(generator, assigner, preprocessing),
+        head_counts,
+        classes=_classes(model),
+        min_sizes=tuple(np.ravel(transform.min_size).tolist()),
+        has_masks="mask_predictor" in roi_heads,
+        has_own_predictors=not all(_base(each, *_PREDICTORS) for each in predictors),
+        is_wrapped=is_wrapped,
+    ).describe(name, assumptions, problems)
 
 
 def _preprocessing(transform: Any) -> Preprocessing:
@@ -132,22 +153,6 @@ def _assigner(owner: Any) -> MaxIou:
     return MaxIou(positive=positive, negative=negative, fallback=fallback)
 
 
-def _target(model: Any, head: Any, family: Family, counts: list[int], is_wrapped: bool) -> Target:
-    head_counts = _head_counts(head, len(counts))
-    roi_heads = dict(model.roi_heads.named_children()) if family is Family.RCNN else {}
-    predictors = {k: v for k, v in roi_heads.items() if k in ("box_predictor", "mask_predictor")}
-    return Target(
-        family=family,
-        head=_base(head, *_HEADS) if head_counts else None,
-        head_counts=head_counts or tuple(counts),
-        classes=_classes(model),
-        min_sizes=tuple(np.ravel(model.transform.min_size).tolist()),
-        has_masks="mask_predictor" in predictors,
-        has_own_predictors=not all(_base(each, *_PREDICTORS) for each in predictors.values()),
-        is_wrapped=is_wrapped,
-    )
-
-
 def _head_counts(head: Any, n_levels: int) -> tuple[int, ...]:
     """From the layers that predict four offsets for each anchor. Empty for a user's own head."""
     try:
@@ -165,15 +170,6 @@ def _head_counts(head: Any, n_levels: int) -> tuple[int, ...]:
         return tuple(layer.out_channels // 4 for layer in layers)
     except (AttributeError, TypeError):
         return ()
-
-
-def _head_problems(target: Target, generator: Generator, report: Reporter) -> Iterator[Problem]:
-    if list(target.head_counts) != generator.counts:
-        yield report(
-            "head_mismatch",
-            f"the head predicts {list(target.head_counts)} anchors per cell, but the generator "
-            f"makes {generator.counts}; the head's last layers must be rebuilt",
-        )
 
 
 def _classes(model: Any) -> int | None:
@@ -221,13 +217,7 @@ def _base(part: Any, *names: str) -> str | None:
     return next((kind.__name__ for kind in _bases(part) if kind.__name__ in names), None)
 
 
-_MAX_NUMBER = 100_000
-_MAX_IN_A_LIST = 32
-# Under autocast the generator keeps its anchors in bfloat16.
-_CACHE_TOLERANCE = 0.01
-
-
-def read_anchors(
+def _anchors(
     generator: Any, strides: tuple[int, ...], report: Reporter
 ) -> tuple[TorchvisionAnchors, list[Problem]]:
     sizes, ratios = (_rows(name, getattr(generator, name)) for name in ("sizes", "aspect_ratios"))
@@ -254,7 +244,7 @@ def read_anchors(
     return anchors, problems
 
 
-def read_default_boxes(
+def _default_boxes(
     generator: Any, strides: tuple[int, ...], input_wh: tuple[int, int], report: Reporter
 ) -> tuple[TorchvisionDefaultBoxes, list[Problem]]:
     ratios = tuple(_numbers("aspect_ratios", row, 0) for row in generator.aspect_ratios)
@@ -323,34 +313,27 @@ def _numbers(name: str, given: Any, at_least: int = 1) -> Any:
     return numbers(values)
 
 
-_QUICK_WH = (512, 128)
+def _backbone_strides(
+    backbone: Any, input_wh: tuple[int, int], *, is_fixed: bool
+) -> tuple[tuple[int, ...], bool]:
+    """Found by running it on a blank image. `is_fixed` says that it gets no other input.
 
-
-class Strides(NamedTuple):
-    """`are_exact` if each level has ceil(side / stride) cells. Unpadded layers give fewer."""
-
-    strides: tuple[int, ...]
-    are_exact: bool
-
-
-def backbone_strides(backbone: Any, input_wh: tuple[int, int], *, is_fixed: bool) -> Strides:
-    """In the order of its feature maps. `is_fixed` says that it gets no other input."""
+    Also whether each level has ceil(side / stride) cells. Unpadded layers give fewer.
+    """
     import torch
 
     if any(map(torch.nn.parameter.is_lazy, [*backbone.parameters(), *backbone.buffers()])):
         raise ConfigError("its backbone has lazy layers without weights; run the model once first")
     if not is_fixed:
-        try:
+        # It may need a larger image.
+        with suppress(ConfigError):
             cells = _grids(backbone, _QUICK_WH)
-        except ConfigError:
-            pass  # It may need a larger image.
-        else:
             strides = _QUICK_WH[0] // cells[:, 0]
             is_plain = (np.ceil(_QUICK_WH / strides[:, None]) == cells).all()
             if is_plain and cells[:, 0].min() > 1 and not (_QUICK_WH[0] % cells[:, 0]).any():
-                return Strides(tuple(strides.tolist()), True)
+                return tuple(strides.tolist()), True
     found = [_stride(input_wh, cells) for cells in _grids(backbone, input_wh)]
-    return Strides(tuple(stride for stride, _ in found), all(is_exact for _, is_exact in found))
+    return tuple(stride for stride, _ in found), all(is_exact for _, is_exact in found)
 
 
 def _stride(input_wh: tuple[int, int], cells: Ints) -> tuple[int, bool]:
@@ -368,10 +351,13 @@ def _grids(backbone: Any, input_wh: tuple[int, int]) -> Ints:
     # `forward` of the original module compiles nothing.
     backbone = getattr(backbone, "_orig_mod", backbone)
     weight = next(backbone.parameters(), torch.empty(0))
+    # Grey and multispectral models have another first convolution.
+    convolutions = (each for each in backbone.modules() if isinstance(each, torch.nn.Conv2d))
+    channels = next((each.in_channels for each in convolutions), 3)
     width, height = input_wh
     with _left_as_it_was(backbone, weight.device):
         try:
-            maps = backbone.forward(weight.new_zeros((1, _channels(backbone), height, width)))
+            maps = backbone.forward(weight.new_zeros((1, channels, height, width)))
             maps = maps.values() if isinstance(maps, Mapping) else [maps]
             return np.array([(each.shape[3], each.shape[2]) for each in maps])
         except Exception as error:
@@ -379,14 +365,6 @@ def _grids(backbone: Any, input_wh: tuple[int, int]) -> Ints:
                 f"its backbone gives no feature maps for a blank image of {width}x{height}, so "
                 f"its strides are not known ({type(error).__name__}: {error})"
             ) from error
-
-
-def _channels(backbone: Any) -> int:
-    """Grey and multispectral models have another first convolution."""
-    import torch
-
-    convolutions = (each for each in backbone.modules() if isinstance(each, torch.nn.Conv2d))
-    return next((each.in_channels for each in convolutions), 3)
 
 
 @contextmanager
