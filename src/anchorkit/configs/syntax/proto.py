@@ -74,8 +74,8 @@ class Message:
 
     def get(self, name: str, default: Any) -> Node:
         """A field's last value, or else `default` in the place of the message."""
-        fields, node = self._fields(name), self.node
-        return fields[-1].value[name] if fields else Node(default, node.source, *[node.start] * 2)
+        fields, source, start = self._fields(name), self.node.source, self.node.start
+        return fields[-1].value[name] if fields else Node(default, source, start, start)
 
     def flag(self, name: str, default: bool = False) -> bool:
         node = self.get(name, default)
@@ -151,7 +151,7 @@ def _syntax_tree(source: ConfigText) -> Tree[Token]:
         place = f"{source.path}:{source.line(offset)}"
         return ConfigError(f"{place}: not a valid text protobuf: {cause}")
 
-    parser = _parser().parse_interactive(source.printable)
+    parser: Any = _parser().parse_interactive(source.printable)
     opened: list[Any] = []
     last = ""
     try:

@@ -9,7 +9,7 @@ from functools import partial
 from statistics import mean
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import Assumptions, Description, ReadOptions, Unless, scaled_side
+from anchorkit.configs.description import Assumptions, Description, ReadOptions, Scaling, Unless
 from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.syntax.proto import Message
 from anchorkit.configs.syntax.text import ConfigText, Splice
@@ -78,7 +78,7 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     model, train = _model(root), root.message("train_config")
     splices = [
         *AnchorSettings(model).changes(old.detector.preprocessing, config.detector.anchors),
-        *_size_changes(root, old.detector.input_size, config.input_size),
+        *_size_changes(root, Scaling(old.detector.input_size, config.input_size)),
     ]
     if any(problem.code == "threshold_order" for problem in old.problems):
         matcher = model.message("matcher").choice()
@@ -176,16 +176,14 @@ def _at_input(settings: AnchorSettings, found: Description) -> Description:
     return replace(found, problems=(*found.problems, unfit))
 
 
-def _size_changes(
-    root: Message, old_wh: tuple[int, int], new_wh: tuple[int, int]
-) -> Iterator[Splice]:
-    if new_wh == old_wh:
+def _size_changes(root: Message, scaling: Scaling) -> Iterator[Splice]:
+    if (new_wh := scaling.new_wh) == scaling.own_wh:
         return
     resizer = _model(root).message("image_resizer").choice()
     yield from resizer.update(dict(zip(_SIZE_FIELDS[resizer.name], new_wh, strict=True)))
     for option in _augmentations(root):
         if option.name == _SCALE_AND_PAD:
-            side = scaled_side(option.get("output_size", 512).whole(), max(new_wh) / max(old_wh), 1)
+            side = scaling.side(option.get("output_size", 512).whole(), new_wh.index(max(new_wh)))
             yield from option.update({"output_size": side})
 
 

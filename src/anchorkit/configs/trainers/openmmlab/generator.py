@@ -1,21 +1,37 @@
-"""The `anchor_generator` of an MMDetection head: what it holds, and the changes that set it."""
+"""MMDetection's RetinaNet, RPN and SSD: a head with an `anchor_generator`, and its assigner."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from anchorkit.configs import generator_values as values
-from anchorkit.configs.description import Assumptions
+from anchorkit.configs.description import Assumptions, Description
 from anchorkit.configs.syntax.inheritance import InheritedConfig
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
-from anchorkit.configs.trainers.openmmlab import language
-from anchorkit.detector import Generator, Padding
+from anchorkit.configs.trainer import Trainer
+from anchorkit.configs.trainers.openmmlab import pipelines
+from anchorkit.configs.trainers.openmmlab.language import kind
+from anchorkit.detector import Detector, Generator, Padding
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Atss, Fallback, IouAssigner, MaxIou
 from anchorkit.detector.generators import MMDetectionAnchors, MMDetectionDefaultBoxes, Numbers
 from anchorkit.errors import Problem
 
+HEAD: Keys = ("model", "bbox_head")
+RPN: Keys = ("model", "rpn_head")
+KINDS = (MMDetectionAnchors.name, MMDetectionDefaultBoxes.name)
+ANCHOR_HEADS = (
+    *("AnchorHead", "RPNHead", "RetinaHead", "RetinaSepBNHead", "PISARetinaHead"),
+    *("SSDHead", "PISASSDHead", "ATSSHead", "GFLHead", "LDHead"),
+)
+
+# Their configs name an assigner, but the positives are chosen by the model's predictions.
+_LEARNT = ("FreeAnchorRetinaHead", "PAAHead", "LADHead", "DDODHead", "TOODHead")
+_MAX_TOPK = 100
+# The stages of these backbones have the strides 4, 8, 16 and 32.
+_FOUR_STAGES = ("ResNet", "ResNetV1d", "ResNeXt", "Res2Net", "ResNeSt", "SwinTransformer")
 _OCTAVE = "octave_base_scale", "scales_per_octave"
 # By input size and the start of basesize_ratio_range: the first level's sizes, in percent.
 _FIRST_SSD_LEVEL = {
@@ -26,52 +42,79 @@ _FIRST_SSD_LEVEL = {
 }
 
 
-class Found(NamedTuple):
-    """With a `fault`, MMDetection cannot build the generator, and this is the one that is meant."""
-
-    generator: Generator
-    fault: Problem | None = None
+def has_generator(tree: Node) -> bool:
+    """Whether the anchors come from scales and ratios, by one of the generators that are read."""
+    return kind(tree.get(*_head_keys(tree), "anchor_generator")) in KINDS
 
 
-def read_generator(inherited: InheritedConfig) -> Found:
-    node = inherited.tree.need(*language.anchor_head(inherited.tree), "anchor_generator")
-    listed = node.need("strides")
-    strides = values.rising([_stride(item) for item in listed.items()], listed)
-    if language.kind(node) == MMDetectionDefaultBoxes.name:
-        return _default_boxes(node, strides)
-    if centers := node.get("centers"):
-        raise centers.error("anchors with their own centers are not supported; use center_offset")
-    ratios = values.ratios(node.need("ratios"))
-    scales, fault = _scales(inherited, node, len(ratios))
-    bases, offset = node.get("base_sizes"), node.get("center_offset")
-    generator = MMDetectionAnchors(
-        feature_strides=strides,
-        base_sizes=values.sizes(_per_level(bases, strides)) if bases else strides,
-        scales=scales,
-        ratios=ratios,
-        scale_major=node.flag("scale_major", True),
-        center_offset=values.between(offset, 0, 1, "an offset") if offset else 0,
+def describe(inherited: InheritedConfig, trainer: Trainer, assumed: Assumptions) -> Description:
+    tree = inherited.tree
+    node = tree.need(*_head_keys(tree), "anchor_generator")
+    problems: list[Problem] = []
+    generator, is_ssd = _generator(inherited, node, problems), kind(node) == "SSDAnchorGenerator"
+    ssd_side = generator.strides[-1] if is_ssd else None
+    preprocessing = pipelines.padded_preprocessing(tree, ssd_side, assumed)
+    assigner = _assigner(tree, preprocessing.padding or Padding(), assumed)
+    if (real := _pyramid_strides(tree)) and real != generator.strides:
+        message = (
+            f"strides is {list(generator.strides)}, but the backbone and the neck give "
+            f"{list(real)}, so the anchors do not lie on their cells. To change their size, use "
+            "scales or base_sizes"
+        )
+        problems.append(node.need("strides").problem("strides_mismatch", message))
+    return Description(
+        path=inherited.origin.source.path,
+        trainer=replace(trainer, equal_counts=not is_ssd, fixed_input=is_ssd),
+        detector=Detector(generator, assigner, preprocessing),
+        problems=(*problems, *_unused_pipeline(inherited)),
+        anchors_at=node,
     )
-    return Found(generator, fault)
 
 
-def generator_changes(inherited: InheritedConfig, new: Generator) -> Iterator[tuple[Keys, Any]]:
-    keys = (*language.anchor_head(inherited.tree), "anchor_generator")
-    node, (old, fault) = inherited.tree.need(*keys), read_generator(inherited)
-    names = {name for name, value in new.parameters.items() if value != old.parameters[name]}
+def changes(inherited: InheritedConfig, new: Generator) -> Iterator[tuple[Keys, Any]]:
+    """The changes that give the head the generator `new`, and let MMDetection build it."""
+    keys = (*_head_keys(inherited.tree), "anchor_generator")
+    node = inherited.tree.need(*keys)
+    faults: list[Problem] = []
+    old = _generator(inherited, node, faults).parameters
+    names = {name for name, value in new.parameters.items() if value != old[name]}
     settings: dict[str, Any] = {}
-    if isinstance(new, MMDetectionDefaultBoxes):
+    if kind(node) == "SSDAnchorGenerator":
         # With both of these, basesize_ratio_range is not looked at.
-        names |= {"min_sizes", "max_sizes"} if fault or names - {"ratios"} else set()
-    elif "scales" in names or (fault and not _means_octave(inherited, node)):
+        names |= {"min_sizes", "max_sizes"} if faults or names - {"ratios"} else set()
+    elif "scales" in names or (faults and not _means_octave(inherited, node)):
         names.add("scales")
         settings = {name: None for name in _OCTAVE if node.get(name)}
-    elif fault:
+    elif faults:
         settings = {"scales": None}
     settings = {name: value for name, value in new.parameters.items() if name in names} | settings
     # Each override goes to the front of its dict.
     for name in reversed(settings):
         yield (*keys, name), plain_lists(settings[name])
+
+
+def _head_keys(tree: Node) -> Keys:
+    return RPN if tree.get(*RPN) else HEAD
+
+
+def _generator(inherited: InheritedConfig, node: Node, faults: list[Problem]) -> Generator:
+    """If MMDetection cannot build it, the one that is meant, and the reason goes into `faults`."""
+    listed = node.need("strides")
+    strides = values.rising([_stride(item) for item in listed.items()], listed)
+    if kind(node) == "SSDAnchorGenerator":
+        return _default_boxes(node, strides, faults)
+    if centers := node.get("centers"):
+        raise centers.error("anchors with their own centers are not supported; use center_offset")
+    ratios = values.ratios(node.need("ratios"))
+    bases, offset = node.get("base_sizes"), node.get("center_offset")
+    return MMDetectionAnchors(
+        feature_strides=strides,
+        base_sizes=values.sizes(_per_level(bases, strides)) if bases else strides,
+        scales=_scales(inherited, node, len(ratios), faults),
+        ratios=ratios,
+        scale_major=node.flag("scale_major", True),
+        center_offset=values.between(offset, 0, 1, "an offset") if offset else 0,
+    )
 
 
 def _stride(node: Node) -> int:
@@ -98,8 +141,8 @@ def _means_octave(inherited: InheritedConfig, node: Node) -> bool:
 
 
 def _scales(
-    inherited: InheritedConfig, node: Node, n_ratios: int
-) -> tuple[Numbers, Problem | None]:
+    inherited: InheritedConfig, node: Node, n_ratios: int, faults: list[Problem]
+) -> Numbers:
     if _means_octave(inherited, node):
         place, others = node.need("scales_per_octave"), "scales"
         base, count = values.size(node.need("octave_base_scale")), place.whole()
@@ -109,36 +152,35 @@ def _scales(
         place, others = node.need("scales"), " and ".join(_OCTAVE)
         scales = values.sizes(place)
         values.check_count(len(scales) * n_ratios, place)
-    if not all(map(node.get, ("scales", *_OCTAVE))):
-        return scales, None
-    return scales, place.problem(
-        "scales_with_octave",
-        "the generator has both scales and the octave keys, also counting those of base files, so "
-        f"MMDetection cannot build it; set {others} to None",
-    )
+    if all(map(node.get, ("scales", *_OCTAVE))):
+        message = (
+            "the generator has both scales and the octave keys, also counting those of base files, "
+            f"so MMDetection cannot build it; set {others} to None"
+        )
+        faults.append(place.problem("scales_with_octave", message))
+    return scales
 
 
-def _default_boxes(node: Node, strides: tuple[int, ...]) -> Found:
+def _default_boxes(node: Node, strides: tuple[int, ...], faults: list[Problem]) -> Generator:
     rows = _per_level(node.need("ratios"), strides).items()
     ratios = tuple(() if row.value == [] else values.ratios(row) for row in rows)
     values.check_count(2 + 2 * max(map(len, ratios)), node.need("ratios"))
     if node.get("min_sizes") or node.get("max_sizes"):
         listed = (_per_level(node.need(name), strides) for name in ("min_sizes", "max_sizes"))
-        (min_sizes, max_sizes), fault = map(values.sizes, listed), None
+        min_sizes, max_sizes = map(values.sizes, listed)
     else:
-        min_sizes, max_sizes, fault = _spread_sizes(node, len(strides))
-    generator = MMDetectionDefaultBoxes(
+        min_sizes, max_sizes = _spread_sizes(node, len(strides), faults)
+    return MMDetectionDefaultBoxes(
         feature_strides=strides,
         min_sizes=min_sizes,
         max_sizes=max_sizes,
         ratios=ratios,
         scale_major=node.flag("scale_major", True),
     )
-    return Found(generator, fault)
 
 
-def _spread_sizes(node: Node, n_levels: int) -> tuple[Numbers, Numbers, Problem | None]:
-    """The sizes that `basesize_ratio_range` stands for."""
+def _spread_sizes(node: Node, n_levels: int, faults: list[Problem]) -> list[Numbers]:
+    """The min_sizes and max_sizes that `basesize_ratio_range` stands for."""
     ends, stated_side = node.get("basesize_ratio_range"), node.get("input_size")
     side = values.side_px(stated_side) if stated_side else 300
     start, stop = 0.15, 0.9
@@ -154,46 +196,39 @@ def _spread_sizes(node: Node, n_levels: int) -> tuple[Numbers, Numbers, Problem 
     starts = range(low, high + 1, step)
     first = _FIRST_SSD_LEVEL.get((side, start))
     percents = [first or (low / 2, low), *((x, x + step) for x in starts[: n_levels - 1])]
-    min_sizes, max_sizes = (tuple(int(side * x[i] / 100) or 1 for x in percents) for i in (0, 1))
     is_floats = not ends or (ends.text[:1] != "[" and {type(x) for x in ends.plain()} == {float})
-    if first and len(starts) == n_levels - 1 and is_floats:
-        return min_sizes, max_sizes, None
-    fault = (ends or stated_side or node).problem(
-        "ssd_size_range",
-        f"MMDetection cannot build {n_levels} levels from this basesize_ratio_range at input_size "
-        f"{side}: it takes only a tuple of floats like those of its stock configs. Give min_sizes "
-        "and max_sizes",
-    )
-    return min_sizes, max_sizes, fault
+    if not (first and len(starts) == n_levels - 1 and is_floats):
+        message = (
+            f"MMDetection cannot build {n_levels} levels from this basesize_ratio_range at "
+            f"input_size {side}: it takes only a tuple of floats like those of its stock configs. "
+            "Give min_sizes and max_sizes"
+        )
+        faults.append((ends or stated_side or node).problem("ssd_size_range", message))
+    return [tuple(int(side * x[i] / 100) or 1 for x in percents) for i in (0, 1)]
 
 
-_MAX_TOPK = 100
-# Their configs name an assigner, but the positives are chosen by the model's predictions.
-_LEARNT = ("FreeAnchorRetinaHead", "PAAHead", "LADHead", "DDODHead", "TOODHead")
-
-
-def read_assigner(tree: Node, padding: Padding, assumed: Assumptions) -> IouAssigner:
-    keys = language.anchor_head(tree)
+def _assigner(tree: Node, padding: Padding, assumed: Assumptions) -> IouAssigner:
+    keys = _head_keys(tree)
     head = tree.need(*keys)
-    if language.kind(head) in _LEARNT:
+    if kind(head) in _LEARNT:
         raise head.error(
-            f"{language.kind(head)} chooses its positives by the model's own predictions, so its "
+            f"{kind(head)} chooses its positives by the model's own predictions, so its "
             "anchors cannot be judged from the labels"
         )
-    if language.kind(head) not in language.ANCHOR_HEADS:
+    if kind(head) not in ANCHOR_HEADS:
         assumed.append(f"The head at {head.place} uses its anchors as AnchorHead does.")
     # MMDetection 2 kept train_cfg beside the model at first.
     owner = () if tree.get("train_cfg") and not tree.get("model", "train_cfg") else ("model",)
-    settings_keys = (*owner, "train_cfg", *(["rpn"] if keys == language.RPN else []))
+    settings_keys = (*owner, "train_cfg", *(["rpn"] if keys == RPN else []))
     node = tree.need(*settings_keys, "assigner")
     margin_px = tree.need(*settings_keys).number_at("allowed_border", -1, -values.MAX_INPUT_PX)
     multiple = None if padding.to_wh else padding.multiple
     border = Border("drop" if margin_px >= 0 else "none", max(margin_px, 0), multiple)
-    if language.kind(node.get("iou_calculator")) not in ("", "BboxOverlaps2D"):
+    if kind(node.get("iou_calculator")) not in ("", "BboxOverlaps2D"):
         assumed.append(f"The iou_calculator at {node.place} gives the plain IoU.")
-    if language.kind(node) == "MaxIoUAssigner":
+    if kind(node) == "MaxIoUAssigner":
         return _max_iou(node, border, assumed)
-    if language.kind(node) == "ATSSAssigner" and not node.get("alpha"):
+    if kind(node) == "ATSSAssigner" and not node.get("alpha"):
         values.between(node.need("topk"), 1, _MAX_TOPK, "a number of candidates")
         return Atss(topk=node.need("topk").whole(), border=border)
     raise node.need("type").unexpected("MaxIoUAssigner or plain ATSSAssigner, which are modelled")
@@ -217,42 +252,24 @@ def _max_iou(node: Node, border: Border, assumed: Assumptions) -> MaxIou:
     )
 
 
-# The stages of these backbones have the strides 4, 8, 16 and 32.
-_FOUR_STAGES = ("ResNet", "ResNetV1d", "ResNeXt", "Res2Net", "ResNeSt", "SwinTransformer")
-_OTHER_STRIDES = ("strides", "patch_size")
-
-
-def stride_problems(tree: Node, strides: tuple[int, ...]) -> Iterator[Problem]:
-    real = _pyramid_strides(tree)
-    if real and real != strides:
-        yield tree.need(*language.anchor_head(tree), "anchor_generator", "strides").problem(
-            "strides_mismatch",
-            f"strides is {list(strides)}, but the backbone and the neck give {list(real)}, so the "
-            "anchors do not lie on their cells. To change their size, use scales or base_sizes",
+def _unused_pipeline(inherited: InheritedConfig) -> Iterator[Problem]:
+    variable = inherited.written_here("train_pipeline")
+    used = pipelines.pipeline(inherited.tree, "train")
+    is_own = variable and not all(inherited.distance(node) for _, node in variable.entries())
+    if variable and is_own and used and all(map(inherited.distance, used)):
+        yield variable.problem(
+            "ignored_setting",
+            "train_pipeline is not passed to the dataset of train_dataloader, so it has no effect; "
+            "the pipeline of the base file is used",
         )
-
-
-def pipeline_problems(inherited: InheritedConfig) -> Iterator[Problem]:
-    variable, used = (
-        inherited.written_here("train_pipeline"),
-        language.pipeline(inherited.tree, "train"),
-    )
-    if variable and used and all(inherited.distance(transform) for transform in used):
-        own = [transform for _, transform in variable.entries()]
-        if any(inherited.distance(transform) == 0 for transform in own):
-            yield variable.problem(
-                "ignored_setting",
-                "train_pipeline is not passed to the dataset of train_dataloader, so it has no "
-                "effect; the pipeline of the base file is used",
-            )
 
 
 def _pyramid_strides(tree: Node) -> tuple[int, ...] | None:
     """The strides of the levels, if the backbone and the neck are stock ones."""
     backbone, neck = tree.get("model", "backbone"), tree.get("model", "neck")
-    if not (backbone and neck) or any(map(backbone.get, _OTHER_STRIDES)):
+    if not (backbone and neck) or backbone.get("strides") or backbone.get("patch_size"):
         return None
-    if language.kind(backbone) not in _FOUR_STAGES or language.kind(neck) not in ("FPN", "PAFPN"):
+    if kind(backbone) not in _FOUR_STAGES or kind(neck) not in ("FPN", "PAFPN"):
         return None
     stages = backbone.at("out_indices") or [0, 1, 2, 3]
     start, count = neck.at("start_level") or 0, neck.at("num_outs")

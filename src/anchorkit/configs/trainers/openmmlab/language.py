@@ -1,4 +1,9 @@
-"""mmengine's Python configs, which inherit through `_base_` or `read_base()`."""
+"""mmengine's Python configs, which inherit through `_base_` or `read_base()`.
+
+A stock config that is named as a base, but is not here, is stood in for by an outline, which holds
+only what bears on anchors. An empty `dict()` in it keeps the place of a transform that does not,
+because child configs change transforms by their position.
+"""
 
 from __future__ import annotations
 
@@ -12,82 +17,12 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from anchorkit.configs.description import scaled_side
 from anchorkit.configs.syntax.inheritance import Language, Outline, deepest_dict, nested
 from anchorkit.configs.syntax.python import evaluate
 from anchorkit.configs.syntax.text import Splice
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
 
 _OPENING = re.compile(r"(?:dict\s*\(|\{)(?:\r?\n[ \t]*)?")
-
-
-def _locate(reference: Node) -> Path | Outline | None:
-    """A config copied out of its repository often lacks a base that has no bearing on anchors."""
-    package, _, name = reference.value.rpartition("::")
-    here = reference.source.path.parent
-    folders = _package_folders(package, here) if package else [here]
-    paths = (folder / (name + suffix) for folder in folders for suffix in ("", ".txt"))
-    return next(filter(os.path.isfile, paths), None) or outline_of(reference.value)
-
-
-def _package_folders(package: str, here: Path) -> Iterator[Path]:
-    """Where a package keeps its configs: as it is installed, or in a checkout around `here`."""
-    if not package.isidentifier():
-        return
-    # The finder looks at file names only: it imports nothing.
-    spec = PathFinder.find_spec(package)
-    installed = map(Path, (spec and spec.submodule_search_locations) or [])
-    around = (folder / package for folder in (here.absolute(), *here.absolute().parents))
-    for root in filter(os.path.isdir, chain(installed, around)):
-        yield from (root / ".mim" / "configs", root, root.parent / "configs")
-
-
-def _override(own: Node, keys: Keys, value: Any, *, tuples: bool) -> Splice:
-    holder, rest = deepest_dict(own, keys)
-    source = own.source
-    if _holds_unknown(value):
-        raise own.error(
-            f"{keys[-1]} cannot be repeated here unless it is run; copy it into this file"
-        )
-    text = _python(nested(rest[1:], value), tuples)
-    opening = _OPENING.match(source.text, holder.start)
-    is_literal = holder is not own and holder.source is source and holder.style == "flow"
-    if is_literal and opening and rest[0] not in holder.value:
-        name = f"{rest[0]!r}: " if opening[0].startswith("{") else f"{rest[0]}="
-        gap = opening[0][len(opening[0].rstrip()) :] or " "
-        return Splice(opening.end(), opening.end(), f"{name}{text},{gap}")
-    root, *way = keys[: len(keys) - len(rest) + 1]
-    target = f"{root}" + "".join(f"[{key!r}]" for key in way)
-    return source.lines_after(len(source.text.rstrip()), ["", f"{target} = {text}"])
-
-
-def _holds_unknown(value: Any) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    return value is UNKNOWN or any(map(_holds_unknown, parts))
-
-
-def _python(value: Any, tuples: bool) -> str:
-    if isinstance(value, dict):
-        texts = {key: _python(item, tuples) for key, item in value.items()}
-        if all(key.isidentifier() and not keyword.iskeyword(key) for key in value):
-            return f"dict({', '.join(f'{key}={text}' for key, text in texts.items())})"
-        return f"{{{', '.join(f'{key!r}: {text}' for key, text in texts.items())}}}"
-    if not isinstance(value, list):
-        return ascii(value)
-    items = ", ".join(_python(item, tuples) for item in value)
-    # The transforms insist on tuples for sizes and ranges.
-    is_pair = len(value) == 2 and all(isinstance(item, int | float) for item in value)
-    return f"({items})" if tuples and is_pair else f"[{items}]"
-
-
-LANGUAGE = Language(evaluate, _locate, partial(_override, tuples=True), tuples=True)
-WITH_LISTS = Language(evaluate, _locate, partial(_override, tuples=False))
-"""For scales and ratios, where two numbers are a list like any other."""
-
-# Outlines of the stock configs, for a config whose base is one of them but is not here.
-#
-# An outline holds only what bears on anchors. An empty `dict()` keeps the place of a transform that
-# does not, because child configs change transforms by their position.
 
 _V3 = [
     [(10, 13), (16, 30), (33, 23)],
@@ -185,7 +120,13 @@ _WITH_FPN = re.compile(
 )
 
 
-def outline_of(reference: str) -> Outline | None:
+def kind(node: Node | None) -> str:
+    """The `type` of a dict, without its scope."""
+    named = node.at("type") if node else None
+    return named.rpartition(".")[2] if isinstance(named, str) else ""
+
+
+def _outline_of(reference: str) -> Outline | None:
     """The outline of the stock config that `reference` names, if it names one."""
     name = PurePosixPath(reference.rpartition("::")[2]).name
     if found := _YOLOV5.fullmatch(name):
@@ -244,105 +185,65 @@ def _mmdetection(side: int, *, is_mobile: bool) -> str:
     )
 
 
-HEAD: Keys = ("model", "bbox_head")
-RPN: Keys = ("model", "rpn_head")
-PRIOR_COUNT: Keys = (*HEAD, "head_module", "num_base_priors")
-DEFAULT_PRIOR_COUNT = 3
-POINT_HEADS = ("YOLOv8Head", "YOLOXHead")
-ANCHOR_HEADS = (
-    "AnchorHead",
-    "RPNHead",
-    "RetinaHead",
-    "RetinaSepBNHead",
-    "PISARetinaHead",
-    "SSDHead",
-    "PISASSDHead",
-    "ATSSHead",
-    "GFLHead",
-    "LDHead",
-)
-GENERATORS = ("AnchorGenerator", "SSDAnchorGenerator")
-SIZE_KEYS = ("scale", "img_scale", "scales")
+def _locate(reference: Node) -> Path | Outline | None:
+    """A config copied out of its repository often lacks a base that has no bearing on anchors."""
+    package, _, name = reference.value.rpartition("::")
+    here = reference.source.path.parent
+    folders = _package_folders(package, here) if package else [here]
+    paths = (folder / (name + suffix) for folder in folders for suffix in ("", ".txt"))
+    return next(filter(os.path.isfile, paths), None) or _outline_of(reference.value)
 
 
-def kind(node: Node | None) -> str:
-    """The `type` of a dict, without its scope."""
-    named = node.at("type") if node else None
-    return named.rpartition(".")[2] if isinstance(named, str) else ""
+def _package_folders(package: str, here: Path) -> Iterator[Path]:
+    """Where a package keeps its configs: as it is installed, or in a checkout around `here`."""
+    if not package.isidentifier():
+        return
+    # The finder looks at file names only: it imports nothing.
+    spec = PathFinder.find_spec(package)
+    installed = map(Path, (spec and spec.submodule_search_locations) or [])
+    around = (folder / package for folder in (here.absolute(), *here.absolute().parents))
+    for root in filter(os.path.isdir, chain(installed, around)):
+        yield from (root / ".mim" / "configs", root, root.parent / "configs")
 
 
-def generator(tree: Node) -> Keys:
-    return *HEAD, "prior_generator" if tree.get(*HEAD, "prior_generator") else "anchor_generator"
+def _override(own: Node, keys: Keys, value: Any, *, tuples: bool) -> Splice:
+    holder, rest = deepest_dict(own, keys)
+    source = own.source
+    if _holds_unknown(value):
+        raise own.error(
+            f"{keys[-1]} cannot be repeated here unless it is run; copy it into this file"
+        )
+    text = _python(nested(rest[1:], value), tuples)
+    opening = _OPENING.match(source.text, holder.start)
+    is_literal = holder is not own and holder.source is source and holder.style == "flow"
+    if is_literal and opening and rest[0] not in holder.value:
+        name = f"{rest[0]!r}: " if opening[0].startswith("{") else f"{rest[0]}="
+        gap = opening[0][len(opening[0].rstrip()) :] or " "
+        return Splice(opening.end(), opening.end(), f"{name}{text},{gap}")
+    root, *way = keys[: len(keys) - len(rest) + 1]
+    target = f"{root}" + "".join(f"[{key!r}]" for key in way)
+    return source.lines_after(len(source.text.rstrip()), ["", f"{target} = {text}"])
 
 
-def anchor_head(tree: Node) -> Keys:
-    return RPN if tree.get(*RPN) else HEAD
+def _holds_unknown(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return value is UNKNOWN or any(map(_holds_unknown, parts))
 
 
-def has_generator(tree: Node) -> bool:
-    """Whether the anchors come from scales and ratios, by one of the generators that are read."""
-    return kind(tree.get(*anchor_head(tree), "anchor_generator")) in GENERATORS
+def _python(value: Any, tuples: bool) -> str:
+    if isinstance(value, dict):
+        texts = {key: _python(item, tuples) for key, item in value.items()}
+        if all(key.isidentifier() and not keyword.iskeyword(key) for key in value):
+            return f"dict({', '.join(f'{key}={text}' for key, text in texts.items())})"
+        return f"{{{', '.join(f'{key!r}: {text}' for key, text in texts.items())}}}"
+    if not isinstance(value, list):
+        return ascii(value)
+    items = ", ".join(_python(item, tuples) for item in value)
+    # The transforms insist on tuples for sizes and ranges.
+    is_pair = len(value) == 2 and all(isinstance(item, int | float) for item in value)
+    return f"({items})" if tuples and is_pair else f"[{items}]"
 
 
-def class_count(tree: Node) -> Node | None:
-    if tree.get(*RPN):
-        # A cascade has a list of heads.
-        heads = tree.get("model", "roi_head", "bbox_head")
-        return heads and (heads.get("num_classes") or heads.get(0, "num_classes"))
-    return tree.get(*HEAD, "head_module", "num_classes") or tree.get(*HEAD, "num_classes")
-
-
-def level_strides(tree: Node) -> list[int]:
-    """In the order of `base_sizes`."""
-    stated = tree.get(*HEAD, "head_module", "featmap_strides") or tree.get(*HEAD, "strides")
-    if kind(tree.get(*HEAD)) not in POINT_HEADS:
-        stated = tree.need(*generator(tree), "strides")
-    if stated is None:
-        return [8, 16, 32]
-    items = stated.items()
-    return [(item.get(0) or item).whole() for item in items]
-
-
-def pipeline(tree: Node, stage: str) -> list[Node]:
-    """The transforms of a stage, train or test: its data loader's, or else the usual variable's."""
-    loader = tree.get(f"{stage}_dataloader") or tree.get("data", stage)
-    # Datasets that are joined end to end each have a pipeline, nearly always the same one.
-    used = [
-        node
-        for keys, node in (loader.walk() if loader else [])
-        if keys[-1:] == ("pipeline",) and not any(isinstance(key, int) and key for key in keys)
-    ]
-    lists = used or filter(None, [tree.get(f"{stage}_pipeline")])
-    return [transform for listed in lists for _, transform in listed.entries()]
-
-
-def sizes_of(transform: Node) -> list[list[float]]:
-    """The (w, h) that a transform resizes to, or draws its size from."""
-    node = next(filter(None, map(transform.get, SIZE_KEYS)), None)
-    if not (node and any(word in kind(transform) for word in ("Resize", "Mosaic", "MultiScale"))):
-        return []
-    if type(node.value) is int:
-        return [[node.positive()] * 2]
-    return [item.pair() for item in node.items()] if node.get(0, 0) else [node.pair()]
-
-
-def own_size(tree: Node) -> tuple[int, int] | None:
-    """The size at which the model is tested, or else the largest at which it is trained."""
-    transforms = [*pipeline(tree, "test"), *pipeline(tree, "train")]
-    sizes = next(filter(None, map(sizes_of, transforms)), None)
-    return (int(max(sizes)[0]) or 1, int(max(sizes)[1]) or 1) if sizes else None
-
-
-def batch_sides(tree: Node, transform: Node, input_wh: tuple[int, int]) -> list[int]:
-    """The least and greatest height that `transform` resizes whole batches to, if it does."""
-    if not kind(transform).endswith("BatchSyncRandomResize"):
-        return []
-    sides = transform.need("random_size_range").pair()
-    return [resized(tree, [side, side], input_wh)[1] for side in sides]
-
-
-def resized(tree: Node, size_wh: list[float], input_wh: tuple[int, int]) -> list[int]:
-    """`size_wh`, changed in proportion as the input size becomes `input_wh`."""
-    stride = max(level_strides(tree))
-    axes = zip(size_wh, input_wh, own_size(tree) or input_wh, strict=True)
-    return [scaled_side(side, new / old, stride) for side, new, old in axes]
+LANGUAGE = Language(evaluate, _locate, partial(_override, tuples=True), tuples=True)
+WITH_LISTS = Language(evaluate, _locate, partial(_override, tuples=False))
+"""For scales and ratios, where two numbers are a list like any other."""
