@@ -39,7 +39,9 @@ def emit(as_json: bool, payload: Payload, blocks: Iterable[Block]) -> None:
         return
     from anchorkit.report.terminal import show
 
-    if problems := problem_blocks(payload["problems"]):
+    reason = payload.get("reason", "")
+    unsaid = [each for each in payload["problems"] if each.path or each.message not in reason]
+    if problems := problem_blocks(unsaid):
         show(problems, stderr=True)
         click.echo(err=True)
     show(blocks)

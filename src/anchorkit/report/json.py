@@ -130,6 +130,7 @@ def _evaluation(evaluation: Evaluation) -> Payload:
         "detectable_px": evaluation.detectable_px,
         "mean_iou": evaluation.mean_iou,
         "troubles": evaluation.troubles,
+        "limits": evaluation.limits,
         "levels": levels,
         "breakdown": evaluation.breakdown,
     }

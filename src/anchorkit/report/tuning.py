@@ -184,7 +184,7 @@ def check_steps(result: TuningResult) -> Iterator[str]:
     yield from _first_steps(result)
     if result.verdict == "keep":
         yield "Train with the model that you have."
-    else:
+    elif result.planned and result.planned is not result.config:
         yield f"Run `anchorkit tune` {result.config.origin.how_to_tune}."
 
 

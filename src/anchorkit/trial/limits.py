@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from anchorkit.configs import Config
 from anchorkit.detector import Detector
 from anchorkit.detector.assigners.assigner import Coverage, GroundTruth
-from anchorkit.errors import argument
+from anchorkit.errors import Problem, argument
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.trial.sampling import too_long
 
@@ -61,6 +61,41 @@ def held_back(
         "no_positive": 1.0 * ~(coverage.is_trained | is_dropped),
         "detections_capped": _excess(n_in_image, cap.at_most if cap else None),
     }
+
+
+def limit_problems(
+    shares: Mapping[str, float], labelled: GroundTruth, config: Config
+) -> Iterator[Problem]:
+    """A problem for each limit that holds back too many boxes. It names the setting to change."""
+    size, reach = argument("size"), config.trainer.reach_setting
+    at_most, setting = config.detector.max_detections or (None, None)
+    words = {
+        "out_of_reach": f"are beyond the head's reach. Use a smaller {size}"
+        + f", or raise {reach}" * bool(reach),
+        "dropped": f"are dropped by {config.trainer.name}. {_why_dropped(labelled, config)}",
+        "no_positive": f"get no positive and are not trained. Use a larger {size}, or tiles",
+        "detections_capped": f"cannot be found, because an image gets at most {at_most} "
+        f"detections. Raise {setting} to {np.bincount(labelled.view).max():,} or more",
+    }
+    for name, share in shares.items():
+        if share > MAX_HELD_BACK:
+            code = "trainer_drops_boxes" if name == "dropped" else name
+            yield Problem(code, f"{share:.1%} of the boxes {words[name]}")
+
+
+def _why_dropped(labelled: GroundTruth, config: Config) -> str:
+    limits, trainer = config.detector.preprocessing, config.trainer
+    most_in_image = np.bincount(labelled.view).max()
+    causes = {
+        f"It drops those under {limits.min_side_px:g} px in the input: use a larger "
+        f"{argument('size')}": labelled.wh_px.min() < limits.min_side_px,
+        f"It drops those with one side {limits.max_aspect:g} times the other: raise "
+        f"{trainer.aspect_setting}": too_long(labelled.wh_px, limits).any(),
+        f"It takes at most {limits.max_boxes_per_image} from an image: raise "
+        f"{trainer.max_boxes_setting} to {most_in_image:,}": most_in_image
+        > (limits.max_boxes_per_image or np.inf),
+    }
+    return ". ".join(words for words, applies in causes.items() if applies)
 
 
 def _excess(n_in_image: Ints, at_most: int | None) -> Floats:

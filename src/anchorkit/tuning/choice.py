@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal, TypeAlias
@@ -9,7 +10,9 @@ from typing import Literal, TypeAlias
 from anchorkit.configs import Config
 from anchorkit.detector import Anchors
 from anchorkit.geometry.arrays import Floats
+from anchorkit.trial.limits import MAX_HELD_BACK
 from anchorkit.tuning.cross_validation import CrossValidation, cross_validate, gain
+from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.kinds import Kind, Repair, kind_of
 from anchorkit.tuning.metrics import Trial
 from anchorkit.tuning.proposers.options import ProposalOptions
@@ -32,6 +35,7 @@ class Ground(Enum):
 
     BETTER = auto()
     CLOSER = auto()
+    LONGER_REACH = auto()
     OTHER_LEVELS = auto()
     NOT_FITTED = auto()
     NONE_FOUND = auto()
@@ -44,7 +48,7 @@ class Ground(Enum):
 
     @property
     def calls_for_change(self) -> bool:
-        return self in (Ground.BETTER, Ground.CLOSER, Ground.OTHER_LEVELS)
+        return self in (Ground.BETTER, Ground.CLOSER, Ground.LONGER_REACH, Ground.OTHER_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,13 @@ class Job:
     Attributes:
         present: The config's own detector, on a sample of the boxes.
         wh_px: The labelled sizes of all the boxes.
+        evaluated: Measures a trial's detector on all the boxes, once for each trial.
     """
 
     config: Config
     present: Trial
     wh_px: Floats
+    evaluated: Callable[[Trial], Evaluation]
     options: ProposalOptions
     force: bool
     from_scratch: bool
@@ -94,8 +100,8 @@ class Outcome:
     trial: Trial
 
     @property
-    def verdict(self) -> Verdict:
-        return "change" if self.repair.problems or self.ground.calls_for_change else "keep"
+    def is_change(self) -> bool:
+        return bool(self.repair.problems) or self.ground.calls_for_change
 
     def changes(self, config: Config) -> bool:
         """Whether a model gets other anchors than from `config`."""
@@ -109,11 +115,14 @@ def choose(job: Job) -> Outcome:
     is_as_read = config.detector is job.config.detector
     old = job.present if is_as_read else Trial(job.present.boxes, config.detector)
     if job.kind.why_not_fitted(config.detector):
+        if longer := _with_longer_reach(job, old):
+            planned = config.with_anchors(longer.detector.anchors)
+            return Outcome(repair, Search(old, longer), Ground.LONGER_REACH, planned, longer)
         return Outcome(repair, Search(old), Ground.NOT_FITTED, config, old)
 
     must_change = repair.config is None
     search = _search(job, old, must_change)
-    ground, new = _decide(search, job.from_scratch), search.new
+    ground, new = _decide(job, search), search.new
     is_forced = new and job.force and (search.pays or not job.kind.is_same_fit(old, new))
     if new and (ground.calls_for_change or must_change or is_forced):
         return Outcome(repair, search, ground, job.config.with_anchors(new.detector.anchors), new)
@@ -124,11 +133,20 @@ def with_other_levels(job: Job, strides: tuple[int, ...]) -> Outcome:
     """The levels are the user's choice, so only their anchors are searched for."""
     config, anchors = job.config, job.config.detector.anchors
     start = Trial(job.present.boxes, config.with_anchors(anchors.with_strides(strides)).detector)
-    # If no anchors on these levels serve the boxes as the present ones do, take the best there are.
-    new = job.kind.refit(start, job.wh_px, replace(job.options, baseline=anchors))
-    new = _settled(job, new or job.kind.refit(start, job.wh_px, job.options) or start)
+    if job.kind.why_not_fitted(start.detector):
+        new = _with_longer_reach(job, start) or start
+    else:
+        # If none on these levels serve the boxes as the present ones do, take the best there are.
+        found = job.kind.refit(start, job.wh_px, replace(job.options, baseline=anchors))
+        new = _settled(job, found or job.kind.refit(start, job.wh_px, job.options) or start)
     planned = config.with_anchors(new.detector.anchors)
     return Outcome(Repair((), config), Search(job.present, new), Ground.OTHER_LEVELS, planned, new)
+
+
+def _with_longer_reach(job: Job, trial: Trial) -> Trial | None:
+    """Only where it is needed, because it costs the pretrained layers that predict boxes."""
+    is_needed = job.evaluated(trial).limits["out_of_reach"] > MAX_HELD_BACK
+    return job.kind.refit(trial, job.wh_px, job.options) if is_needed else None
 
 
 def _search(job: Job, old: Trial, must_change: bool) -> Search:
@@ -154,10 +172,12 @@ def _settled(job: Job, trial: Trial) -> Trial:
     return trial
 
 
-def _decide(search: Search, from_scratch: bool) -> Ground:
+def _decide(job: Job, search: Search) -> Ground:
     old, new, evidence = search.old, search.new, search.evidence
     if new is None:
         return Ground.NONE_FOUND
+    if _trains_more(job, old, new):
+        return Ground.BETTER
     if evidence is None:
         return Ground.BETTER if _is_clearly_better(new, old) else Ground.TOO_FEW_IMAGES
     if evidence.calls_for_change and search.pays:
@@ -165,13 +185,20 @@ def _decide(search: Search, from_scratch: bool) -> Ground:
     assigner = old.detector.assigner
     is_like_darknet = not assigner.averages_per_level and assigner.positive_iou is None
     is_closer = evidence.iou_gain >= _CLOSER_IOU and evidence.gain >= 0
-    if from_scratch and is_like_darknet and old.has_small_objects and is_closer:
+    if job.from_scratch and is_like_darknet and old.has_small_objects and is_closer:
         return Ground.CLOSER
     if old.worth.get("low_iou") == 0:
         return Ground.ALREADY_REACHED
     if evidence.gain >= 1:
         return Ground.MAY_BE_CHANCE if search.pays else Ground.HARMS_A_CLASS
     return Ground.SMALL_GAIN if evidence.gain >= _NOTICEABLE_GAIN else Ground.NO_GAIN
+
+
+def _trains_more(job: Job, old: Trial, new: Trial) -> bool:
+    """Boxes that are not trained at all are a fault, however few the images that show it."""
+    if (before := job.evaluated(old).limits["no_positive"]) <= MAX_HELD_BACK:
+        return False
+    return job.evaluated(new).limits["no_positive"] <= max(before / 2, MAX_HELD_BACK)
 
 
 def _is_clearly_better(new: Trial, old: Trial) -> bool:

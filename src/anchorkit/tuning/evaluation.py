@@ -17,6 +17,7 @@ from anchorkit.detector.anchors import level_name
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats, Ints
+from anchorkit.trial.limits import held_back
 from anchorkit.trial.sampling import size_px, too_coarse, too_long
 from anchorkit.tuning.metrics import Trial
 
@@ -72,6 +73,8 @@ class Evaluation:
             learn, within the input. None if the trainer sets no limit.
         mean_iou: The mean of each box's best shape IoU, at its labelled size. None without anchors.
         troubles: The value of each metric, on the boxes after augmentation.
+        limits: The shares of the boxes that are `out_of_reach`, `dropped`, get `no_positive`, or
+            are `detections_capped`. Over 2% in one of them makes the verdict change.
         levels: How much each level is trained, on the boxes after augmentation.
         breakdown: These figures by class and by size.
     """
@@ -82,6 +85,7 @@ class Evaluation:
     detectable_px: Floats | None
     mean_iou: float | None
     troubles: dict[str, float]
+    limits: dict[str, float]
     levels: tuple[LevelUse, ...] = field(repr=False)
     breakdown: Breakdown = field(repr=False)
     iou: Floats = field(repr=False)
@@ -102,6 +106,11 @@ def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
         # A group's part of the loss can exceed its part of the boxes, so count boxes instead.
         **{name: (sample.box, values > 0, sample.weight) for name, values in trial.values.items()},
     }
+    n_in_image = np.bincount(labelled.view)[labelled.view]
+    behind = held_back(labelled, n_in_image, detector, coverage)
+    limits = {name: float(values.mean()) for name, values in behind.items()}
+    # A box that the fallback would train alone can still lose its anchor to a neighbour.
+    limits["no_positive"] = max(limits["no_positive"], trial.means.get("no_positive", 0))
     uses = tuple(map(partial(_use, trial), detector.levels, trial.assignment.positives))
     active = [level for level, use in zip(detector.levels, uses, strict=True) if not use.is_idle]
     return Evaluation(
@@ -111,6 +120,7 @@ def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
         detectable_px=detector.detectable_px(active or detector.levels),
         mean_iou=float(iou.mean()) if len(iou) else None,
         troubles=trial.means,
+        limits=limits,
         levels=uses,
         breakdown=break_down(boxes, labelled.wh_px, measures, best_level, detector.strides),
         iou=iou,

@@ -23,6 +23,9 @@ from anchorkit.tuning.proposers.options import ProposalOptions
 # With these problems the listed sizes are not the ones that were meant.
 _GARBLED = {"missing_comma", "zero_anchor"}
 _CLOSER_IOU = 0.03
+# The box branch has four channels for each bin, and boards work in blocks of 16 channels.
+_BIN_STEP = 4
+_FEW_TOO_FAR = 0.005
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,19 @@ class PointsKind(Kind):
 
     def why_not_fitted(self, detector: Detector[Any]) -> str:
         return "This model is anchor-free"
+
+    def propose(
+        self, detector: Detector[Any], sample: Sample, wh_px: Floats, options: ProposalOptions
+    ) -> Points | None:
+        """The fewest bins that reach nearly all the boxes, also after augmentation."""
+        if not options.trainer.reach_setting:
+            return None
+        points: Points = detector.anchors
+        # This ends, because the input limits the boxes.
+        while True:
+            points = replace(points, reg_max=(points.reg_max // _BIN_STEP + 1) * _BIN_STEP)
+            if Trial(sample, detector.with_anchors(points)).means["out_of_reach"] <= _FEW_TOO_FAR:
+                return points
 
 
 _KINDS = {AnchorList: ListKind(), Generator: GeneratorKind(), Points: PointsKind()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from anchorkit.fitting.sizes import Sizes, binned, checked_seed, checked_sizes
 from anchorkit.geometry.arrays import Floats, numbers, whole_number
 from anchorkit.planning.advice import level_advice, size_advice
 from anchorkit.trial.inputs import DataLike, InputOptions, read_inputs
-from anchorkit.trial.limits import Recommendation, assumed_strides
+from anchorkit.trial.limits import MAX_HELD_BACK, Recommendation, assumed_strides, limit_problems
 from anchorkit.trial.sampling import as_labelled, draw_sample
 from anchorkit.tuning import advice, wording
 from anchorkit.tuning.choice import Job, Verdict, choose, with_other_levels
@@ -94,8 +95,7 @@ class TuningResult(Displayable):
             output: Where to write a copy. By default the config itself is changed.
 
         Raises:
-            ConfigError: If the model is anchor-free, or has no text to change, as a trained model
-                or a torchvision model.
+            ConfigError: If there is no text to change, as for a trained or a torchvision model.
         """
         return edit_to(self.config, self.planned, output)
 
@@ -108,11 +108,12 @@ def check(
     seed: int = 0,
     **options: Unpack[InputOptions],
 ) -> TuningResult:
-    """Says whether a model's anchors are worth changing for a dataset.
+    """Says whether a model suits a dataset, and whether its anchors are worth changing.
 
     It assigns the ground-truth boxes to the anchors as the trainer would, and compares the result
-    with that of new anchors on held-out images. For an anchor-free model the verdict is keep, and
-    the result counts the boxes that have no candidate cell or are beyond the head's reach.
+    with that of new anchors on held-out images. For any model, the verdict is also change if over
+    2% of the boxes are beyond the head's reach, dropped by the trainer, without a positive, or past
+    the limit of detections for an image.
 
     Args:
         boxes: `Boxes`, or the paths that `read_boxes` takes.
@@ -148,6 +149,8 @@ def tune(
 ) -> TuningResult:
     """Does what `check` does, with options for the new anchors. Writes nothing.
 
+    An Ultralytics model has no anchors. It gets the `reg_max` that reaches the boxes.
+
     Args:
         boxes: As for `check`.
         config: As for `check`.
@@ -162,8 +165,8 @@ def tune(
         options: As for `check`.
 
     Raises:
-        AnchorkitError: As for `check`, or if the model is anchor-free or uses ATSS, or the trainer
-            does not allow `free_counts`.
+        AnchorkitError: As for `check`, or if the model is a YOLOX or uses ATSS, or the trainer does
+            not allow `free_counts`.
 
     Example:
         >>> result = ak.tune("demo/labels", "demo/model.yaml")
@@ -173,8 +176,10 @@ def tune(
     """
     seed = checked_seed(seed)
     boxes, config = read_inputs(boxes, config, options)
-    config.require_anchors()
-    if why_not := kind_of(config.detector).why_not_fitted(config.detector):
+    if not config.trainer.is_tunable:
+        config.require_anchors()
+    if config.detector.assigner.adapts_to_boxes:
+        why_not = kind_of(config.detector).why_not_fitted(config.detector)
         raise ConfigError(
             f"{config.path}: {why_not}, and they are not tuned. Use `check` or `plan`"
         )
@@ -213,22 +218,25 @@ def _judge(
     if not len(sample):
         raise DatasetError(str(dropped[0]) if dropped else _all_too_thin(config))
 
-    job = Job(config, Trial(sample, config.detector), labelled.wh_px, options, force, from_scratch)
+    evaluated = cache(partial(evaluate, boxes=boxes, labelled=labelled))
+    present = Trial(sample, config.detector)
+    job = Job(config, present, labelled.wh_px, evaluated, options, force, from_scratch)
     outcome = (
         with_other_levels(job, strides) if strides and strides != config.strides else choose(job)
     )
-    before = evaluate(job.present, boxes, labelled)
-    after = evaluate(outcome.trial, boxes, labelled) if outcome.changes(config) else None
+    before = evaluated(present)
+    after = evaluated(outcome.trial) if outcome.changes(config) else None
     planned = outcome.config
     if classes_from_data or too_few:
         planned = planned.with_classes(len(boxes.class_names))
     idle = job.kind.idle_strides(after or before)
-    reason = wording.reason(job, outcome, boxes.class_names)
+    exceeded = list(limit_problems(before.limits, labelled, config))
+    left = list(limit_problems(after.limits, labelled, planned)) if after else exceeded
     # A config that stays is written again only to record what the user gave.
     stays = planned is config and not (config.overrides.size or config.overrides.resize)
     return TuningResult(
-        verdict=outcome.verdict,
-        reason=" ".join([reason, *wording.remarks(job, outcome, idle)]),
+        verdict="change" if outcome.is_change or exceeded else "keep",
+        reason=wording.reason(job, outcome, left, idle, boxes.class_names),
         expectation=wording.expectation(job, outcome),
         levels=planned.levels,
         from_scratch=from_scratch,
@@ -240,13 +248,14 @@ def _judge(
             *advice.badly_served_classes(after or before),
             *size_advice(planned, boxes, labelled),
             *level_advice(config, planned, idle),
-            *advice.dropped_boxes(sample, planned.detector),
+            *advice.dropped_boxes(sample, planned.detector, before),
             *advice.autoanchor(after or before, config.trainer),
             *job.kind.advice(outcome.search.new or outcome.trial, options),
         ),
         problems=(
             *config.problems,
-            *dropped,
+            *exceeded,
+            *(() if before.limits["dropped"] > MAX_HELD_BACK else dropped),
             *advice.skipped_images(config, boxes),
             *boxes.problems,
         ),

@@ -12,7 +12,7 @@ import numpy as np
 
 from anchorkit.detector.anchors import level_names
 from anchorkit.detector.assigners.iou import GOOD_IOU
-from anchorkit.errors import argument
+from anchorkit.errors import Problem, argument
 from anchorkit.geometry.arrays import Floats
 from anchorkit.planning.accuracy import can_spare
 from anchorkit.tuning.choice import Ground, Job, Outcome
@@ -21,13 +21,13 @@ from anchorkit.tuning.metrics import METRICS, Trial
 
 # No training run had a larger share of boxes without a match.
 _MAX_MEASURED_UNMATCHED = 0.15
-_MOST = 0.5
 
 _REASONS = {
     Ground.BETTER: "{comparison}.",
     Ground.CLOSER: "The objects are small, and new anchors fit them more closely: the mean IoU "
     "rises from {old.mean_iou:.2f} to {new.mean_iou:.2f}.",
-    Ground.OTHER_LEVELS: "As you asked, {levels}.",
+    Ground.LONGER_REACH: "{reach}",
+    Ground.OTHER_LEVELS: "As you asked, {levels}. {reach}",
     Ground.NOT_FITTED: "{why_not}. In training, {figures}.",
     Ground.NONE_FOUND: "No other anchors were found that serve every class as well.",
     Ground.TOO_FEW_IMAGES: f"Under {MIN_IMAGES} images are too few to show that a change helps.",
@@ -53,17 +53,39 @@ class Expectation:
     map_points: tuple[float, float] | None = None
 
 
-def reason(job: Job, outcome: Outcome, class_names: Sequence[str]) -> str:
+def reason(
+    job: Job, outcome: Outcome, left: Sequence[Problem], idle: Sequence[int], names: Sequence[str]
+) -> str:
+    """`left` are the limits that the outcome does not lift, and `names` those of the classes."""
+    sentences = [_why(job, outcome, names)] if outcome.is_change or not left else []
+    if left:
+        sentences += [f"{problem.message}." for problem in left]
+        sentences.append(f"`tune` cannot change {'these' if len(left) > 1 else 'that'}.")
+    if 0 < len(idle) < len(outcome.config.strides):
+        verb, subject = ("is", "it") if len(idle) == 1 else ("are", "they")
+        sentences.append(
+            f"{'With the new anchors, ' * outcome.changes(job.config)}{level_names(idle)} {verb} "
+            f"idle: almost no box is trained there, so {subject} can be removed."
+        )
+    return " ".join(sentences)
+
+
+def _why(job: Job, outcome: Outcome, class_names: Sequence[str]) -> str:
     """Its figures are those of the anchors that would be written, on all the images."""
     old, new = outcome.search.old, outcome.search.new
-    words = _REASONS[outcome.ground].format(
-        old=old,
-        new=new,
-        comparison=new and _comparison(old, new, class_names),
-        levels=", and ".join(_level_changes(old, outcome.trial)),
-        why_not=job.kind.why_not_fitted(old.detector),
-        figures=_figures(old),
-        reached=1 - old.means.get("low_iou", 0),
+    words = (
+        _REASONS[outcome.ground]
+        .format(
+            old=old,
+            new=new,
+            comparison=new and _comparison(old, new, class_names),
+            levels=", and ".join(_level_changes(old, outcome.trial)),
+            why_not=job.kind.why_not_fitted(old.detector),
+            figures=_figures(old),
+            reached=1 - old.means.get("low_iou", 0),
+            reach=_reach_change(job, old, outcome.trial),
+        )
+        .rstrip()
     )
     if not outcome.repair.problems:
         return words
@@ -78,22 +100,15 @@ def reason(job: Job, outcome: Outcome, class_names: Sequence[str]) -> str:
     return f"{lead} With that fixed, the anchors are good."
 
 
-def remarks(job: Job, outcome: Outcome, idle: Sequence[int]) -> Iterator[str]:
-    """Sentences to follow the reason."""
-    if (share := job.present.boxes.dropped_share) >= _MOST:
-        yield f"But {job.config.trainer.name} drops {share:.0%} of the boxes before that."
-    if 0 < len(idle) < len(outcome.config.strides):
-        verb, subject = ("is", "it") if len(idle) == 1 else ("are", "they")
-        yield (
-            f"{'With the new anchors, ' * outcome.changes(job.config)}{level_names(idle)} {verb} "
-            f"idle: almost no box is trained there, so {subject} can be removed."
-        )
-
-
 def expectation(job: Job, outcome: Outcome) -> Expectation:
     repair, ground, old = outcome.repair, outcome.ground, outcome.search.old
     if ground is Ground.OTHER_LEVELS:
         return Expectation(" ".join(_of_other_levels(old, outcome.config.strides)))
+    if ground is Ground.LONGER_REACH:
+        return Expectation(
+            "Expect better boxes for long objects. The layers that predict boxes become wider, and "
+            "start from random weights."
+        )
     if any(problem.code == "placeholders" for problem in repair.problems):
         return Expectation("These anchors take the place of the trainer's own refit.")
     if repair.config is None:
@@ -104,6 +119,14 @@ def expectation(job: Job, outcome: Outcome) -> Expectation:
         return Expectation("Only the input size and the levels change these shares: see `plan`.")
     if outcome.search.evidence is None and not ground.calls_for_change:
         return Expectation("What new anchors would gain is not known.")
+    bpr, trainer = job.evaluated(old).bpr, job.config.trainer
+    if bpr <= (trainer.refit_recall or -1):
+        return Expectation(
+            f"At a best possible recall of {bpr:.1%}, {trainer.name} will refit the anchors by "
+            "itself, so expect about the same accuracy. What `tune` gives is anchors that stand in "
+            "the file, for your port to use.",
+            (-1.5, 1.5),
+        )
     if old.detector.assigner.positive_iou is not None:
         return _by_iou(ground, old, job.from_scratch)
     return _by_shape(ground, old, outcome.search.new or old, job.from_scratch)
@@ -148,15 +171,18 @@ def _by_iou(ground: Ground, old: Trial, from_scratch: bool) -> Expectation:
     """The runs are of a small network with RetinaNet's head and matcher, from scratch."""
     if not ground.calls_for_change and not old.worth["low_iou"]:
         return Expectation(
-            "On such data, fitted anchors gained little, and some trained worse.", (-8, 3)
+            "On such data, new anchors gained no more than two seeds differ.", (0, 3)
         )
     if not ground.calls_for_change:
         return Expectation("No gain from new anchors could be shown.")
-    text = "From scratch, a small RetinaNet gained 2 to 8 mAP points, and 33 on lines of text."
+    text = (
+        "From scratch, a small RetinaNet gained about 1 mAP point on a dataset that the search was "
+        "not designed on, and more on lines of text."
+    )
     if from_scratch and old.detector.assigner.positive_iou == GOOD_IOU:
-        return Expectation(text, (2, 33))
+        return Expectation(text, (-1, 3))
     unmeasured = "Two-stage detectors were" if from_scratch else "Fine-tuning was"
-    return Expectation(f"{text} {unmeasured} not measured: expect less.")
+    return Expectation(f"{text} {unmeasured} not measured.")
 
 
 def _of_other_levels(present: Trial, strides: Sequence[int]) -> Iterator[str]:
@@ -171,7 +197,10 @@ def _of_other_levels(present: Trial, strides: Sequence[int]) -> Iterator[str]:
             "known."
         )
     if len(kept) < len(strides):
-        yield "In short training runs, a P2 level lost to a larger input of the same cost."
+        yield (
+            "In published runs on small objects, P2 gained about 4% of the mAP. Its layers are new, "
+            "so it needs a long schedule. `plan` compares it with a larger input."
+        )
 
 
 def _level_changes(old: Trial, new: Trial) -> Iterator[str]:
@@ -179,6 +208,16 @@ def _level_changes(old: Trial, new: Trial) -> Iterator[str]:
     for verb, strides in ("dropped", before - after), ("added", after - before):
         if strides:
             yield f"{level_names(sorted(strides))} {'is' if len(strides) == 1 else 'are'} {verb}"
+
+
+def _reach_change(job: Job, old: Trial, new: Trial) -> str:
+    if old.detector.anchors.reach_cells == new.detector.anchors.reach_cells:
+        return ""
+    before, after = (job.evaluated(trial).limits["out_of_reach"] for trial in (old, new))
+    return (
+        f"{before:.1%} of the boxes are beyond the head's reach, against {after:.1%} with reg_max "
+        f"{new.detector.anchors.reg_max}."
+    )
 
 
 def _figures(trial: Trial) -> str:
