@@ -57,7 +57,8 @@ def measure(boxes: ak.Boxes, tenth: ak.Boxes, path, size: int, seeds: int) -> li
     return [
         max(1 - sides.min(), 0),
         sides.max() / max(*config.input_size, old_longest),
-        second.verdict != "keep",
+        # A limit that `tune` cannot lift is the promise's one exception, and it must be named.
+        second.verdict != "keep" and not (second.after is None and "cannot" in result.reason),
         second.plan_edit().changed,
         sum(verdict != result.verdict for verdict in verdicts),
         max((fall for fall, n_boxes in falls if n_boxes >= 20), default=0),

@@ -41,6 +41,11 @@ def dataset(*groups_wh, per_image=4):
     )
 
 
+def is_accepted(result):
+    """Keep, or change only for a limit that `tune` says it cannot lift."""
+    return result.verdict == "keep" or (result.after is None and "`tune` cannot" in result.reason)
+
+
 def unmatched_by_ratio(wh, levels, anchor_t=4):
     ratios = wh[:, None] / np.vstack([level.anchors for level in levels])
     return int((np.maximum(ratios, 1 / ratios).max(axis=2).min(axis=1) >= anchor_t).sum())

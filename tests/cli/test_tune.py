@@ -20,7 +20,7 @@ def test_check_tune_write_check(demo):
 
     result = run("tune", *demo, "--write")
     assert result.exit_code == 0
-    for words in "model.yaml.bak", "--cfg", "need the old config", "When fine-tuning", "+  - [":
+    for words in "model.yaml.bak", "--cfg", "need the old config", "will refit", "+  - [":
         assert words in result.stdout
     assert len(result.stdout.splitlines()) <= 27
     assert model.with_name("model.yaml.bak").read_bytes() == original
@@ -102,7 +102,7 @@ def test_the_tables_come_with_verbose(demo):
     assert short.startswith("Verdict: change")
     assert "By class" in long
     assert "By class" not in short
-    assert "From scratch" in run("check", *demo, "--from-scratch").stdout
+    assert "You train from scratch" in run("check", *demo, "--from-scratch", "-v").stdout
 
 
 def test_resizing_is_remembered(demo):

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 from conftest import SHARED
-from tuning_support import real_dataset
+from tuning_support import is_accepted, real_dataset
 
 import anchorkit as ak
 
@@ -43,4 +43,4 @@ def test_a_tuned_file_reads_back_sound_and_is_kept(shared, tmp_path, index, name
     written = ak.read_config(tmp_path / name)
     assert written.levels == result.levels != config.levels
     assert {problem.code for problem in written.problems} <= {"shared_anchor"}
-    assert ak.check(boxes, written).verdict == "keep"
+    assert is_accepted(ak.check(boxes, written))

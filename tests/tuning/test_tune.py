@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tuning_support import STOCK, config, dataset, sizes, unmatched_by_ratio, with_preprocessing
+from tuning_support import (
+    STOCK,
+    config,
+    dataset,
+    is_accepted,
+    sizes,
+    unmatched_by_ratio,
+    with_preprocessing,
+)
 
 import anchorkit as ak
 
@@ -83,7 +91,7 @@ def test_a_gain_for_one_rare_class_names_it():
 
 
 def test_keep_names_a_class_that_is_badly_served():
-    result = ak.check(dataset(sizes(25, 60), sizes(3, (400, 6), 0.05)), config("v5"))
+    result = ak.check(dataset(sizes(160, 60), sizes(3, (400, 6), 0.05)), config("v5"))
     assert result.verdict == "keep"
     assert "1 (100% never trained)" in result.advice[0]
 
@@ -188,7 +196,7 @@ def test_any_proposal_keeps_its_promises(groups, flavour, size):
     classes = zip(result.before.breakdown.by_class, result.after.breakdown.by_class, strict=True)
     assert all(old.means["mean_iou"] - new.means["mean_iou"] <= 0.2 for old, new in classes)
     again = ak.tune(boxes, trainer.with_levels(result.levels))
-    assert (again.verdict, again.levels) == ("keep", result.levels)
+    assert is_accepted(again) and again.levels == result.levels
     assert ak.check(boxes, trainer, seed=3).verdict == result.verdict
 
 
