@@ -63,6 +63,7 @@ class Limit(NamedTuple):
 
     at_most: int
     setting: str
+    per_class: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from anchorkit.configs import Config
+from anchorkit.datasets import Boxes
 from anchorkit.detector import Detector
 from anchorkit.detector.assigners.assigner import Coverage, GroundTruth
 from anchorkit.errors import Problem, argument
@@ -41,17 +42,28 @@ def assumed_strides(config: Config) -> Iterator[Recommendation]:
             yield Recommendation("assumed_strides", sentence)
 
 
+def crowds_of(boxes: Boxes, detector: Detector[Any]) -> tuple[Ints, Ints]:
+    """For each box, how many share its image, and how many its limit of detections."""
+    n_in_image = np.bincount(boxes.image_index)[boxes.image_index]
+    if not (detector.max_detections and detector.max_detections.per_class):
+        return n_in_image, n_in_image
+    pair = boxes.image_index * len(boxes.class_names) + boxes.class_id
+    _, group, sizes = np.unique(pair, return_inverse=True, return_counts=True)
+    return n_in_image, sizes[group]
+
+
 def held_back(
-    boxes: GroundTruth, n_in_image: Ints, detector: Detector[Any], coverage: Coverage
+    boxes: GroundTruth, crowds: tuple[Ints, Ints], detector: Detector[Any], coverage: Coverage
 ) -> dict[str, Floats]:
     """For each limit, how far it affects each box: 0 or 1, or its chance in a crowded image.
 
     Args:
         boxes: At their labelled size in the input.
-        n_in_image: (n,) the number of boxes in each one's image.
+        crowds: What `crowds_of` gives for these boxes.
         coverage: That of `detector`'s assigner for these boxes.
     """
     preprocessing, cap = detector.preprocessing, detector.max_detections
+    n_in_image, n_rivals = crowds
     is_thin = np.minimum(*boxes.wh_px.T) < preprocessing.min_side_px
     is_dropped = is_thin | too_long(boxes.wh_px, preprocessing)
     is_too_far = False if coverage.out_of_reach is None else coverage.out_of_reach
@@ -59,7 +71,7 @@ def held_back(
         "out_of_reach": 1.0 * (is_too_far & ~is_dropped),
         "dropped": np.maximum(is_dropped, _excess(n_in_image, preprocessing.max_boxes_per_image)),
         "no_positive": 1.0 * ~(coverage.is_trained | is_dropped),
-        "detections_capped": _excess(n_in_image, cap.at_most if cap else None),
+        "detections_capped": _excess(n_rivals, cap.at_most if cap else None),
     }
 
 
@@ -68,14 +80,15 @@ def limit_problems(
 ) -> Iterator[Problem]:
     """A problem for each limit that holds back too many boxes. It names the setting to change."""
     size, reach = argument("size"), config.trainer.reach_setting
-    at_most, setting = config.detector.max_detections or (None, None)
+    at_most, setting, per_class = config.detector.max_detections or (None, None, False)
     words = {
         "out_of_reach": f"are beyond the head's reach. Use a smaller {size}"
         + f", or raise {reach}" * bool(reach),
         "dropped": f"are dropped by {config.trainer.name}. {_why_dropped(labelled, config)}",
         "no_positive": f"get no positive and are not trained. Use a larger {size}, or tiles",
         "detections_capped": f"cannot be found, because an image gets at most {at_most} "
-        f"detections. Raise {setting} to {np.bincount(labelled.view).max():,} or more",
+        f"detections{' of a class' * per_class}. Raise {setting}: the fullest image has "
+        f"{np.bincount(labelled.view).max():,} boxes",
     }
     for name, share in shares.items():
         if share > MAX_HELD_BACK:

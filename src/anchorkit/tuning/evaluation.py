@@ -17,7 +17,7 @@ from anchorkit.detector.anchors import level_name
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-from anchorkit.trial.limits import held_back
+from anchorkit.trial.limits import crowds_of, held_back
 from anchorkit.trial.sampling import size_px, too_coarse, too_long
 from anchorkit.tuning.metrics import Trial
 
@@ -106,8 +106,7 @@ def evaluate(trial: Trial, boxes: Boxes, labelled: GroundTruth) -> Evaluation:
         # A group's part of the loss can exceed its part of the boxes, so count boxes instead.
         **{name: (sample.box, values > 0, sample.weight) for name, values in trial.values.items()},
     }
-    n_in_image = np.bincount(labelled.view)[labelled.view]
-    behind = held_back(labelled, n_in_image, detector, coverage)
+    behind = held_back(labelled, crowds_of(boxes, detector), detector, coverage)
     limits = {name: float(values.mean()) for name, values in behind.items()}
     # A box that the fallback would train alone can still lose its anchor to a neighbour.
     limits["no_positive"] = max(limits["no_positive"], trial.means.get("no_positive", 0))

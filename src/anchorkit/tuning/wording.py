@@ -198,8 +198,8 @@ def _of_other_levels(present: Trial, strides: Sequence[int]) -> Iterator[str]:
         )
     if len(kept) < len(strides):
         yield (
-            "In published runs on small objects, P2 gained about 4% of the mAP. Its layers are new, "
-            "so it needs a long schedule. `plan` compares it with a larger input."
+            "In published runs on small objects, P2 gained about 4% of the mAP. Its layers are "
+            "new, so it needs a long schedule. `plan` compares it with a larger input."
         )
 
 
