@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from configs_support import SAMPLES, made_up, saved, tuned
 
-from anchorkit.configs import Level, apply_edit, looks_like_config, plan_edit, read_config
+from anchorkit.configs import Config, Level, apply_edit, looks_like_config, plan_edit, read_config
 from anchorkit.errors import AnchorkitError, ConfigError
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and links")
@@ -209,3 +209,10 @@ def test_another_size_does_not_parse_the_file_again(tmp_path, monkeypatch, name)
     found = read_config(read_config(config, size=64), size=500)
     assert found.detector.preprocessing == want.detector.preprocessing
     assert (found.assumptions, found.trainer) == (want.assumptions, want.trainer)
+
+
+def test_a_config_made_by_hand_takes_another_size(tmp_path):
+    read = read_config(saved(tmp_path, "net.cfg"))
+    made = Config(path=tmp_path / "none", trainer=read.trainer, detector=read.detector, classes=3)
+    found = read_config(made, size=100)
+    assert (found.input_size, found.classes, found.levels) == ((112, 112), 3, read.levels)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial, singledispatch
 from pathlib import Path
 from typing import Any
@@ -46,13 +46,19 @@ class Config:
     assumptions: tuple[str, ...] = ()
     head_options: dict[str, Any] | None = None
     """`Head`'s flavour and decoding options. None if no flavour covers the model."""
-    origin: Origin = field(repr=False)
-    stated: Description = field(repr=False)
-    """The file as it is, from which another size needs no parsing."""
-    options: ReadOptions = field(repr=False)
-    overrides: Overrides = field(repr=False)
+    origin: Origin = field(default_factory=Origin, repr=False)
+    options: ReadOptions = field(default_factory=ReadOptions, repr=False)
+    overrides: Overrides = field(default_factory=Overrides, repr=False)
+    as_read: Description | None = field(default=None, repr=False)
+    """Behind `stated`."""
     layers: Layers | None = field(default=None, repr=False)
     """The file's layers, behind `network`."""
+
+    @property
+    def stated(self) -> Description:
+        """The file as it is, without the user's changes. One made by hand states itself."""
+        shared = vars(self).keys() & {each.name for each in fields(Description)}
+        return self.as_read or Description(**{name: getattr(self, name) for name in shared})
 
     @property
     def levels(self) -> tuple[Level, ...]:

@@ -201,7 +201,7 @@ def _config(stated: Description, options: ReadOptions, asked: Overrides) -> Conf
         head_options=found.head_options,
         origin=found.origin,
         layers=found.layers,
-        stated=stated,
+        as_read=stated,
         options=options,
         overrides=asked,
     )
