@@ -7,7 +7,7 @@ import pytest
 from configs_support import codes
 
 from anchorkit.configs import apply_edit, plan_edit, read_config
-from anchorkit.detector import Padding
+from anchorkit.detector import Limit, Padding
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Scale, Window
@@ -181,6 +181,28 @@ def test_mistakes_that_only_the_user_can_fix(save, text, code):
     assert config.input_size == (600, 400)
 
 
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (RETINA, None),
+        (f"{RETINA}model['test_cfg'] = dict(max_per_img=-1)", None),
+        (f"{RETINA}model['test_cfg'] = dict(max_per_img=50)", (50, "model.test_cfg")),
+        (
+            f"{OLD_RPN}test_cfg = dict(rpn=dict(max_per_img=80), rcnn=dict(max_per_img=500))",
+            (80, "test_cfg.rpn"),
+        ),
+        ("_base_ = 'absent::faster-rcnn_r50_fpn_1x_coco.py'", (100, "model.test_cfg.rcnn")),
+        ("_base_ = 'absent::retinanet_r50_fpn_1x_coco.py'", (100, "model.test_cfg")),
+        ("_base_ = 'absent::yolov3_d53_8xb8-ms-608-273e_coco.py'", (100, "model.test_cfg")),
+        ("_base_ = 'absent::yolov5_s-v61_syncbn_8xb16-300e_coco.py'", (300, "model.test_cfg")),
+        ("model = dict(bbox_head=dict(type='YOLOXHead'), test_cfg=dict(max_per_img=9))", None),
+    ],
+)
+def test_the_lowest_limit_on_detections_counts(save, text, limit):
+    found = read_config(save(text)).detector.max_detections
+    assert found == (limit and Limit(limit[0], f"{limit[1]}.max_per_img"))
+
+
 RESIZE = "dict(type='Resize', scale=(600, 400), keep_ratio=True)"
 CROP = "dict(type='RandomCrop', crop_type='relative', crop_size=(0.5, 0.5))"
 
@@ -227,7 +249,11 @@ def test_a_new_size_reaches_crops_and_pads(save):
         (with_generator("strides=[32, 16]"), "finest to the coarsest"),
         (with_generator("ratios=load()"), "only by running"),
         (with_generator("type='LegacyAnchorGenerator'"), "not modelled"),
-        (with_pipeline("dict(type='FixShapeResize')"), "not modelled"),
+        (with_pipeline("dict(type='FixShapeResize')"), "FixShapeResize is not modelled"),
+        ("model = dict(query_head=dict(), train_cfg=[dict()])", "by queries, as Co-DETR"),
+        ("model = dict(train_cfg=[dict()])", "expected one dict of training settings"),
+        ("model = dict(train_cfg=settings())", "only by running"),
+        ("model = dict(train_cfg=dict(assigner=None))", "model.train_cfg has no assigner"),
         ("model = dict(bbox_head=dict(type='FreeAnchorRetinaHead'))", "own predictions"),
         ("model = dict(train_cfg=dict(assigner=dict(type='UniformAssigner')))", "MaxIoUAssigner"),
         ("model = dict(train_cfg=dict(assigner=dict(pos_iou_thr=50)))", "expected an IoU"),

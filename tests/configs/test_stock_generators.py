@@ -71,6 +71,7 @@ def test_stock_configs_are_read_right(stock, expected):
         assert not plan_edit(config, config.levels).changed
 
 
+@pytest.mark.slow
 def test_new_anchors_size_and_classes_read_back(stock, expected, tmp_path):
     for name in expected:
         size = None if "ssd" in name else 512

@@ -8,7 +8,7 @@ from configs_support import codes, saved
 from generator_support import assert_matches_golden, assigner_of
 
 from anchorkit.configs import apply_edit, looks_like_config, plan_edit, read_config
-from anchorkit.detector import Padding
+from anchorkit.detector import Limit, Padding
 from anchorkit.errors import ConfigError
 
 SSD = """\
@@ -101,6 +101,7 @@ def test_goldens(read, text, name):
     assert_matches_golden(read(text), name)
 
 
+@pytest.mark.slow
 def test_stock_configs(shared, tmp_path):
     folder = shared / "generators" / "configs"
     entries = json.loads((folder / "expected.json").read_text())
@@ -278,6 +279,27 @@ def test_augmentation(read, text, option, low, high):
     np.testing.assert_allclose([scales.min(), scales.max()], [low, high], rtol=0.01)
 
 
+BOTH = "max_total_detections and max_detections_per_class"
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "limit"),
+    [
+        (SSD, "", Limit(100, BOTH)),
+        (SSD, "post_processing { NMS { max_total_detections: 40 } }", Limit(40, BOTH)),
+        (
+            RPN,
+            "second_stage_post_processing { NMS { max_total_detections: 300 } }",
+            Limit(100, BOTH, per_class=True),
+        ),
+        (RPN, "first_stage_max_proposals: 20", Limit(20, "first_stage_max_proposals")),
+    ],
+)
+def test_the_lowest_limit_on_detections_counts(read, text, fields, limit):
+    fields = fields.replace("NMS", "batch_non_max_suppression")
+    assert read(text, ("num_classes", f"{fields} num_classes")).detector.max_detections == limit
+
+
 def test_what_is_not_known_is_stated(read):
     config = read(
         SSD + "train_config { data_augmentation_options { random_rotation90 {} } }",
@@ -297,6 +319,7 @@ def test_what_is_not_known_is_stated(read):
         (SSD, ("argmax", "bipartite"), 6, "not modelled"),
         (SSD, ("force_match_for_each_row", "ignore_thresholds"), 6, "not modelled"),
         (SSD, ("fixed_shape", "conditional_shape"), 4, "not modelled"),
+        (SSD, ("image_resizer", "resizer"), 2, "ssd has no image_resizer"),
         (SSD, ("min_scale", "min_scales"), 9, "did you mean min_scale"),
         (SSD, ("2.0", "-2"), 12, "above 0"),
         (SSD, ("2.0", "nan"), 12, "a number"),

@@ -75,6 +75,7 @@ def test_refusals(arguments, message):
     assert result.exit_code == 2 and message in result.stderr
 
 
+@pytest.mark.slow
 def test_the_yolo_loss_refuses_a_generator():
     pytest.importorskip("torch")
     from anchorkit.nn import YoloLoss
@@ -112,6 +113,7 @@ def text_lines(tmp_path_factory):
     return write_voc(tmp_path_factory.mktemp("torchvision") / "labels", sizes)
 
 
+@pytest.mark.slow
 def test_tune_gives_the_same_lines_everywhere(text_lines, tmp_path):
     arguments = "tune", text_lines, RETINANET, "--size", "600", "--classes-from-data"
     found = run_json(*arguments)

@@ -27,6 +27,7 @@ def test_no_builder_is_missing():
     assert set(list_models(package)) == {*BUILDERS, "fcos_resnet50_fpn"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("builder", BUILDERS)
 def test_a_name_reads_as_its_model(detection, builder):
     live = ak.read_config(getattr(detection, builder)())
@@ -34,6 +35,7 @@ def test_a_name_reads_as_its_model(detection, builder):
     assert live.problems == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("builder", BUILDERS)
 def test_with_the_same_counts_every_pretrained_weight_stays(detection, builder):
     config = changed(named(builder))
@@ -42,6 +44,7 @@ def test_with_the_same_counts_every_pretrained_weight_stays(detection, builder):
     assert_trains_with_the_anchors_of(config, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("builder", BUILDERS)
 def test_with_other_counts_and_classes_only_the_last_layers_are_new(detection, builder):
     config = changed(named(builder, classes=3), recounted=True)
@@ -53,6 +56,7 @@ def test_with_other_counts_and_classes_only_the_last_layers_are_new(detection, b
     assert (again.detector, again.classes, again.problems) == (config.detector, 3, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "builder", ["fasterrcnn_mobilenet_v3_large_fpn", "retinanet_resnet50_fpn", "ssd300_vgg16"]
 )

@@ -17,6 +17,7 @@ import anchorkit as ak
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stock", [False, True])
 def test_it_trains_and_saves_the_lines(detection, tmp_path, monkeypatch, capsys, stock):
     for i in range(40):

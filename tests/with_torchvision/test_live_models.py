@@ -62,6 +62,15 @@ def test_changed_settings_are_read():
     assert pasted(ak.read_config(config, size=32), model).transform.min_size == (24, 40, 32)
 
 
+def test_the_lowest_limit_on_detections_counts():
+    def limit(model):
+        return ak.read_config(model).detector.max_detections[:2]
+
+    assert limit(build(detections_per_img=7)) == limit(ssd(detections_per_img=7))
+    assert limit(build(FasterRCNN, box_detections_per_img=500)) == (500, "box_detections_per_img")
+    assert limit(build(FasterRCNN, rpn_post_nms_top_n_test=30)) == (30, "rpn_post_nms_top_n_test")
+
+
 MODELS = {
     "retinanet": build,
     "one level": lambda: build(FasterRCNN, ((16, 32),), Pyramid((16,))),
@@ -84,6 +93,7 @@ def test_the_lines_change_a_wrapped_model(name, classes, recounted):
     assert (again.detector, again.classes, again.problems) == (config.detector, classes or 2, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("free_counts", [False, True])
 @pytest.mark.parametrize("name", ["retinanet", "one level", "ssd"])
 def test_from_boxes_to_a_training_step(name, free_counts):

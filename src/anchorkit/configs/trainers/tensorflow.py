@@ -16,7 +16,7 @@ from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE
 from anchorkit.configs.trainers.tensorflow_anchors import AnchorSettings, fixed_input_wh
-from anchorkit.detector import Detector, Padding, Preprocessing
+from anchorkit.detector import Detector, Limit, Padding, Preprocessing
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Augmentation, Scale, Step, Window
@@ -56,6 +56,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
     script = "model_main_tf2.py" if extractor.kind.endswith("_keras") else "model_main.py"
     trainer = Trainer(
         "TensorFlow Object Detection",
+        max_boxes_setting="max_number_of_boxes in train_input_reader",
         fixed_input=extractor.kind.startswith("embedded"),
         size_multiple=extractor.size_multiple,
         min_input_px=extractor.min_side_px,
@@ -65,7 +66,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
     return Description(
         path=source.path,
         trainer=trainer,
-        detector=Detector(generator, assigner, trained),
+        detector=Detector(generator, assigner, trained, max_detections=_max_detections(model)),
         classes=model.get("num_classes", 0).whole(0) or None,
         problems=(*problems, *_ignored_settings(root.message("train_config"), max_boxes)),
         assumptions=assumed,
@@ -129,6 +130,18 @@ def _assigner(model: Message, problems: list[Problem]) -> MaxIou:
         problems.append(unmatched.problem("threshold_order", message))
     fallback = _FORCED if matcher.flag("force_match_for_each_row") else None
     return MaxIou(positive=positive, negative=min(unmatched.number(), positive), fallback=fallback)
+
+
+def _max_detections(model: Message) -> Limit:
+    """The lowest of the limits. The API refuses more for a class than in all, so both are named."""
+    stage = "second_stage_" * (model.name == "faster_rcnn")
+    nms = model.message(f"{stage}post_processing").message("batch_non_max_suppression")
+    names = "max_total_detections", "max_detections_per_class"
+    total, of_class = (nms.get(name, 100).whole() for name in names)
+    limit = Limit(min(total, of_class), " and ".join(names), per_class=of_class < total)
+    if stage and (proposals := model.get("first_stage_max_proposals", 300).whole()) < limit.at_most:
+        return Limit(proposals, "first_stage_max_proposals")
+    return limit
 
 
 def _resizing(resizer: Message) -> Preprocessing:

@@ -19,7 +19,7 @@ from typing import Any
 from anchorkit.configs.description import Description, Program
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers import ANCHOR_FREE, TORCHVISION
-from anchorkit.detector import Detector, Generator, Padding, Preprocessing
+from anchorkit.detector import Detector, Generator, Limit, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Augmentation, training_scale
 from anchorkit.detector.generators import TorchvisionAnchors, TorchvisionDefaultBoxes
@@ -138,19 +138,24 @@ def _pyramid(
     anchors = TorchvisionAnchors(
         feature_strides=strides, sizes=tuple(sizes), aspect_ratios=((0.5, 1, 2),) * len(strides)
     )
-    head, high, low = (
-        ("RPNHead", 0.7, 0.3) if family is Family.RCNN else ("RetinaNetHead", 0.5, 0.4)
-    )
+    head, high, low, limit = {
+        Family.RCNN: ("RPNHead", 0.7, 0.3, Limit(100, "box_detections_per_img")),
+        Family.RETINANET: ("RetinaNetHead", 0.5, 0.4, Limit(300, "detections_per_img")),
+    }[family]
     matcher = MaxIou(positive=high, negative=low, fallback=MATCHER_FALLBACK)
     scale = training_scale([(limits[0], side) for side in min_sizes], limits, "short_side")
     resized = Preprocessing(limits, "short_side", Augmentation(scale), padding=Padding(32))
-    return TorchvisionModel(family, head, Detector(anchors, matcher, resized), min_sizes=min_sizes)
+    detector = Detector(anchors, matcher, resized, max_detections=limit)
+    return TorchvisionModel(family, head, detector, min_sizes=min_sizes)
 
 
-def _ssd(head: str, boxes: TorchvisionDefaultBoxes) -> TorchvisionModel:
+def _ssd(head: str, max_detections: int, boxes: TorchvisionDefaultBoxes) -> TorchvisionModel:
     matcher = MaxIou(positive=0.5, negative=0.5, fallback=SSD_FALLBACK)
     stretched = Preprocessing(boxes.input_wh, "stretch", padding=Padding())
-    return TorchvisionModel(Family.SSD, head, Detector(boxes, matcher, stretched))
+    limit = Limit(max_detections, "detections_per_img")
+    return TorchvisionModel(
+        Family.SSD, head, Detector(boxes, matcher, stretched, max_detections=limit)
+    )
 
 
 _rcnn = partial(_pyramid, Family.RCNN, (4, 8, 16, 32, 64), tuple(zip(_SIZES)))
@@ -171,6 +176,7 @@ BUILDERS = {
     "retinanet_resnet50_fpn_v2": _RETINANET,
     "ssd300_vgg16": _ssd(
         "SSDHead",
+        200,
         TorchvisionDefaultBoxes(
             feature_strides=(8, 16, 32, 64, 128, 512),  # for grids of 38, 19, 10, 5, 3 and 1
             input_wh=(300, 300),
@@ -181,6 +187,7 @@ BUILDERS = {
     ),
     "ssdlite320_mobilenet_v3_large": _ssd(
         "SSDLiteHead",
+        300,
         TorchvisionDefaultBoxes(
             feature_strides=(16, 32, 64, 128, 256, 512),
             input_wh=(320, 320),

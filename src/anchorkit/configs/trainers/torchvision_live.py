@@ -21,7 +21,7 @@ from anchorkit.configs.trainers.torchvision import (
     Family,
     TorchvisionModel,
 )
-from anchorkit.detector import Detector, Generator, Padding, Preprocessing
+from anchorkit.detector import Detector, Generator, Limit, Padding, Preprocessing
 from anchorkit.detector.assigners.iou import MaxIou
 from anchorkit.detector.augmentation import Augmentation, training_scale
 from anchorkit.detector.generators import (
@@ -115,7 +115,7 @@ def _described(model: Any, name: str, *, is_wrapped: bool) -> Description:
     return TorchvisionModel(
         family,
         _base(owner.head, *_HEADS) if head_counts else None,
-        Detector(generator, assigner, preprocessing),
+        Detector(generator, assigner, preprocessing, max_detections=_max_detections(model)),
         head_counts,
         classes=_classes(model),
         min_sizes=tuple(np.ravel(transform.min_size).tolist()),
@@ -170,6 +170,17 @@ def _head_counts(head: Any, n_levels: int) -> tuple[int, ...]:
         return tuple(layer.out_channels // 4 for layer in layers)
     except (AttributeError, TypeError):
         return ()
+
+
+def _max_detections(model: Any) -> Limit | None:
+    """The lowest, under its name in the constructor. An R-CNN finds only what its RPN proposes."""
+    rpn, roi_heads = getattr(model, "rpn", None), getattr(model, "roi_heads", None)
+    counts = {
+        "detections_per_img": getattr(model, "detections_per_img", 0),
+        "box_detections_per_img": getattr(roi_heads, "detections_per_img", 0),
+        "rpn_post_nms_top_n_test": getattr(rpn, "_post_nms_top_n", {}).get("testing"),
+    }
+    return min((Limit(int(n), name) for name, n in counts.items() if n and n > 0), default=None)
 
 
 def _classes(model: Any) -> int | None:

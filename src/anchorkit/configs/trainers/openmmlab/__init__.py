@@ -23,7 +23,7 @@ from anchorkit.configs.trainers import ANCHOR_FREE
 from anchorkit.configs.trainers.openmmlab import generator, pipelines
 from anchorkit.configs.trainers.openmmlab.generator import ANCHOR_HEADS, HEAD, RPN, has_generator
 from anchorkit.configs.trainers.openmmlab.language import LANGUAGE, WITH_LISTS, kind
-from anchorkit.detector import AnchorList, Assigner, Detector, Points, TaskAligned
+from anchorkit.detector import AnchorList, Assigner, Detector, Limit, Points, TaskAligned
 from anchorkit.detector.anchors import Level, in_order_of
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
 from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
@@ -62,7 +62,10 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
             cause = f"the base file {absent[0].value!r} was not found"
             raise ConfigError(f"{error} ({cause})") from None
         raise
-    return replace(found, classes=classes, assumptions=assumed, origin=inherited.origin)
+    detector = replace(found.detector, max_detections=_max_detections(tree))
+    return replace(
+        found, detector=detector, classes=classes, assumptions=assumed, origin=inherited.origin
+    )
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:
@@ -120,7 +123,7 @@ def _with_anchor_list(
             "GridAssigner compares anchors by their IoU with the box from the middle of its cell; "
             "the best-shape rule is used."
         )
-        assigner = tree.get("model", "train_cfg", "assigner") or tree.get("train_cfg", "assigner")
+        assigner = tree.get(*generator.settings_keys(tree, "train_cfg"), "assigner")
         rule = BestShape(assigner.number_at("pos_iou_thr", 0.5) if assigner else 0.5)
     usual_wh = (640, 640) if is_mmyolo else (608, 608)
     is_covered = kind(head) in ("YOLOV3Head", "YOLOv5Head", "YOLOv7Head")
@@ -150,7 +153,7 @@ def _with_points(inherited: InheritedConfig, trainer: Trainer, assumed: Assumpti
     preprocessing = pipelines.yolo_preprocessing(tree, (640, 640), assumed)
     return Description(
         path=inherited.origin.source.path,
-        trainer=trainer,
+        trainer=replace(trainer, is_tunable=False),
         detector=Detector(Points(strides, reg_max), rule, preprocessing),
         follow=partial(pipelines.with_training_sizes, tree),
     )
@@ -159,6 +162,11 @@ def _with_points(inherited: InheritedConfig, trainer: Trainer, assumed: Assumpti
 def _refusal(inherited: InheritedConfig) -> ConfigError:
     """Why none of the kinds of head that are read was found."""
     tree, model = inherited.tree, inherited.tree.get("model")
+    if model and (queries := model.get("query_head")):
+        return queries.error(
+            "this model finds objects by queries, as Co-DETR does. Any anchors in it only feed "
+            "auxiliary heads, so it is not read"
+        )
     parts = list(model.walk(("model",))) if model else []
     for _, node in parts:
         if "AnchorGenerator" in kind(node):
@@ -183,7 +191,10 @@ def _refusal(inherited: InheritedConfig) -> ConfigError:
         return reference.error(
             f"the base file {reference.value!r} was not found, and the model's head is in no other"
         )
-    return ConfigError(f"{tree.source.path}: no model.bbox_head or model.rpn_head has anchors")
+    return ConfigError(
+        f"{tree.source.path}: this is not a detector with a model.bbox_head or model.rpn_head that "
+        "has anchors; name the config that you train with"
+    )
 
 
 def _priors(tree: Node) -> Keys:
@@ -201,6 +212,19 @@ def _class_count(tree: Node) -> Node | None:
         heads = tree.get("model", "roi_head", "bbox_head")
         return heads and (heads.get("num_classes") or heads.get(0, "num_classes"))
     return tree.get(*_MODULE, "num_classes") or tree.get(*HEAD, "num_classes")
+
+
+def _max_detections(tree: Node) -> Limit | None:
+    """The lowest `max_per_img`. An R-CNN finds no more objects than its RPN proposes."""
+    is_plain_yolox = kind(tree.get(*HEAD)) == "YOLOXHead" and not tree.get(*_MODULE)
+    if is_plain_yolox or tree.at("model", "test_cfg", "yolox_style"):
+        return None  # These keep every detection, whatever is set.
+    root = generator.settings_keys(tree, "test_cfg")
+    places = [(*root, *stage, "max_per_img") for stage in ((), ("rcnn",), ("rpn",))]
+    counts = {".".join(map(str, keys)): tree.at(*keys) for keys in places}
+    return min(
+        (Limit(n, name) for name, n in counts.items() if type(n) is int and n > 0), default=None
+    )
 
 
 def _list_problems(inherited: InheritedConfig, listed: Node, count: int) -> Iterator[Problem]:

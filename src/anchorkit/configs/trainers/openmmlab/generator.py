@@ -9,7 +9,7 @@ from typing import Any
 from anchorkit.configs import generator_values as values
 from anchorkit.configs.description import Assumptions, Description
 from anchorkit.configs.syntax.inheritance import InheritedConfig
-from anchorkit.configs.syntax.tree import Keys, Node, plain_lists
+from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node, plain_lists
 from anchorkit.configs.trainer import Trainer
 from anchorkit.configs.trainers.openmmlab import pipelines
 from anchorkit.configs.trainers.openmmlab.language import kind
@@ -44,7 +44,15 @@ _FIRST_SSD_LEVEL = {
 
 def has_generator(tree: Node) -> bool:
     """Whether the anchors come from scales and ratios, by one of the generators that are read."""
-    return kind(tree.get(*_head_keys(tree), "anchor_generator")) in KINDS
+    is_read = kind(tree.get(*_head_keys(tree), "anchor_generator")) in KINDS
+    return is_read and not tree.get("model", "query_head")
+
+
+def settings_keys(tree: Node, name: str) -> Keys:
+    """Where the model's train_cfg or test_cfg is. MMDetection 2 kept them beside it at first."""
+    # In MMDetection 3 those beside the model set up its loops, and have a type.
+    is_beside = tree.get(name) and not (tree.get("model", name) or tree.get(name, "type"))
+    return (name,) if is_beside else ("model", name)
 
 
 def describe(inherited: InheritedConfig, trainer: Trainer, assumed: Assumptions) -> Description:
@@ -217,11 +225,17 @@ def _assigner(tree: Node, padding: Padding, assumed: Assumptions) -> IouAssigner
         )
     if kind(head) not in ANCHOR_HEADS:
         assumed.append(f"The head at {head.place} uses its anchors as AnchorHead does.")
-    # MMDetection 2 kept train_cfg beside the model at first.
-    owner = () if tree.get("train_cfg") and not tree.get("model", "train_cfg") else ("model",)
-    settings_keys = (*owner, "train_cfg", *(["rpn"] if keys == RPN else []))
-    node = tree.need(*settings_keys, "assigner")
-    margin_px = tree.need(*settings_keys).number_at("allowed_border", -1, -values.MAX_INPUT_PX)
+    root = settings_keys(tree, "train_cfg")
+    keys = (*root, "rpn") if keys == RPN else root
+    settings = tree.get(*keys) or tree.get(*root) or head
+    if not (node := tree.get(*keys, "assigner")):
+        if settings.value is UNKNOWN or isinstance(settings.value, list):
+            raise settings.unexpected("one dict of training settings")
+        raise settings.error(
+            f"{'.'.join(map(str, keys))} has no assigner, so it is not known how anchors are "
+            "matched with boxes; name the config that you train with, not one made for inference"
+        )
+    margin_px = settings.number_at("allowed_border", -1, -values.MAX_INPUT_PX)
     multiple = None if padding.to_wh else padding.multiple
     border = Border("drop" if margin_px >= 0 else "none", max(margin_px, 0), multiple)
     if kind(node.get("iou_calculator")) not in ("", "BboxOverlaps2D"):
@@ -231,7 +245,9 @@ def _assigner(tree: Node, padding: Padding, assumed: Assumptions) -> IouAssigner
     if kind(node) == "ATSSAssigner" and not node.get("alpha"):
         values.between(node.need("topk"), 1, _MAX_TOPK, "a number of candidates")
         return Atss(topk=node.need("topk").whole(), border=border)
-    raise node.need("type").unexpected("MaxIoUAssigner or plain ATSSAssigner, which are modelled")
+    raise (node.get("type") or node).unexpected(
+        "an assigner that is modelled: MaxIoUAssigner, or ATSSAssigner without alpha"
+    )
 
 
 def _max_iou(node: Node, border: Border, assumed: Assumptions) -> MaxIou:

@@ -51,7 +51,8 @@ anchors, strides, img_scale = {anchors}, {strides}, {size}
 num_classes, num_det_layers, prior_match_thr = {classes}, len(strides), 4
 scaling_ratio_range = {scales}
 affine_scale = scaling_ratio_range[1] - 1
-model = dict(bbox_head=dict(
+model_test_cfg = dict(max_per_img=300)
+model = dict(test_cfg=model_test_cfg, bbox_head=dict(
     type="YOLOv{version}Head",
     head_module=dict(num_classes=num_classes, featmap_strides=strides, num_base_priors=3),
     prior_generator=dict(type="YOLOAnchorGenerator", base_sizes=anchors, strides=strides)))
@@ -70,7 +71,8 @@ val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 """
 _MMDETECTION = """
 model = dict(bbox_head=dict(type="YOLOV3Head", num_classes=80, anchor_generator=dict(
-    type="YOLOAnchorGenerator", base_sizes={anchors}, strides=[32, 16, 8])))
+    type="YOLOAnchorGenerator", base_sizes={anchors}, strides=[32, 16, 8])),
+    test_cfg=dict(max_per_img=100))
 train_pipeline = [
     dict(), dict(), dict(type="Expand", ratio_range=(1, 2)), dict(type="MinIoURandomCrop"),
     dict(type="RandomResize", scale={scale}, keep_ratio=True), dict(), dict(), dict()]
@@ -85,6 +87,7 @@ model = dict(
     bbox_head=dict(type="RetinaHead", num_classes=80, anchor_generator=dict(
         type="AnchorGenerator", octave_base_scale=4, scales_per_octave=3, ratios=[0.5, 1, 2],
         strides=[8, 16, 32, 64, 128])),
+    test_cfg=dict(max_per_img=100),
     train_cfg=dict(assigner=dict(type="MaxIoUAssigner", pos_iou_thr=0.5, neg_iou_thr=0.4)))
 """
 _RCNN = """
@@ -93,6 +96,7 @@ model = dict(
     rpn_head=dict(type="RPNHead", anchor_generator=dict(
         type="AnchorGenerator", scales=[8], ratios=[0.5, 1, 2], strides=[4, 8, 16, 32, 64])),
     roi_head=dict(bbox_head={boxes}, mask_head={masks}),
+    test_cfg=dict(rpn=dict(max_per_img=1000), rcnn=dict(max_per_img=100)),
     train_cfg=dict(rpn=dict(allowed_border={border}, assigner=dict(
         type="MaxIoUAssigner", pos_iou_thr=0.7, neg_iou_thr=0.3, min_pos_iou=0.3))))
 """
