@@ -9,7 +9,7 @@ from models_support import RED_SQUARE_BOX, raw_outputs, red_square, write_onnx, 
 from PIL import Image
 
 from anchorkit.cli import detect, main
-from anchorkit.head.layouts import OutputLayout
+from anchorkit.head.spec import OutputLayout
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

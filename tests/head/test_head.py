@@ -39,7 +39,11 @@ def test_a_head_is_a_value():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"flavour": "v8"}, "flavour is 'v8'"),
+        ({"flavour": "v6"}, "flavour is 'v6'"),
+        ({"flavour": "v8"}, "anchors belongs to v2, v3, v4 and v5, not to v8"),
+        ({"anchors": None}, r"expected \(K, 2\)"),
+        ({"reg_max": 16}, "reg_max belongs to v8"),
+        ({"flavour": "v8", "anchors": None, "reg_max": 0}, "reg_max is 0"),
         ({"anchors": [10, 13, 16]}, r"expected \(K, 2\)"),
         ({"anchors": [[10, 13], [16]]}, "not an array of numbers"),
         ({"anchors": [[1, 2], [3, 0], [5, 6]]}, "anchor 1 is"),

@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -22,20 +24,29 @@ def test_enlarging_by_hand(convention, row, grey):
     np.testing.assert_allclose(pixels[..., 0] * 255, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("convention", ["v5", "darknet"])
-def test_shrinking_matches_torch(convention):
+@pytest.mark.parametrize(
+    ("size_wh", "crc"), [((32, 24), 2566186520), ((320, 147), 821547138), ((100, 200), 121726262)]
+)
+def test_resizing_gives_the_bytes_of_opencv(size_wh, crc):
+    """The checksums are those of cv2.resize in OpenCV 5.1."""
+    image = Image.fromarray(
+        (np.arange(97 * 211 * 3) ** 2 % 251).astype(np.uint8).reshape(97, 211, 3)
+    )
+    pixels = network_input(image, Placement("v5", image.size, size_wh, letterbox=False))
+    assert zlib.crc32((pixels * 255).round().astype(np.uint8).tobytes()) == crc
+
+
+def test_darknets_shrinking_matches_torch():
     torch = pytest.importorskip("torch")
     image = np.random.default_rng(0).integers(0, 256, (97, 211, 3), dtype=np.uint8)
-    pixels = network_input(
-        Image.fromarray(image), Placement(convention, (211, 97), (32, 24), False)
-    )
+    pixels = network_input(Image.fromarray(image), Placement("darknet", (211, 97), (32, 24), False))
     expected = torch.nn.functional.interpolate(
         torch.from_numpy(image).permute(2, 0, 1)[None].double(),
         (24, 32),
         mode="bilinear",
-        align_corners=convention == "darknet",
+        align_corners=True,
     )
-    np.testing.assert_allclose(pixels * 255, expected[0].permute(1, 2, 0), atol=0.501)
+    np.testing.assert_allclose(pixels * 255, expected[0].permute(1, 2, 0), atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -89,8 +89,8 @@ def test_rows_that_are_not_slots_give_no_anchors(path):
 def test_an_anchor_free_graph(path):
     graph = Graph()
     parts = [graph.Conv("images", np.ones((n, 3, 8, 8)), strides=[8, 8]) for n in (64, 80)]
-    with pytest.raises(ak.ModelError, match="Anchor-free"):
-        read_model(graph.save(path, SHAPE, {graph.Concat(*parts, axis=1): 4}))
+    head = ak.read_head(graph.save(path, SHAPE, {graph.Concat(*parts, axis=1): 4}))
+    assert head == ak.Head("v8", strides=[8], classes=80, reg_max=16)
 
 
 @pytest.mark.parametrize("centre", ["Sigmoid", "Identity"])

@@ -11,7 +11,7 @@ import click
 from anchorkit.cli import options
 from anchorkit.cli.shared import emit
 
-_LAYOUTS = ["nchw", "nhwc", "nahwc", "nhwac", "nasc", "decoded", "decoded_fractions"]
+_LAYOUTS = "nchw nhwc nahwc nhwac nasc decoded decoded_fractions rows final final_fractions"
 _ACTIVATED = {"true": True, "false": False, "except_wh": "except_wh"}
 
 
@@ -25,7 +25,9 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
 
 @click.command("detect")
 @click.argument("paths", nargs=-1, required=True, type=options.PATH, metavar="MODEL IMAGE...")
-@click.option("--config", type=options.PATH, help="Config or checkpoint that holds the anchors.")
+@click.option(
+    "--config", type=options.PATH, help="Config or checkpoint for outputs that are not decoded."
+)
 @click.option("-o", "--output", type=options.PATH, help="Draw the boxes: an image or a folder.")
 @click.option("--names", type=options.PATH, help="Class names, one a line.")
 @click.option(
@@ -38,9 +40,7 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
     "--nms",
     "nms_thresh",
     type=click.FloatRange(0, 1),
-    default=0.45,
-    show_default=True,
-    help="Overlap above which a box is dropped.",
+    help="Overlap above which a box is dropped.  [default: 0.45; 0.7 for YOLOv8 and later]",
 )
 @click.option("--size", metavar="N|WxH", help="Input size, if the model does not fix it.")
 @click.option(
@@ -50,12 +50,13 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
 )
 @click.option(
     "--layout",
-    type=click.Choice(_LAYOUTS, case_sensitive=False),
+    type=click.Choice(_LAYOUTS.split(), case_sensitive=False),
     help="Order of the outputs' axes.  [default: from their shapes]",
 )
 @click.option(
     "--activated",
     type=click.Choice(list(_ACTIVATED), case_sensitive=False),
+    callback=lambda _ctx, _param, word: _ACTIVATED.get(word),
     help="Whether the sigmoid was applied.  [default: from the values]",
 )
 @click.option(
@@ -66,7 +67,7 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
     help="For integer outputs: once for all, or once for each in their order.",
 )
 @options.as_json
-def command(paths: tuple[Path, ...], activated: Any, as_json: bool, **settings: Any) -> None:
+def command(paths: tuple[Path, ...], as_json: bool, **settings: Any) -> None:
     """Run an ONNX model on images, or decode outputs saved on a board.
 
     MODEL is an ONNX file, or the .npy or .npz files of one batch's outputs, for which the images
@@ -78,7 +79,6 @@ def command(paths: tuple[Path, ...], activated: Any, as_json: bool, **settings: 
     from anchorkit.report.detections import run_blocks, run_payload
 
     sources = list(takewhile(is_dump, paths)) or [paths[0]]
-    settings["activated"] = _ACTIVATED.get(activated)
     with progress("Detecting") as update:
         run = detect_files(sources, paths[len(sources) :], progress=update, **settings)
-    emit(as_json, run_payload(run), run_blocks(run))
+    emit(as_json, run_payload(run), run_blocks(run, shows_layout=is_dump(paths[0])))

@@ -103,13 +103,8 @@ class Config:
         if self.head_options is None or self.classes is None or self.placeholders:
             return None
         anchors = self.detector.anchors
-        return Head(
-            anchors=anchors.wh_px,
-            masks=anchors.masks,
-            strides=anchors.strides,
-            classes=self.classes,
-            **self.head_options,
-        )
+        arguments = self.head_options | anchors.head_arguments
+        return Head(strides=anchors.strides, classes=self.classes, **arguments)
 
     @cached_property
     def network(self) -> Network | None:

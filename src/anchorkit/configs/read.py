@@ -18,7 +18,8 @@ from anchorkit.errors import ConfigError, argument, require_choice, require_type
 from anchorkit.geometry.arrays import whole_number
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
-from anchorkit.models import Model, looks_like_model, read_trained
+from anchorkit.models import Model, looks_like_model, read_model
+from anchorkit.models.model import model_of
 
 
 @runtime_checkable
@@ -103,10 +104,9 @@ def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
     if isinstance(given, Config):
         return _read_again(given, options, asked)
     if isinstance(given, Head):
-        head_name = Path(f"the {given.flavour} head")
-        return _config(_describe_head(given, head_name, options), options, asked)
+        given = model_of(given, Path(f"the {given.flavour} head"))
     if isinstance(given, Model):
-        stated = _describe_head(given.require_head(), given.path, options)
+        stated = _describe_model(given, options)
         return _config(stated, options, replace(asked, size=asked.size or given.input_size))
     if isinstance(given, TorchModule):
         from anchorkit.configs.trainers.torchvision_live import live_model
@@ -131,8 +131,8 @@ def _read_again(config: Config, options: ReadOptions, asked: Overrides) -> Confi
         stated = config.stated
     elif file := config.origin.file:
         stated = _describe_text(file.source, options)
-    elif config.head:
-        stated = _describe_head(config.head, config.path, options)
+    elif config.head and config.origin.is_trained and not os.path.isfile(config.path):
+        stated = _describe_model(model_of(config.head, config.path), options)
     else:
         stated = _read(config.path, options, Overrides()).stated
     again = replace(_config(stated, options, asked), classes=config.classes)
@@ -155,11 +155,7 @@ def _describe_path(path: Path, options: ReadOptions) -> Description | Model:
             return stock
     if not looks_like_model(path):
         return _describe_text(ConfigText.read(path), options)
-    if isinstance(model := read_trained(path), Model):
-        return model
-    from anchorkit.configs.trainers.ultralytics import read_checkpoint
-
-    return read_checkpoint(model, options)
+    return read_model(path)
 
 
 def _describe_text(source: ConfigText, options: ReadOptions) -> Description:
@@ -167,10 +163,10 @@ def _describe_text(source: ConfigText, options: ReadOptions) -> Description:
     return replace(stated, origin=stated.origin.file or ConfigFile(source))
 
 
-def _describe_head(head: Head, path: Path, options: ReadOptions) -> Description:
-    from anchorkit.configs.trainers.trained_model import read_head
+def _describe_model(model: Model, options: ReadOptions) -> Description:
+    from anchorkit.configs.trainers import trained_model
 
-    return read_head(head, path, options)
+    return trained_model.read_model(model, options)
 
 
 def _config(stated: Description, options: ReadOptions, asked: Overrides) -> Config:
@@ -214,7 +210,7 @@ def _strides(given: ModelStrides) -> tuple[int, ...]:
     if isinstance(given, str) and re.fullmatch(r"[ ,]*([0-9]{1,9}\b[ ,]*)*", given):
         given = [int(word) for word in given.replace(",", " ").split()]
     elif isinstance(given, str | PathLike):
-        given = read_trained(given).strides
+        given = read_model(given).strides
     if strides := sorted(whole_number("model_strides", stride) for stride in given):
         return tuple(strides)
     raise ConfigError(f"{argument('model_strides')} gives no strides; expected {expected}")

@@ -133,6 +133,11 @@ class Anchors(ABC):
         return {}
 
     @property
+    def head_arguments(self) -> dict[str, Any]:
+        """What `Head` needs to know of them, beside the strides."""
+        return {}
+
+    @property
     def reach_cells(self) -> float:
         """The longest distance that a cell can predict, from its centre to a box's edge."""
         return math.inf
@@ -184,6 +189,10 @@ class AnchorList(Anchors):
     @cached_property
     def levels(self) -> tuple[Level, ...]:
         return tuple(map(Level, self.strides, (self.wh_px[list(mask)] for mask in self.masks)))
+
+    @property
+    def head_arguments(self) -> dict[str, Any]:
+        return {"anchors": self.wh_px, "masks": self.masks}
 
     @property
     def counts(self) -> list[int]:
@@ -246,6 +255,10 @@ class Points(Anchors):
     @property
     def settings(self) -> dict[str, Any]:
         return {"reg_max": self.reg_max} if self.reg_max > 1 else {}
+
+    @property
+    def head_arguments(self) -> dict[str, Any]:
+        return {"reg_max": self.reg_max}
 
     @property
     def reach_cells(self) -> float:

@@ -46,8 +46,9 @@ def export_anchors(config: Config, format: str, *, class_names: Sequence[str] = 
 
     require_type("config", config, Config, "the result of read_config")
     require_choice("format", format, BOARD_FORMATS)
-    config.require_yolo("the formats of boards are")
-    if config.placeholders:
+    if not config.head_options:
+        config.require_yolo("the formats of boards are")
+    if config.detector.anchors.are_placeholders:
         raise ConfigError(f"{config.path}: this gives only a count of anchors; pass the checkpoint")
     if len(class_names) not in (0, config.classes):
         raise ConfigError(f"{config.path}: {len(class_names)} names for {config.classes} classes")
@@ -57,6 +58,11 @@ def export_anchors(config: Config, format: str, *, class_names: Sequence[str] = 
 def _rknn(config: Config, class_names: list[str]) -> str:
     """`anchors_yolov5.txt` of rknn_model_zoo: a number on every line, so no comment or blank."""
     counts = [len(level.anchors) for level in config.levels]
+    if not any(counts):
+        raise ConfigError(
+            f"{config.path}: this model is anchor-free, and Rockchip's examples for such models "
+            "read no file; the format 'c' gives its strides and sizes"
+        )
     if counts != counts[:1] * _RKNN_LEVELS:
         raise ConfigError(
             f"{config.path}: the levels have {counts} anchors, but Rockchip's examples always "
@@ -69,18 +75,24 @@ def _rknn(config: Config, class_names: list[str]) -> str:
 def _hailo(config: Config, class_names: list[str]) -> str:
     """The JSON of `nms_postprocess`. HailoRT holds anchors as integers.
 
-    Only Hailo's parser knows the names that belong in `encoded_layer`.
+    Only Hailo's parser knows the names that belong in the keys that end in `_layer`.
     """
-    decoders = [
-        {
-            "name": f"bbox_decoder_{stride}",
-            "w": [max(round(w), 1) for w, _ in pairs],
-            "h": [max(round(h), 1) for _, h in pairs],
-            "stride": stride,
-            "encoded_layer": "",
-        }
-        for stride, pairs in zip(config.strides, _level_pairs(config), strict=True)
-    ]
+    head, decoders = config.head, []
+    reg_max = config.detector.anchors.head_arguments.get("reg_max", 1)
+    for stride, pairs in zip(config.strides, _level_pairs(config), strict=True):
+        decoder: dict[str, object] = {"name": f"bbox_decoder_{stride}"}
+        layers = (
+            ["reg", "objectness", "cls"] if head and head.coding.has_objectness else ["reg", "cls"]
+        )
+        if pairs:
+            w, h = ([max(round(side), 1) for side in sides] for sides in zip(*pairs, strict=True))
+            decoder, layers = decoder | {"w": w, "h": h}, ["encoded"]
+        decoders.append(decoder | {"stride": stride} | {f"{name}_layer": "" for name in layers})
+    if head and head.reg_max == 1:
+        raise ConfigError(
+            f"{config.path}: Hailo's NMS for YOLOv8 needs DFL, and this head has none; decode on "
+            "the host, with the format 'c'"
+        )
     return _json(
         nms_scores_th=_CONF_THRESH,
         nms_iou_th=_NMS_THRESH,
@@ -88,6 +100,7 @@ def _hailo(config: Config, class_names: list[str]) -> str:
         max_proposals_per_class=_HAILO_BOXES_PER_CLASS,
         background_removal=False,
         classes=_class_count(config),
+        **({"regression_length": reg_max} if reg_max > 1 else {}),
         bbox_decoders=decoders,
     )
 
@@ -102,24 +115,26 @@ def _depthai(config: Config, class_names: list[str]) -> str:
     grids = [f"side{w // stride}" for stride in config.strides]
     if len(set(grids)) < len(grids):
         raise ConfigError(f"{config.path}: two levels have one stride, which DepthAI cannot decode")
+    masks = consecutive_masks(list(map(len, levels)))
     old_metadata = {
         "classes": classes,
         "coordinates": 4,
         "anchors": _sides(config),
-        "anchor_masks": dict(zip(grids, consecutive_masks(list(map(len, levels))), strict=True)),
+        "anchor_masks": {grid: mask for grid, mask in zip(grids, masks, strict=True) if mask},
         "iou_threshold": _NMS_THRESH,
         "confidence_threshold": _CONF_THRESH,
     }
     # Luxonis's exporter gives these names. The parsers sort those that contain "_yolo".
     subtype = _depthai_subtype(config)
-    outputs = [f"output{i + 1}_{subtype.removesuffix('-tiny')}" for i in range(len(levels))]
+    suffix = {"yolov3-tiny": "yolov3", "yolov8": "yolov6r2"}.get(subtype, subtype)
+    outputs = [f"output{i + 1}_{suffix}" for i in range(len(levels))]
     metadata = {
         "subtype": subtype,
         "yolo_outputs": outputs,
         "strides": config.strides,
         "classes": labels,
         "n_classes": classes,
-        "anchors": levels,
+        "anchors": levels if any(levels) else None,
         "iou_threshold": _NMS_THRESH,
         "conf_threshold": _CONF_THRESH,
     }
@@ -136,20 +151,24 @@ def _depthai(config: Config, class_names: list[str]) -> str:
 
 
 def _depthai_subtype(config: Config) -> str:
-    """It selects the formulas. DepthAI has v3's and v5's; its parsers reject the v4 subtypes."""
+    """It selects the formulas: v3's, v5's or v8's. DepthAI's parsers reject the v4 subtypes."""
     from anchorkit.detector import Ratio
 
     head = config.head
+    if head and not head.coding.has_objectness:
+        return "yolov8"
     if head is None:
         # YOLOv5's other heads, such as a decoupled one, keep both its assigner and its formulas.
         squared = is_supported = isinstance(config.detector.assigner, Ratio)
     else:
         squared = head.squared_sizes
         errors = [abs(scale - (2 if squared else 1)) for scale in head.scale_x_y]
-        is_supported = max(errors) <= _SCALE_X_Y_SLACK and not head.softmax
+        is_supported = (
+            max(errors) <= _SCALE_X_Y_SLACK and not head.softmax and bool(len(head.anchors))
+        )
     if not is_supported:
         raise ConfigError(
-            f"{config.path}: DepthAI decodes only as YOLOv3 or YOLOv5 does, and this head differs; "
+            f"{config.path}: DepthAI decodes only as YOLOv3, v5 or v8 does, and this head differs; "
             "use the format 'c' and decode in your own code"
         )
     if squared:
@@ -159,16 +178,19 @@ def _depthai_subtype(config: Config) -> str:
 
 def _c_array(config: Config, class_names: list[str]) -> str:
     """Declarations for C or C++. A level with fewer anchors than the rest is padded with zeros."""
-    levels = _level_pairs(config)
+    head, levels = config.head, _level_pairs(config)
     counts = [len(pairs) for pairs in levels]
     rows = [_braced([_braced([f"{w}f", f"{h}f"]) for w, h in pairs]) for pairs in levels]
     lines = [
         f"#define YOLO_INPUT_WIDTH {config.input_size[0]}",
         f"#define YOLO_INPUT_HEIGHT {config.input_size[1]}",
         *([f"#define YOLO_CLASSES {config.classes}"] if config.classes else []),
+        *([f"#define YOLO_REG_MAX {head.reg_max}"] if head and head.reg_max else []),
         f"#define YOLO_LEVELS {len(levels)}",
         "",
         f"static const int yolo_strides[YOLO_LEVELS] = {_braced(config.strides)};",
+    ]
+    anchors = [
         f"static const int yolo_anchor_counts[YOLO_LEVELS] = {_braced(counts)};",
         "",
         "/* Width and height in input pixels. */",
@@ -176,7 +198,7 @@ def _c_array(config: Config, class_names: list[str]) -> str:
         *(f"    {row}," for row in rows),
         "};",
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines + anchors if any(counts) else lines) + "\n"
 
 
 BOARD_FORMATS: dict[str, Callable[[Config, list[str]], str]] = {

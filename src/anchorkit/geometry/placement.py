@@ -61,7 +61,7 @@ def resize_scale(
     return np.ones_like(scale) if resize == "none" else scale
 
 
-Convention: TypeAlias = Literal["darknet", "v5"]
+Convention: TypeAlias = Literal["darknet", "v5", "v8", "yolox"]
 
 
 class Resizer(NamedTuple):
@@ -73,6 +73,10 @@ class Resizer(NamedTuple):
         pad_value: The grey of the padding, from 0 to 1.
         is_opencv: It resizes whole bytes and aligns the two images' edges. Darknet resizes floats
             and aligns the outer pixels.
+        is_centred: It pads on all sides, not only at the right and the bottom.
+        halves_padding: To map boxes back it subtracts exactly half the padding, although it
+            pastes at a whole pixel.
+        is_bgr_255: Its networks take blue, green and red from 0 to 255, not RGB from 0 to 1.
         clips: It clips boxes to the image.
     """
 
@@ -80,17 +84,29 @@ class Resizer(NamedTuple):
     mapped: Callable[[float], float]
     pad_value: float = 114 / 255
     is_opencv: bool = True
+    is_centred: bool = True
+    halves_padding: bool = False
+    is_bgr_255: bool = False
     clips: bool = True
 
 
+def _whole_part(side: float) -> int:
+    """Darknet divides integers, so 415.99999999999994 must not be rounded down."""
+    return int(round(side, 9))
+
+
 _RESIZERS: dict[Convention, Resizer] = {
-    "darknet": Resizer(int, int, pad_value=0.5, is_opencv=False, clips=False),
-    "v5": Resizer(round, float),
+    "darknet": Resizer(
+        _whole_part, _whole_part, 0.5, is_opencv=False, halves_padding=True, clips=False
+    ),
+    "v5": Resizer(round, float, halves_padding=True),
+    "v8": Resizer(round, round),
+    "yolox": Resizer(int, float, is_centred=False, is_bgr_255=True, clips=False),
 }
 
 
 class Placement(NamedTuple):
-    """An image of `image_wh` pixels, resized and centred in an input of `input_wh`.
+    """An image of `image_wh` pixels, resized and placed in an input of `input_wh`.
 
     To make the input: fill it with `pad_value`, resize the image to `resized_wh`, and paste it at
     `offset_xy`. Without `letterbox` the image is stretched over the whole input. With `within_wh`
@@ -109,10 +125,7 @@ class Placement(NamedTuple):
 
     @property
     def content_wh(self) -> tuple[float, float]:
-        """The image's size in input pixels, as the trainer uses it to map boxes back.
-
-        Darknet rounds the shorter side down. YOLOv5 keeps its fraction.
-        """
+        """The image's size in input pixels, as the trainer uses it to map boxes back."""
         w, h = map(self.resizer.mapped, self._exact_wh)
         return w or 1, h or 1
 
@@ -125,7 +138,7 @@ class Placement(NamedTuple):
     def offset_xy(self) -> tuple[int, int]:
         """The padding on the left and on top."""
         (w, h), (input_w, input_h) = self.resized_wh, self.input_wh
-        return (input_w - w) // 2, (input_h - h) // 2
+        return ((input_w - w) // 2, (input_h - h) // 2) if self.resizer.is_centred else (0, 0)
 
     @property
     def pad_value(self) -> float:
@@ -133,10 +146,7 @@ class Placement(NamedTuple):
         return self.resizer.pad_value
 
     def to_image(self, xyxy_px: Floats) -> Floats:
-        """(n, 4) corners in input pixels as pixels of the image. YOLOv5 clips them to it.
-
-        Both trainers subtract exactly half the padding, although they paste at a whole pixel.
-        """
+        """(n, 4) corners in input pixels as pixels of the image. YOLOv5 and v8 clip them to it."""
         pad, scale, limit = _inverse_transform(self, xyxy_px.dtype)
         xyxy = (xyxy_px - pad) * scale
         return np.minimum(clip(xyxy, 0.0), limit) if self.resizer.clips else xyxy
@@ -151,7 +161,8 @@ class Placement(NamedTuple):
 def _inverse_transform(placement: Placement, dtype: np.dtype[Any]) -> tuple[Floats, ...]:
     """The padding, the scale and the image's size, each for the four corner coordinates."""
     (w, h), (image_w, image_h) = placement.content_wh, placement.image_wh
-    pad_xy = (placement.input_wh[0] - w) / 2, (placement.input_wh[1] - h) / 2
+    half_xy = (placement.input_wh[0] - w) / 2, (placement.input_wh[1] - h) / 2
+    pad_xy = half_xy if placement.resizer.halves_padding else placement.offset_xy
     rows = pad_xy * 2, (image_w / w, image_h / h) * 2, (image_w, image_h) * 2
     return tuple(np.array(rows, dtype))
 
@@ -159,5 +170,4 @@ def _inverse_transform(placement: Placement, dtype: np.dtype[Any]) -> tuple[Floa
 @lru_cache(maxsize=64)
 def _letterboxed_wh(image_wh: tuple[int, int], input_wh: tuple[int, int]) -> tuple[float, float]:
     w, h = (resize_scale(np.array(image_wh), input_wh, "letterbox") * image_wh).tolist()
-    # Removes float error, which would make Darknet round 415.99999999999994 down.
-    return round(w, 9), round(h, 9)
+    return w, h

@@ -6,10 +6,10 @@ Arrays have the field first: x and y, or w and h, are (2, ...).
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple, TypeAlias
 
-from anchorkit.geometry.arrays import Array, clip, namespace, sigmoid
+from anchorkit.geometry.arrays import Array, arange, astype, clip, namespace, sigmoid, softmax
 
 Activated: TypeAlias = bool | Literal["except_wh"]
 
@@ -33,19 +33,38 @@ class Slots(NamedTuple):
         return Slots(table[:2], table[2:4], table[4], table[5])
 
 
-@dataclass(frozen=True)
-class AnchorCoding:
+class Coding(ABC):
+    """What a slot's channels mean: first the box's, then objectness if any, then the classes.
+
+    Attributes:
+        box_widths: The channels that a box may have. The first is the network's own number.
+        activates_box: Whether `activated` concerns the box's channels too.
+        max_growth: No side can be more than this times the anchor's, or the cell's if none.
+    """
+
+    box_widths: tuple[int, ...] = (4,)
+    has_objectness = True
+    activates_box = False
+    max_growth = math.inf
+    squared = False
+
+    @abstractmethod
+    def boxes(self, fields: Array, slots: Slots, activated: Activated) -> tuple[Array, Array]:
+        """Centres and sizes in input pixels, from the box's channels."""
+
+    def score_widths(self, classes: int) -> tuple[int, ...]:
+        return (1, classes) if self.has_objectness else (classes,)
+
+
+class AnchorCoding(Coding):
     """A centre in the slot's cell, and sides that are multiples of its anchor's."""
 
-    squared: bool
+    activates_box = True
 
-    @property
-    def max_growth(self) -> float:
-        """No side can be more than this times the anchor's."""
-        return 4.0 if self.squared else math.inf
+    def __init__(self, squared: bool) -> None:
+        self.squared, self.max_growth = squared, 4.0 if squared else math.inf
 
     def boxes(self, fields: Array, slots: Slots, activated: Activated) -> tuple[Array, Array]:
-        """Centres and sizes in input pixels, from the box's fields."""
         xy, wh = fields[:2], fields[2:]
         if activated and activated != "except_wh":
             wh = clip(wh, 0.0, 1.0)
@@ -53,6 +72,37 @@ class AnchorCoding:
         else:
             factor = size_factor(wh, self.squared)
         return decode_box(clip(xy, 0.0, 1.0) if activated else sigmoid(xy), factor, slots)
+
+
+class CellCoding(Coding):
+    """YOLOX's: the centre's offset from the cell's corner, and the sides' logarithms, in cells."""
+
+    def boxes(self, fields: Array, slots: Slots, activated: Activated) -> tuple[Array, Array]:
+        centre = (slots.cell_xy + fields[:2]) * slots.stride
+        return centre, size_factor(fields[2:], squared=False) * slots.stride
+
+
+class DistanceCoding(Coding):
+    """The distances from the cell's centre to the left, top, right and bottom edge, in cells.
+
+    With the distribution focal loss (DFL), each is the mean of a softmax over `reg_max` bins. A
+    graph may have taken those means already.
+    """
+
+    has_objectness = False
+
+    def __init__(self, reg_max: int) -> None:
+        if reg_max > 1:
+            self.box_widths, self.max_growth = (4 * reg_max, 4), 2.0 * (reg_max - 1)
+
+    def boxes(self, fields: Array, slots: Slots, activated: Activated) -> tuple[Array, Array]:
+        if (n_bins := len(fields) // 4) > 1:
+            shares = softmax(fields.reshape(4, n_bins, *fields.shape[1:]).swapaxes(0, 1))
+            bins = astype(arange(n_bins, fields), fields.dtype)
+            fields = (shares * bins.reshape(-1, *[1] * fields.ndim)).sum(0)
+        before, after = fields[:2], fields[2:]
+        centre = (slots.cell_xy + 0.5 + (after - before) * 0.5) * slots.stride
+        return centre, (before + after) * slots.stride
 
 
 def size_factor(size_logits: Array, squared: bool) -> Array:

@@ -17,7 +17,7 @@ from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.placement import Placement, size_wh
 from anchorkit.head.coding import Slots
 from anchorkit.head.nms import Overlap, nms
-from anchorkit.head.outputs import OBJECTNESS, LevelOutput, Outputs, check_activation, check_finite
+from anchorkit.head.outputs import Level, Outputs, Part, check_activation, check_finite
 from anchorkit.head.spec import Grid, HeadSpec, NmsKind, make_grid
 
 _GREEDYNMS_BETA = 0.6
@@ -29,7 +29,7 @@ class Detections:
 
     Attributes:
         xyxy: (n, 4) corners in pixels.
-        confidence: (n,) objectness times class probability.
+        confidence: (n,) the class probability, times objectness if the head has that.
         class_id: (n,) counted from 0.
 
     Example:
@@ -97,23 +97,27 @@ class Candidates:
     class_id: Ints
     settings: DetectSettings
     placement: Placement | None
+    is_final: bool  # the graph has chosen among them already
     x_scale: float = 1.0  # NMS measures distances after scaling x by this
 
     def above(self, conf_thresh: float) -> Candidates:
         """Those whose confidence exceeds a higher threshold. They keep their indices."""
         n = np.count_nonzero(self.confidence > conf_thresh)
         parts = self.corners_px[..., :n], self.confidence[:n], self.class_id[:n]
-        return Candidates(*parts, self.settings, self.placement, self.x_scale)
+        return Candidates(*parts, self.settings, self.placement, self.is_final, self.x_scale)
 
     def kept(self, nms_thresh: float | None = None, max_det: int | None = None) -> Ints:
         """Indices, rising, of those that NMS keeps. None means the value in `settings`."""
+        limit = max_det or self.settings.max_det
+        if self.is_final:
+            return np.arange(len(self.confidence))[:limit]
         boxes, overlap = self.corners_px, self.settings.overlap
         if nms_thresh is not None:
             overlap = Overlap(nms_thresh, overlap.beta)
         if self.x_scale != 1:
             boxes = boxes * np.array([[self.x_scale], [1]], dtype=boxes.dtype)
         group = np.zeros_like(self.class_id) if self.settings.agnostic else self.class_id
-        return nms(boxes, group, overlap, max_det or self.settings.max_det)
+        return nms(boxes, group, overlap, limit)
 
     def detections(self, index: Ints | slice = slice(None)) -> Detections:
         """Those at `index`, in pixels of the image if it is known."""
@@ -123,12 +127,14 @@ class Candidates:
 
 
 def decode(head: HeadSpec, outputs: Outputs) -> Array:
-    like = outputs.levels[0].stored
-    xp = namespace(like)
-    if not is_tensor(like):  # looking at a tensor's values would stall its device, or an export
+    xp = namespace(outputs.first.stored)
+    if xp is np:  # looking at a tensor's values would stall its device, or an export
         check_activation(head, outputs)
-    levels = [permute(level.real(level.stored), (1, 0, 2, 3)) for level in outputs.levels]
-    flat = [level.reshape(*level.shape[:2], level.shape[2] * level.shape[3]) for level in levels]
+    flat = []
+    for level in outputs.levels:
+        parts = [permute(part.real(part.stored), (1, 0, 2, 3)) for part in level.parts]
+        joined = parts[0] if len(parts) == 1 else xp.concatenate(parts)
+        flat.append(joined.reshape(*joined.shape[:2], joined.shape[2] * joined.shape[3]))
     fields = xp.concatenate(flat, 2)  # (fields, images, slots)
     box = _boxes_px(head, outputs, fields, (slice(None), None))
     return permute(xp.concatenate([*box, _probabilities(head, outputs, fields)]), (1, 2, 0))
@@ -141,8 +147,9 @@ def detect(
     letterbox: bool | None,
     settings: DetectSettings,
 ) -> list[Detections]:
-    if is_tensor(outputs.levels[0].stored):
-        outputs = outputs._replace(levels=[_as_numpy_view(level) for level in outputs.levels])
+    if is_tensor(outputs.first.stored):
+        levels = [Level([*map(_as_view, parts)], _as_view(gate)) for parts, gate in outputs.levels]
+        outputs = outputs._replace(levels=levels)
     check_activation(head, outputs)
     found = []
     for image, size in enumerate(_image_sizes(image_wh, outputs.n_images)):
@@ -161,10 +168,10 @@ def find_candidates(
 ) -> Candidates:
     slot, fields = _likely_slots(outputs, image, settings.conf_thresh)
     # Without a candidate, any one slot shows whether the whole output is -inf.
-    checked = fields if len(slot) else to_numpy(outputs.levels[0].stored[image, :, 0, :1])
-    check_finite(checked, image)
-    probabilities = _probabilities(head, outputs, fields)
-    scores = (probabilities[1:] * probabilities[0]).T
+    checked = fields if len(slot) else outputs.levels[0].fields(image, 0, np.s_[:1]).T
+    check_finite(checked, outputs.box_fields, image)
+    scores = _probabilities(head, outputs, fields)
+    scores = (scores[1:] * scores[0] if head.coding.has_objectness else scores).T
     if settings.multi_label:
         passes = (scores > settings.conf_thresh).ravel().nonzero()[0]
         row, class_id = np.divmod(passes, head.classes)
@@ -176,7 +183,12 @@ def find_candidates(
 
     boxes = np.array(corners(*_boxes_px(head, outputs, fields, (slice(None), slot))))
     found = Candidates(
-        boxes.take(row[order], axis=2), score[order], class_id[order], settings, placement
+        boxes.take(row[order], axis=2),
+        score[order],
+        class_id[order],
+        settings,
+        placement,
+        outputs.is_final,
     )
     if head.traits.nms_in_fractions and settings.overlap.beta is not None:
         w, h = placement.content_wh if placement else outputs.input_wh
@@ -185,8 +197,11 @@ def find_candidates(
 
 
 def _probabilities(head: HeadSpec, outputs: Outputs, fields: Array) -> Array:
-    """Objectness and the classes of `fields`, after the sigmoid or the softmax."""
-    scores = fields[OBJECTNESS:]
+    """Any objectness and the classes of `fields`, after the sigmoid or the softmax."""
+    scores = fields[outputs.box_fields :]
+    if outputs.is_final:
+        classes = arrays.arange(head.classes, fields).reshape(-1, *[1] * (fields.ndim - 1))
+        scores = (classes == scores[1].round()) * scores[0]
     if outputs.activated or outputs.decoded:
         return arrays.clip(scores, 0.0, 1.0)
     if head.softmax:
@@ -197,15 +212,18 @@ def _probabilities(head: HeadSpec, outputs: Outputs, fields: Array) -> Array:
 
 def _boxes_px(head: HeadSpec, outputs: Outputs, fields: Array, index: Any) -> tuple[Array, Array]:
     """Centres and sizes (2, ...) in input pixels. `index` finds their slots in the grid's table."""
-    if outputs.layout == "decoded":
-        return fields[:2], fields[2:4]
-    input_wh = outputs.input_wh
+    box = fields[: outputs.box_fields]
+    if outputs.is_fractions:
+        input_px = arrays.constant(outputs.input_wh * 2, "float32", fields)
+        box = box * input_px.reshape(4, *[1] * (fields.ndim - 1))
+    if outputs.is_final:
+        return (box[:2] + box[2:]) * 0.5, box[2:] - box[:2]
     if outputs.decoded:
-        input_px = arrays.constant(input_wh, "float32", fields).reshape(2, *[1] * (fields.ndim - 1))
-        return fields[:2] * input_px, fields[2:4] * input_px
+        return box[:2], box[2:]
+    input_wh = outputs.input_wh
     grid = make_grid(head, input_wh, fields) if is_tensor(fields) else _numpy_grid(head, input_wh)
     slots = Slots.from_table(grid.slot_table[index])
-    return head.coding.boxes(fields[:OBJECTNESS], slots, outputs.activated)
+    return head.coding.boxes(box, slots, outputs.activated)
 
 
 @lru_cache(maxsize=16)
@@ -213,27 +231,24 @@ def _numpy_grid(head: HeadSpec, input_wh: tuple[int, int]) -> Grid:
     return make_grid(head, input_wh, like=np.empty(0))
 
 
-def _as_numpy_view(level: LevelOutput) -> LevelOutput:
+def _as_view(part: Part) -> Part:
     """A tensor that NumPy cannot view stays on its device. Only a small part is copied later."""
-    tensor = level.stored
+    tensor = part.stored
     has_view = tensor.is_cpu and tensor.dtype != namespace(tensor).bfloat16
-    return level._replace(stored=to_numpy(tensor)) if has_view else level
+    return part._replace(stored=to_numpy(tensor)) if has_view else part
 
 
 def _likely_slots(outputs: Outputs, image: int, conf_thresh: float) -> tuple[Ints, Floats]:
-    """Numbers and fields (5 + classes, n) of the slots whose objectness passes or is NaN.
-
-    A score cannot exceed the objectness, so the other slots are never converted or decoded.
-    """
+    """Numbers and fields (fields, n) of the slots whose gate passes. No others are decoded."""
     floor = conf_thresh * (1 - 1e-5)  # includes values that float32 may round above the threshold
     if not (outputs.activated or outputs.decoded):
         floor = math.log(max(floor, 1e-300) / (1 - floor))
     slots, rows, start = [], [], 0
     for level in outputs.levels:
-        passes = level.slots_above(image, floor)
+        passes = level.gate.slots_above(image, floor)
         slot = passes.ravel().nonzero()[0]
         anchor, cell = np.divmod(slot, passes.shape[1])
-        rows.append(level.real(to_numpy(permute(level.stored, (0, 2, 3, 1))[image, anchor, cell])))
+        rows.append(level.fields(image, anchor, cell))
         slots.append(slot + start)
         start += passes.size
     return np.concatenate(slots), np.concatenate(rows).T

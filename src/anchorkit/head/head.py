@@ -13,21 +13,21 @@ from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.head.coding import Activated
 from anchorkit.head.decode import Detections, DetectSettings, decode, detect
 from anchorkit.head.encode import Matches, encode
-from anchorkit.head.layouts import OutputLayout
 from anchorkit.head.outputs import Quantization, read_outputs
-from anchorkit.head.spec import HeadSpec, NmsKind, check_input_size
+from anchorkit.head.spec import HeadSpec, NmsKind, OutputLayout, check_input_size
 
 
 @dataclass(frozen=True, init=False)
 class Head(HeadSpec):
     """The output layer of a YOLO detector. Immutable; equal heads compare and hash equal.
 
-    Each argument is also an attribute. A slot is one anchor in one cell of one level.
+    Each argument is also an attribute. A slot is one anchor in one cell of one level, or
+    the cell itself if there are no anchors.
 
     Args:
-        flavour: `"v2"` or `"v3"` (pjreddie's Darknet), `"v4"` (AlexeyAB's), or `"v5"` (YOLOv5 and
-            YOLOv7).
-        anchors: (K, 2) widths and heights in input pixels, also for v2.
+        flavour: `"v2"` or `"v3"` (pjreddie's Darknet), `"v4"` (AlexeyAB's), `"v5"` (YOLOv5 and
+            YOLOv7), or the anchor-free `"v8"` (YOLOv8 to YOLO26) and `"yolox"`.
+        anchors: (K, 2) widths and heights in input pixels, also for v2. None for v8 and YOLOX.
         strides: Input pixels per cell, for each level. The levels keep this order.
         classes: The number of classes.
         masks: For each level, the rows of `anchors` that it uses. By default the anchors are
@@ -35,6 +35,7 @@ class Head(HeadSpec):
         scale_x_y: v4's range of a centre, in cells: one number, or one per level. By default 1.
         new_coords: v4 only: sizes in v5's squared form.
         softmax: v2 only, and its default: a softmax over the classes instead of sigmoids.
+        reg_max: v8 only: the bins of each distance to an edge. By default 16; YOLO26 has 1.
 
     Raises:
         AnchorkitError: If a value is out of range, or does not belong to the flavour.
@@ -60,7 +61,8 @@ class Head(HeadSpec):
             One entry for each positive: a pair of a slot and a target.
 
         Raises:
-            AnchorkitError: If a target is out of range, or a stride does not divide the input size.
+            AnchorkitError: If a target is out of range, or a stride does not divide the input size;
+                and for v8 and YOLOX.
 
         Example:
             >>> head = ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1)
@@ -70,7 +72,8 @@ class Head(HeadSpec):
         """
         input_wh = size_wh(input_size, "input_size")
         check_input_size(self, input_wh)
-        rule = self.stock_rule if rule is None else rule
+        stock_rule = self.stock_rule
+        rule = stock_rule if rule is None else rule
         require_type("rule", rule, ShapeAssigner, "BestShape or Ratio from anchorkit.head")
         return encode(self, targets, input_wh, rule)
 
@@ -88,7 +91,7 @@ class Head(HeadSpec):
         NumPy arrays give a NumPy array. Tensors give a tensor, and gradients flow through it.
 
         Args:
-            outputs: One array for each level, in any order, or one array of decoded rows.
+            outputs: The arrays of each level, in any order, or one array of rows.
             layout: The order of their axes. Needed only if the shapes are ambiguous.
             activated: `True` if the model applied the sigmoid to every channel, `"except_wh"` if
                 to all but w and h.
@@ -97,7 +100,8 @@ class Head(HeadSpec):
 
         Returns:
             (N, slots, 5 + classes), in at least float32: cx, cy, w, h in input pixels, objectness,
-            and class probabilities. Rows are ordered by level, anchor, row and column.
+            and class probabilities. Rows are ordered by level, anchor, row and column. v8 has
+            no objectness, so its rows have 4 + classes values.
 
         Raises:
             AnchorkitError: If the shapes do not fit the head, or the values contradict the options.
@@ -135,13 +139,13 @@ class Head(HeadSpec):
                 `input_size`.
             conf_thresh: A confidence must exceed this. By default 0.5 for v2 and v3, else 0.25.
             nms_thresh: A box is dropped if its overlap with a better, kept box exceeds this.
-                By default 0.45.
+                By default 0.7 for v8, else 0.45.
             nms_kind: The overlap: IoU for `"default"`; IoU minus a penalty for distance for
                 `"diounms"` and for `"greedynms"`, which is v4's default.
             beta_nms: The power of that penalty for `"diounms"`. It is 0.6 for `"greedynms"`.
-            multi_label: Whether a slot may give several classes. By default off only for v5.
+            multi_label: Whether a slot may give several classes. By default on only for v2 to v4.
             agnostic: Whether boxes of different classes suppress each other.
-            max_det: The most detections per image, or `None` for all. By default 300 for v5,
+            max_det: The most detections per image, or `None` for all. By default 300 for v5 and v8,
                 else all.
             image_wh: Each original image's (width, height), or one size for all. Without it, boxes
                 stay in input pixels and are not clipped.

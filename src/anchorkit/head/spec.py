@@ -10,15 +10,28 @@ import numpy as np
 
 from anchorkit.detector.anchors import Masks, consecutive_masks, in_order_of
 from anchorkit.detector.assigners import BestShape, Ratio, ShapeAssigner
+from anchorkit.detector.assigners.region import REG_MAX
 from anchorkit.detector.assigners.shape import V4_IOU_THRESH
 from anchorkit.errors import AnchorkitError, listed, require_choice
 from anchorkit.geometry import arrays
 from anchorkit.geometry.arrays import Array, Floats, astype, constant, numbers, whole_number
 from anchorkit.geometry.placement import Convention, Placement, Size, size_wh
-from anchorkit.head.coding import AnchorCoding
+from anchorkit.head.coding import AnchorCoding, CellCoding, Coding, DistanceCoding
 
-Flavour: TypeAlias = Literal["v2", "v3", "v4", "v5"]
+Flavour: TypeAlias = Literal["v2", "v3", "v4", "v5", "v8", "yolox"]
 NmsKind: TypeAlias = Literal["default", "greedynms", "diounms"]
+OutputLayout: TypeAlias = Literal[
+    "nchw",
+    "nhwc",
+    "nahwc",
+    "nhwac",
+    "nasc",
+    "decoded",
+    "decoded_fractions",
+    "rows",
+    "final",
+    "final_fractions",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,21 +39,35 @@ class Traits:
     """What a flavour fixes, and the defaults of its trainer's own `detect`.
 
     Attributes:
+        words: What it is, and what input its networks take, for a user.
+        export_command: What makes an ONNX file of the checkpoint `{}`.
         coding: Gives a head's formulas.
+        stock_rule: None if it assigns boxes by its predictions, which is not implemented.
         options: Those of `Head`'s optional arguments that belong to it.
+        row_layouts: The layouts in which its exporters join all levels. Of those that fit the
+            shapes, the first that fits the values is taken.
+        has_free_rows: Those may be transposed, and hold masks or keypoints after the classes.
+        splits_levels: A level's box, objectness and classes may each be an output of its own.
         is_often_stretched: Its most used trainer stretches images, whatever `letterbox` says.
+        pads_little: Its trainer pads an image only to whole cells, if the input is dynamic.
         nms_in_fractions: NMS measures distances in fractions of the image, not in pixels.
         max_candidates: NMS sees only this many of an image's best.
     """
 
-    coding: Callable[[HeadSpec], AnchorCoding]
-    stock_rule: ShapeAssigner
-    options: tuple[str, ...] = ()
+    words: str = ""
+    export_command: str = "torch.onnx.export"
+    coding: Callable[[HeadSpec], Coding]
+    stock_rule: ShapeAssigner | None = None
+    options: tuple[str, ...] = ("anchors", "masks")
+    row_layouts: tuple[OutputLayout, ...] = ("decoded",)
+    has_free_rows: bool = False
+    splits_levels: bool = False
     has_one_level: bool = False
     scale_x_y: float = 1.0
     convention: Convention = "darknet"
     letterbox: bool = True
     is_often_stretched: bool = False
+    pads_little: bool = False
     conf_thresh: float = 0.25
     nms_thresh: float = 0.45
     nms_kind: NmsKind = "default"
@@ -59,23 +86,46 @@ _V3 = Traits(
     multi_label=True,
 )
 FLAVOURS: dict[Flavour, Traits] = {
-    "v2": replace(_V3, options=("softmax",), has_one_level=True),
+    "v2": replace(_V3, options=(*_V3.options, "softmax"), has_one_level=True),
     "v3": _V3,
     "v4": replace(
         _V3,
         stock_rule=BestShape(V4_IOU_THRESH),
-        options=("scale_x_y", "new_coords"),
+        options=(*_V3.options, "scale_x_y", "new_coords"),
         letterbox=False,
         conf_thresh=0.25,
         nms_kind="greedynms",
     ),
     "v5": Traits(
+        export_command="python export.py --weights {} --include onnx",
         coding=lambda head: AnchorCoding(squared=True),
         stock_rule=Ratio(),
         scale_x_y=2.0,
         convention="v5",
         max_candidates=30_000,
         max_det=300,
+    ),
+    "v8": Traits(
+        words="YOLOv8 or a successor, which takes RGB from 0 to 1",
+        export_command="yolo export model={} format=onnx",
+        coding=lambda head: DistanceCoding(head.reg_max or REG_MAX),
+        options=("reg_max",),
+        row_layouts=("final_fractions", "final", "decoded_fractions", "rows", "decoded"),
+        has_free_rows=True,
+        splits_levels=True,
+        convention="v8",
+        pads_little=True,
+        nms_thresh=0.7,
+        max_candidates=30_000,
+        max_det=300,
+    ),
+    "yolox": Traits(
+        words="YOLOX, which takes BGR from 0 to 255, padded at the right and the bottom",
+        coding=lambda head: CellCoding(),
+        options=(),
+        row_layouts=("rows", "decoded"),
+        splits_levels=True,
+        convention="yolox",
     ),
 }
 
@@ -93,23 +143,34 @@ class HeadSpec:
     scale_x_y: tuple[float, ...]
     new_coords: bool
     softmax: bool
+    reg_max: int | None
+    coding: Coding = field(init=False, compare=False, repr=False)
 
     def __init__(
         self,
         flavour: Flavour,
         *,
-        anchors: Any,
+        anchors: Any = None,
         strides: Sequence[int],
         classes: int,
         masks: Sequence[Sequence[int]] | None = None,
         scale_x_y: float | Sequence[float] | None = None,
         new_coords: bool = False,
         softmax: bool | None = None,
+        reg_max: int | None = None,
     ) -> None:
         require_choice("flavour", flavour, FLAVOURS)
-        anchors, strides = _checked_anchors(anchors), _checked_strides(strides, flavour)
-        options = FLAVOURS[flavour].options
-        for name, is_given in {"new_coords": new_coords, "softmax": softmax}.items():
+        options, strides = FLAVOURS[flavour].options, _checked_strides(strides, flavour)
+        anchors = _checked_anchors(anchors, is_needed="anchors" in options)
+        given = {
+            "anchors": len(anchors),
+            "masks": np.iterable(masks) and any(np.size(mask) for mask in masks),
+            "new_coords": new_coords,
+            "softmax": softmax,
+            "reg_max": reg_max not in (None, 1),
+        }
+        reg_max = whole_number("reg_max", REG_MAX if reg_max is None else reg_max, 1, 1024)
+        for name, is_given in given.items():
             if is_given and name not in options:
                 owners = listed(key for key, each in FLAVOURS.items() if name in each.options)
                 raise AnchorkitError(f"{name} belongs to {owners}, not to {flavour}")
@@ -123,20 +184,24 @@ class HeadSpec:
             scale_x_y=_checked_scales(scale_x_y, len(strides), flavour),
             new_coords=bool(new_coords),
             softmax="softmax" in options if softmax is None else bool(softmax),
+            reg_max=reg_max if "reg_max" in options else None,
         )
+        vars(self).update(coding=self.traits.coding(self))
 
     @property
     def traits(self) -> Traits:
         return FLAVOURS[self.flavour]
 
     @property
-    def coding(self) -> AnchorCoding:
-        return self.traits.coding(self)
+    def level_anchors(self) -> tuple[Floats, ...]:
+        """An (A, 2) array in input pixels for each level, in the order of `strides`. A may be 0."""
+        return tuple(self.anchors[list(mask)] for mask in self.masks)
 
     @property
-    def level_anchors(self) -> tuple[Floats, ...]:
-        """An (A, 2) array in input pixels for each level, in the order of `strides`."""
-        return tuple(self.anchors[list(mask)] for mask in self.masks)
+    def slot_sizes(self) -> list[list[tuple[float, float]]]:
+        """For each level, the size that each slot of a cell starts from: an anchor or the cell."""
+        levels = zip(self.masks, self.strides, strict=True)
+        return [[self.anchor_pairs[i] for i in mask] or [(side, side)] for mask, side in levels]
 
     @property
     def squared_sizes(self) -> bool:
@@ -145,7 +210,12 @@ class HeadSpec:
 
     @property
     def stock_rule(self) -> ShapeAssigner:
-        """The assignment rule of the flavour's stock config."""
+        """The assignment rule of the flavour's stock config. Raises for v8 and YOLOX."""
+        if self.traits.stock_rule is None:
+            raise AnchorkitError(
+                f"a {self.flavour} head is only decoded here. It assigns boxes by its own "
+                "predictions, so `encode` and `YoloLoss` do not take it; train it with its trainer"
+            )
         return self.traits.stock_rule
 
     def placement(
@@ -179,9 +249,10 @@ class HeadSpec:
         )
 
 
-def _checked_anchors(anchors: Any) -> Floats:
-    wh = numbers("anchors", anchors)
-    if wh.ndim != 2 or wh.shape[1] != 2 or not len(wh):
+def _checked_anchors(anchors: Any, is_needed: bool) -> Floats:
+    wh = numbers("anchors", () if anchors is None else anchors)
+    wh = wh if wh.size else wh.reshape(0, 2)
+    if wh.ndim != 2 or wh.shape[1] != 2 or (is_needed and not len(wh)):
         raise AnchorkitError(f"anchors has shape {wh.shape}; expected (K, 2): widths and heights")
     for index in np.flatnonzero(~(np.isfinite(wh) & (wh > 0)).all(axis=1)):
         raise AnchorkitError(f"anchor {index} is {wh[index].tolist()}; expected positive pixels")
@@ -199,7 +270,7 @@ def _checked_strides(strides: Any, flavour: Flavour) -> tuple[int, ...]:
 
 
 def _checked_masks(masks: Any, n_anchors: int, strides: Sequence[int]) -> Masks:
-    if masks is None:
+    if masks is None or not n_anchors:
         count, left_over = divmod(n_anchors, len(strides))
         if left_over:
             raise AnchorkitError(
@@ -248,7 +319,8 @@ class Grid(NamedTuple):
 def make_grid(head: HeadSpec, input_wh: tuple[int, int], like: Array) -> Grid:
     """Tables for all levels at once, of the kind of `like` and on its device."""
     xp = arrays.namespace(like)
-    level = constant([level for level, mask in enumerate(head.masks) for _ in mask], "int64", like)
+    sizes = head.slot_sizes
+    level = constant([level for level, own in enumerate(sizes) for _ in own], "int64", like)
     anchor = constant([index for mask in head.masks for index in mask], "int64", like)
     anchors = constant(head.anchor_pairs, "float32", like)
     stride = constant(head.strides, "int64", like)[level]
@@ -261,7 +333,7 @@ def make_grid(head: HeadSpec, input_wh: tuple[int, int], like: Array) -> Grid:
     slot = arrays.arange(sum(slot_counts(head, input_wh)), like)
     plane = (slot >= plane_end[:, None]).sum(0)
     cell, width = slot - plane_start[plane], plane_wh[plane, 0]
-    anchor_wh = anchors[anchor[plane]]
+    anchor_wh = constant([wh for own in sizes for wh in own], "float32", like)[plane]
     rows = [cell % width, cell // width, *anchor_wh.T, stride[plane], scale_x_y[plane]]
     return Grid(
         input_wh=astype(plane_wh[0] * stride[0], xp.float32),
@@ -277,8 +349,8 @@ def make_grid(head: HeadSpec, input_wh: tuple[int, int], like: Array) -> Grid:
 def slot_counts(head: HeadSpec, input_wh: tuple[int, int]) -> list[int]:
     """The slots of one image on each level."""
     return [
-        len(mask) * (input_wh[0] // stride) * (input_wh[1] // stride)
-        for mask, stride in zip(head.masks, head.strides, strict=True)
+        len(sizes) * (input_wh[0] // stride) * (input_wh[1] // stride)
+        for sizes, stride in zip(head.slot_sizes, head.strides, strict=True)
     ]
 
 
@@ -308,15 +380,15 @@ def input_size_of(head: HeadSpec, grids_hw: Sequence[Sequence[int]]) -> tuple[in
 
 
 def check_channels(head: HeadSpec, channels: Sequence[int]) -> None:
-    """Raises unless each level has 5 + classes channels for each of its anchors."""
-    for count, mask, stride in zip(channels, head.masks, head.strides, strict=True):
-        expected = len(mask) * (5 + head.classes)
-        if count != expected:
-            fields, left_over = divmod(count, len(mask))
-            fits = not left_over and fields > 5
-            fix = f"classes={fields - 5} would fit" if fits else "no class count fits those anchors"
+    """Raises unless each level has the channels of a box and its scores for each slot of a cell."""
+    own, *others = (width + head.coding.has_objectness for width in head.coding.box_widths)
+    for count, sizes, stride in zip(channels, head.slot_sizes, head.strides, strict=True):
+        fields, left_over = divmod(count, len(sizes))
+        if left_over or fields - head.classes not in (own, *others):
+            fits = not left_over and fields > own
+            fix = f"classes={fields - own} would fit" if fits else "no class count fits that head"
             raise AnchorkitError(
-                f"the output for stride {stride} has {count} channels, but {len(mask)} anchors "
-                f"and {head.classes} classes need {len(mask)} * (5 + {head.classes}) = "
-                f"{expected}; {fix}"
+                f"the output for stride {stride} has {count} channels, but {len(sizes)} slots a "
+                f"cell and {head.classes} classes need {len(sizes)} * ({own} + {head.classes}) = "
+                f"{len(sizes) * (own + head.classes)}; {fix}"
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import colorsys
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -92,30 +92,51 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def network_input(image: Image.Image, placement: Placement) -> Floats:
-    """(height, width, channels) float32 from 0 to 1."""
+    """(height, width, channels) float32 from 0 to 1. In memory the channels come first."""
     pixels = np.atleast_3d(np.asarray(image))
     (w, h), (left, top) = placement.resized_wh, placement.offset_xy
-    is_opencv = placement.resizer.is_opencv
-    resized = _resized(_resized(pixels, h, 0, is_opencv), w, 1, is_opencv)
-    if is_opencv:
-        resized = np.floor(resized + 0.5)
-    shape = (*placement.input_wh[::-1], pixels.shape[2])
-    canvas = np.full(shape, placement.pad_value, dtype=np.float32)
-    canvas[top : top + h, left : left + w] = resized / 255
-    return canvas
+    if (w, h) != image.size:
+        pixels = (_as_opencv if placement.resizer.is_opencv else _as_darknet)(pixels, w, h)
+    canvas = np.full((pixels.shape[2], *placement.input_wh[::-1]), placement.pad_value, np.float32)
+    content = canvas[:, top : top + h, left : left + w]
+    np.divide(pixels.transpose(2, 0, 1), 255, out=content, dtype=np.float32)
+    return canvas.transpose(1, 2, 0)
 
 
-def _resized(pixels: Floats | Ints, length: int, axis: int, is_opencv: bool) -> Floats:
+def _as_darknet(pixels: Floats | Ints, w: int, h: int) -> Floats | Ints:
     """Linear interpolation. Pillow's filter also antialiases, and the trainers do not."""
-    last = pixels.shape[axis] - 1
-    if is_opencv:
-        position = ((np.arange(length) + 0.5) * (last + 1) / length - 0.5).clip(0, last)
-    else:
-        position = np.linspace(0, last, length)
-    before = position.astype(np.intp)
-    weight = (position - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-    low, high = (pixels.take(i, axis, mode="clip").astype(np.float32) for i in (before, before + 1))
-    return low + (high - low) * weight
+    for axis, length in enumerate((h, w)):
+        position = np.linspace(0, pixels.shape[axis] - 1, length)
+        before = position.astype(np.intp)
+        weight = (position - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        low, high = (pixels.take(before + i, axis, mode="clip").astype(np.float32) for i in (0, 1))
+        pixels = low + (high - low) * weight
+    return pixels
+
+
+def _as_opencv(pixels: Ints, w: int, h: int) -> Ints:
+    """The bytes of OpenCV's linear interpolation, which works with weights of 11 bits.
+
+    Its rounding matters: one grey level can move a quantised network's scores by several points.
+    """
+
+    def taps(old: int, new: int) -> Iterator[tuple[Ints, Ints]]:
+        position = ((np.arange(new) + 0.5) / (new / old) - 0.5).astype(np.float32)
+        before = np.floor(position)
+        for index, weight in (before, 1 - (position - before)), (before + 1, position - before):
+            yield index.astype(np.intp).clip(0, old - 1), np.rint(weight * 2048).astype(np.int32)
+
+    old_h, old_w, n_channels = pixels.shape
+    columns = [
+        ((index[:, None] * n_channels + np.arange(n_channels)).ravel(), weight.repeat(n_channels))
+        for index, weight in taps(old_w, w)
+    ]
+    total = np.full((h, w * n_channels), 2, np.int32)
+    for index, weight in taps(old_h, h):
+        rows = pixels.reshape(old_h, -1)[index]
+        left, right = (rows.take(column, axis=1) * share for column, share in columns)
+        total += ((left + right) >> 4) * weight[:, None] >> 16
+    return (total >> 2).reshape(h, w, n_channels)
 
 
 def drawing_paths(output: Path, images: Sequence[Path], keep: Iterable[Path] = ()) -> list[Path]:

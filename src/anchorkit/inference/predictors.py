@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import shlex
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +26,7 @@ from anchorkit.inference.decoder import DecodeOptions, Decoder, rows_head
 from anchorkit.inference.images import Frame
 from anchorkit.inference.runtimes import Network, is_dump, read_dumps
 from anchorkit.models import Model, read_model
+from anchorkit.models.model import coarse_scores
 
 __all__ = ["Candidates", "Frame", "Predictor", "Thresholds", "in_parallel", "open_predictor"]
 
@@ -131,7 +134,7 @@ class HeadPredictor(Predictor):
     def reaches(self, box_wh_px: Floats) -> Bools:
         if not (head := self.decoder.head):
             return super().reaches(box_wh_px)
-        largest_wh = np.concatenate(head.level_anchors) * head.coding.max_growth
+        largest_wh = np.concatenate(head.slot_sizes) * head.coding.max_growth
         return (box_wh_px[:, None] <= largest_wh).all(axis=2).any(axis=1)
 
     def placement(self, image_wh: tuple[int, int]) -> Placement:
@@ -140,32 +143,44 @@ class HeadPredictor(Predictor):
 
     def _read(self, arrays: Sequence[Any], input_wh: tuple[int, int] | None) -> Outputs:
         self.head, outputs = self.decoder.read(arrays, input_wh)
-        self.classes, self.assumptions = self.head.classes, self.decoder.assumptions
+        self.classes = self.head.classes
         self.class_names = self.class_names if len(self.class_names) == self.classes else ()
-        self.outputs = outputs
+        self.outputs, self.has_candidates = outputs, not outputs.is_final
         return outputs
 
     def _candidates(
         self, outputs: Outputs, image: int, placement: Placement | None, thresholds: Thresholds
     ) -> Candidates:
         conf_thresh, nms_thresh, max_det, multi_label = thresholds
+        if outputs.is_final and nms_thresh is not None:
+            self.decoder.assume(
+                "The model chooses its detections itself, so no NMS is run on them."
+            )
+        self.assumptions = self.decoder.assumptions
         limit: Any = "stock" if max_det is None else max_det
         settings = DetectSettings.checked(self.head, conf_thresh, nms_thresh, multi_label, limit)
         return find_candidates(self.head, outputs, image, placement, settings)
 
 
 class Export(HeadPredictor):
-    """An ONNX file. At a smaller size than its fixed input, the image is shrunk inside that."""
+    """An ONNX file. At a smaller size than its fixed input, the image is shrunk inside that.
 
-    def __init__(self, path: Path, options: DecodeOptions) -> None:
+    With `as_trainer` and no size, a dynamic input is padded as little as the trainer's own
+    `predict` pads it.
+    """
+
+    def __init__(self, path: Path, options: DecodeOptions, as_trainer: bool = False) -> None:
         self.model = read_model(path)
         if self.model.format != "onnx":
-            raise ModelError(
-                f"{path}: only ONNX is run; export it, and pass this file as {argument('config')}"
-            )
+            command = self.model.require_head().traits.export_command.format(shlex.quote(str(path)))
+            raise ModelError(f"{path}: only ONNX is run; export it with `{command}`")
         super().__init__(self.model, options)
         self.is_dynamic = self.model.input_size is None
+        self.has_candidates = self.model.final_rows is None
         self._set_size(options.size or self.model.input_size or self.decoder.assumed_size())
+        self._is_tight = (
+            as_trainer and self.is_dynamic and not options.size and self.head.traits.pads_little
+        )
         self._network = Network(path)
 
     def at_size(self, size: Size) -> Export:
@@ -175,7 +190,8 @@ class Export(HeadPredictor):
 
     def placement(self, image_wh: tuple[int, int]) -> Placement:
         placement = super().placement(image_wh)
-        return placement._replace(input_wh=self._tensor_wh, within_wh=self.input_wh)
+        tensor_wh = self._whole_cells(placement.resized_wh) if self._is_tight else self._tensor_wh
+        return placement._replace(input_wh=tensor_wh, within_wh=self.input_wh)
 
     def candidates(self, frame: Frame, thresholds: Thresholds) -> Candidates:
         placement = self.placement(frame.pixels.size)
@@ -183,15 +199,19 @@ class Export(HeadPredictor):
         return self._candidates(outputs, 0, placement, thresholds)
 
     def _set_size(self, size: Size) -> None:
-        (w, h), stride = size_wh(size), self.strides[-1]
-        self.input_wh = w, h
-        self._tensor_wh = self.model.input_size or (w + -w % stride, h + -h % stride)
+        self.input_wh = w, h = size_wh(size)
+        self._tensor_wh = self.model.input_size or self._whole_cells((w, h))
         if w > self._tensor_wh[0] or h > self._tensor_wh[1]:
             raise ModelError(
                 f"{self.model.path}: {argument('size')} is {w}x{h}, but the graph takes only "
                 f"{self._tensor_wh[0]}x{self._tensor_wh[1]}. Export it with dynamic axes: "
                 "`dynamic=True` in Ultralytics, `--dynamic` in YOLOv5"
             )
+
+    def _whole_cells(self, wh: tuple[int, int]) -> tuple[int, int]:
+        # A backbone is usually this coarse, even if its coarsest level was dropped.
+        stride = math.lcm(self.strides[-1], 32)
+        return wh[0] + -wh[0] % stride, wh[1] + -wh[1] % stride
 
 
 class SavedBatch(HeadPredictor):
@@ -202,7 +222,15 @@ class SavedBatch(HeadPredictor):
     def __init__(self, files: Sequence[Path], options: DecodeOptions) -> None:
         super().__init__(None, options)
         input_wh = None if options.size is None else size_wh(options.size)
-        self.input_wh = self._read(read_dumps(files), input_wh).input_wh
+        outputs = self._read(read_dumps(files), input_wh)
+        self.input_wh = outputs.input_wh
+        if self.head != rows_head(self.head.classes) and not outputs.is_final:
+            self.strides = tuple(sorted(self.head.strides))
+        if outputs.decoded and (pair := outputs.levels[0].gate.quantization):
+            fix = (
+                "Cut the graph at its last convolutions, or give the scores an output of their own"
+            )
+            self.problems += coarse_scores(files[0], pair[0], fix)
 
     def detections(
         self, sizes: Sequence[tuple[int, int]], thresholds: Thresholds

@@ -13,8 +13,8 @@ from anchorkit.errors import AnchorkitError, Problem, argument, require_type
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Detections
 from anchorkit.head.coding import Activated
-from anchorkit.head.layouts import OutputLayout
 from anchorkit.head.outputs import Quantization
+from anchorkit.head.spec import OutputLayout
 from anchorkit.inference.decoder import DecodeOptions
 from anchorkit.inference.images import Frame, drawing_paths, image_paths, save_drawing
 from anchorkit.inference.predictors import Export, PathLike, SavedBatch, Thresholds, in_parallel
@@ -127,7 +127,7 @@ def detect_files(
         rows = zip_longest(paths, sizes, predictor.detections(sizes, thresholds))
         found = list(starmap(ImageDetections, rows))
     else:
-        predictor = Export(sources[0], options)
+        predictor = Export(sources[0], options, as_trainer=True)
         found = _from_export(predictor, paths, thresholds, progress)
     class_names = predictor.class_names or tuple(map(str, range(predictor.head.classes)))
     for image, each, target in zip(paths, found, drawn, strict=False):
@@ -135,7 +135,7 @@ def detect_files(
     return DetectionRun(
         found=tuple(found),
         class_names=class_names,
-        input_size=predictor.outputs.input_wh,
+        input_size=predictor.input_wh or predictor.outputs.input_wh,
         resize=predictor.decoder.resize,
         layout=predictor.outputs.layout,
         activated=predictor.outputs.activated,

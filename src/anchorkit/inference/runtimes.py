@@ -58,7 +58,9 @@ class Network:
                 raise ModelError(f"an input of shape {shape} is too large to run")
             is_grey = self._input.channels == 1
             pixels = network_input(image.convert("L") if is_grey else image, placement)
-            if self._dtype is np.uint8:
+            if placement.resizer.is_bgr_255:
+                pixels = pixels[..., ::-1]
+            if placement.resizer.is_bgr_255 or self._dtype is np.uint8:
                 pixels = (pixels * 255).round()
             pixels = pixels if self._input.channels_last else pixels.transpose(2, 0, 1)
             batch = np.ascontiguousarray(np.broadcast_to(pixels, shape), dtype=self._dtype)

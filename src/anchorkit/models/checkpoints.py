@@ -19,8 +19,8 @@ from anchorkit.geometry.placement import size_wh
 from anchorkit.head import Head
 from anchorkit.models.model import (
     ANCHOR_FREE,
+    CLASSIFIER,
     MAX_CLASSES,
-    AnchorFreeCheckpoint,
     Model,
     ModelFormat,
     anchors_text,
@@ -29,6 +29,8 @@ from anchorkit.models.model import (
     head_from_levels,
     is_number,
     listed_names,
+    model_of,
+    rotated_boxes,
     same_anchors,
 )
 from anchorkit.models.torch_files import Archive, Call, as_tensor, open_archive, read_values
@@ -38,7 +40,7 @@ Attributes: TypeAlias = dict[Any, Any]
 # Only heads that predict the distances to a box's sides have these (distribution focal loss).
 _DFL_MEMBERS = ("reg_max", "dfl.conv.weight")
 _ANCHOR_FREE_CLASS = re.compile(r"detect_?x$|yolox|anchor_?free", re.IGNORECASE)
-_TRAIN_ARGS = ("imgsz", "scale", "multi_scale")
+_TRAIN_ARGS = ("imgsz", "scale", "multi_scale", "max_det")
 _MAX_YAML_CHARS = 1 << 18
 _MAX_LEVELS = 8
 _MAX_STRIDE = 1024
@@ -46,7 +48,7 @@ _REGISTRIES = ("_buffers", "_parameters", "_modules")
 _MAX_ROW = 256
 
 
-def read_checkpoint(path: Path, zipped: bool) -> Model | AnchorFreeCheckpoint:
+def read_checkpoint(path: Path, zipped: bool) -> Model:
     with open_archive(path, zipped) as archive:
         content = archive.load()
         if isinstance(_member(content, "flavour"), str):
@@ -58,6 +60,9 @@ def read_checkpoint(path: Path, zipped: bool) -> Model | AnchorFreeCheckpoint:
                 return _from_layer(path, archive, layer, [*parts, _attributes(content)])
         if anchor_free := _find_anchor_free(path, archive, content):
             return anchor_free
+    modules = (value for part in _descendants(content) for value in part.values())
+    if any(isinstance(module, Call) and module.name == "Classify" for module in modules):
+        raise ModelError(CLASSIFIER)
     raise ModelError(f"it has no YOLOv5 or YOLOv7 detection layer with anchors. {ANCHOR_FREE}")
 
 
@@ -99,6 +104,7 @@ def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Att
         class_names=names if len(names) == classes else (),
         input_size=_input_size(parts, max(head.strides)),
         problems=problems,
+        yaml=_as_json(_outermost(parts, "yaml")),
     )
 
 
@@ -123,8 +129,7 @@ def _from_saved_head(path: Path, saved: Attributes) -> Model:
         **{name: saved[name] for name in ("new_coords", "softmax") if is_number(saved.get(name))},
     }
     head = Head(saved["flavour"][:20], classes=_class_count(saved.get("classes")), **rows)
-    strides = tuple(sorted(head.strides))
-    return Model(path=path, format="checkpoint", head=head, strides=strides, classes=head.classes)
+    return model_of(head, path)
 
 
 def _table(
@@ -232,12 +237,12 @@ def _input_size(parts: list[Attributes], max_stride: int) -> tuple[int, int] | N
     if (shape := _number_row(parts[-1].get("shape"))) and len(shape) == 4:
         return size_wh([int(shape[3]), int(shape[2])], "its input size")
     side = _member(_outermost(parts, "opt"), "imgsz")
-    if is_number(side) and side > 0:  # YOLOv5 rounds it up without recording that
+    if is_number(side) and side > 0:  # the trainers round it up without recording that
         return size_wh(math.ceil(side / max_stride) * max_stride, "its training size")
     return None
 
 
-def _find_anchor_free(path: Path, archive: Archive, content: object) -> AnchorFreeCheckpoint | None:
+def _find_anchor_free(path: Path, archive: Archive, content: object) -> Model | None:
     """From the outermost module that has strides, classes and the `reg_max` of such a head."""
     for owner in _descendants(_member(content, "ema") or content):
         for layer in (value for value in owner.values() if isinstance(value, Call)):
@@ -251,14 +256,17 @@ def _find_anchor_free(path: Path, archive: Archive, content: object) -> AnchorFr
             if not (are_strides and is_sound and 0 < len(strides) <= _MAX_LEVELS):
                 raise ModelError("its detection layer has no valid strides, classes or reg_max")
             network = _member(content, "ema") or _member(content, "model") or content
-            return AnchorFreeCheckpoint(
-                path=path,
-                head=layer.name[:100],
-                strides=tuple(map(int, strides)),
-                classes=classes,
-                reg_max=reg_max,
+            head = Head("v8", strides=strides, classes=classes, reg_max=reg_max)
+            names, train_args = listed_names(_member(network, "names")), _train_args(content)
+            return model_of(
+                head,
+                path,
+                class_names=names if len(names) == classes else (),
+                input_size=_input_size([{"opt": train_args}], head.strides[-1]),
+                problems=rotated_boxes(path, layer.name),
+                layer=layer.name[:100],
                 yaml=_as_json(_member(network, "yaml")),
-                train_args=_train_args(content),
+                train_args=train_args,
             )
     return None
 

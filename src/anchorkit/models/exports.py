@@ -8,36 +8,47 @@ the graph after its last convolutions is run on known logits.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx
 
+from anchorkit.detector.assigners.region import REG_MAX
 from anchorkit.errors import ModelError, Problem
 from anchorkit.geometry.arrays import Floats, sigmoid
+from anchorkit.geometry.placement import size_wh
 from anchorkit.head import Flavour, Head
 from anchorkit.head.coding import size_factor
 from anchorkit.models import graphs
 from anchorkit.models.graphs import Feed
 from anchorkit.models.model import (
-    ANCHOR_FREE,
+    CLASSIFIER,
     Model,
     check_has_anchors,
+    coarse_scores,
     extra_outputs,
     head_from_levels,
     head_outputs,
     listed_names,
+    rotated_boxes,
     same_anchors,
+    split_head,
 )
 
-_DEFAULT_WH = (640, 640)  # for a graph that takes any size: a multiple of every stock stride
+_PROBE_WH = (256, 256)  # for a graph that takes any size: a multiple of every stock stride
 _MIN_CHANNELS = 6  # a box, objectness and one class
-_MAX_NAMES_LENGTH = 1 << 20
+_MAX_METADATA_LENGTH = 1 << 20
+_LAYERS = {"detect": "Detect", "segment": "Segment", "pose": "Pose", "obb": "OBB"}
 _FIX = "take them from the checkpoint that it was exported from"
 _CUT = f"the graph is cut at the convolutions, so it holds no anchors; {_FIX}"
+_UNKNOWN = (
+    "the graph does not end as a known detector does; expected YOLOv2 to v5, v7, YOLOX, or "
+    "Ultralytics' YOLOv8 to YOLO26"
+)
 _UNREADABLE = (
     "the graph decodes its boxes, but not in a way that shows its anchors. Either the model is "
     f"anchor-free, or quantisation hides the anchors; then {_FIX}"
@@ -46,6 +57,12 @@ _CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv", "FusedConv"}
 _QUANTISER = "DynamicQuantizeLinear"
 _ACTIVATIONS = {"Sigmoid", "Exp"}
 _NOT_ARITHMETIC = {"NonMaxSuppression", "If", "Loop", "Scan"}
+_STATIC_QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
+# These pass values on as they are, but for rounding.
+_MOVES = _STATIC_QUANTISERS | {
+    *(_QUANTISER, "Cast", "Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
+    *("Concat", "QLinearConcat", "Split", "Slice", "ScatterND", "ReduceMax", "TopK"),
+}
 
 
 class OutputConv(NamedTuple):
@@ -59,31 +76,103 @@ class OutputConv(NamedTuple):
 
 def read_export(path: Path) -> Model:
     proto = graphs.load_graph(path)
-    image = graphs.ImageInput.from_shapes(
-        [graphs.shape_of(value) for value in graphs.image_inputs(proto.graph)]
-    )
-    outputs = proto.graph.output
-    kept = [
-        outputs[index].name for index in head_outputs([len(graphs.shape_of(v)) for v in outputs])
-    ]
+    metadata = {entry.key: entry.value[:_MAX_METADATA_LENGTH] for entry in proto.metadata_props}
+    shapes = {value.name: graphs.shape_of(value) for value in proto.graph.output}
+    kept = [list(shapes)[index] for index in head_outputs(list(map(len, shapes.values())))]
     subgraph = DecodeSubgraph(proto, path.parent, kept)
-    run_wh = image.size_wh or _DEFAULT_WH
+    image = graphs.ImageInput.from_shapes(
+        list(map(graphs.shape_of, graphs.image_inputs(proto.graph)))
+    )
+    if metadata.get("task") == "classify" or (
+        max(map(len, shapes.values())) == 2 and subgraph.classifies
+    ):
+        raise ModelError(CLASSIFIER)
+    run_wh = image.size_wh or _PROBE_WH
     feeds = graphs.feeds_for(proto, path.parent, subgraph.convolutions, image.shape(run_wh))
     convs = sorted((_output_conv(each, run_wh) for each in feeds), key=lambda conv: conv.stride)
-    _check_anchor_based(convs)
-    input_wh = image.size_wh or _traced_size(subgraph, convs[0].stride)
-    partial_model = Model(
-        path=path,
-        format="onnx",
-        head=None,
-        strides=tuple(conv.stride for conv in convs),
-        classes=None,
-        input_size=input_wh,
+    if not convs or not convs[0].stride:
+        raise ModelError(_UNKNOWN)
+    names = listed_names(_literal(metadata.get("names")))
+    strides = tuple(conv.stride for conv in convs)
+    model = Model(
+        path=path, format="onnx", head=None, strides=strides, classes=None, input_size=image.size_wh
     )
-    names = _class_names(proto)
-    model = _with_head(partial_model, subgraph, convs, image.batch or 1)
+    if len(set(strides)) < len(strides):
+        model = _anchor_free(model, subgraph, convs, metadata, len(names) or None, shapes[kept[0]])
+    elif "task" in metadata or any(conv.channels < _MIN_CHANNELS for conv in convs):
+        raise ModelError(_UNKNOWN)
+    else:  # one convolution a level, which predicts all of a slot
+        model = replace(model, input_size=image.size_wh or _traced_size(subgraph, strides[0]))
+        model = _with_head(model, subgraph, convs, image.batch or 1)
     classes = model.classes or len(names) or None
-    return replace(model, classes=classes, class_names=names if len(names) == classes else ())
+    return replace(
+        model,
+        classes=classes,
+        class_names=names if len(names) == classes else (),
+        problems=(
+            *coarse_scores(path, subgraph.score_step, _float_advice(subgraph)),
+            *model.problems,
+        ),
+    )
+
+
+def _anchor_free(
+    model: Model,
+    subgraph: DecodeSubgraph,
+    convs: list[OutputConv],
+    metadata: dict[str, str],
+    classes: int | None,
+    output_shape: tuple[int, ...],
+) -> Model:
+    """From the convolutions for boxes and for classes on each level. A mask's has no level."""
+    by_stride = groupby(convs, key=lambda conv: conv.stride)
+    levels = {stride: [conv.channels for conv in own] for stride, own in by_stride}
+    levels = {stride: channels for stride, channels in levels.items() if len(channels) > 1}
+    # Ultralytics and YOLOv5 record the stride, and only Ultralytics the task.
+    head = split_head(levels, classes, may_be_yolox="stride" not in metadata)
+    if head is None or (
+        "task" not in metadata and not _is_plausible(head, levels, subgraph, output_shape)
+    ):
+        raise ModelError(_UNKNOWN)
+    final_rows = (output_shape[1:2] or (0,))[0] or head.traits.max_det if subgraph.selects else None
+    size = _literal(metadata.get("imgsz"))
+    args: dict[str, Any] = {"max_det": final_rows} if final_rows else {}
+    if isinstance(size, list):
+        args["imgsz"] = list(size_wh(size, "its recorded size"))
+    layer = _LAYERS.get(metadata.get("task", ""), "")
+    assumed = f"The graph does not name its trainer. It is read as {head.traits.words}."
+    return replace(
+        model,
+        head=head,
+        strides=head.strides,
+        classes=head.classes,
+        problems=rotated_boxes(model.path, layer),
+        assumptions=() if layer else (assumed,),
+        final_rows=final_rows,
+        layer=layer,
+        train_args=args,
+    )
+
+
+def _is_plausible(
+    head: Head,
+    levels: dict[int, list[int]],
+    subgraph: DecodeSubgraph,
+    output_shape: tuple[int, ...],
+) -> bool:
+    """Other detectors have such convolutions too: YOLOv6, or YOLOv5 with a decoupled head."""
+    has_own_box = head.reg_max in (None, 1, REG_MAX) or subgraph.has_dfl
+    # YOLOv6 and YOLOv5's forks put an objectness of 1 into their rows.
+    has_filler = not head.coding.has_objectness and output_shape[2:] == (5 + head.classes,) != (6,)
+    return has_own_box and head.classes in levels[head.strides[0]] and not has_filler
+
+
+def _float_advice(subgraph: DecodeSubgraph) -> str:
+    # onnxruntime's QOperator format adds a suffix to the names that it replaces.
+    names = [node.name.removesuffix("_quant") for node in subgraph.arithmetic]
+    return "Quantise again, and leave the nodes after the last convolutions in float. " + (
+        f"For onnxruntime: nodes_to_exclude={names}" if all(names) else "Give them names first"
+    )
 
 
 def _output_conv(tensor: Feed, input_wh: tuple[int, int]) -> OutputConv:
@@ -93,17 +182,6 @@ def _output_conv(tensor: Feed, input_wh: tuple[int, int]) -> OutputConv:
     stride = input_wh[0] // columns
     is_grid = (columns * stride, rows * stride) == input_wh
     return OutputConv(tensor.name, tensor.element_type, channels, stride if is_grid else 0)
-
-
-def _check_anchor_based(convs: list[OutputConv]) -> None:
-    """An anchor-based head ends in one convolution a level, which predicts all of a slot."""
-    strides = [conv.stride for conv in convs]
-    is_split = len(set(strides)) < len(strides)
-    if not convs or is_split or any(c.channels < _MIN_CHANNELS or not c.stride for c in convs):
-        raise ModelError(
-            f"the graph does not end in one convolution for each level, as YOLOv2 to v5 and v7 "
-            f"do. {ANCHOR_FREE}"
-        )
 
 
 def _traced_size(subgraph: DecodeSubgraph, finest_stride: int) -> tuple[int, int] | None:
@@ -120,7 +198,7 @@ def _traced_size(subgraph: DecodeSubgraph, finest_stride: int) -> tuple[int, int
 def _with_head(
     model: Model, subgraph: DecodeSubgraph, convs: list[OutputConv], batch: int
 ) -> Model:
-    w, h = model.input_size or _DEFAULT_WH
+    w, h = model.input_size or _PROBE_WH
     at_zero = subgraph.run(convs, (batch, h, w), logit=0)
     if not subgraph.decodes:
         shapes = [at_zero[name].shape for name in subgraph.outputs if name in at_zero]
@@ -143,13 +221,12 @@ def _without_head(model: Model, message: str) -> Model:
     return replace(model, problems=(Problem("no_anchors", message, str(model.path)),))
 
 
-def _class_names(proto: onnx.ModelProto) -> tuple[str, ...]:
-    """YOLOv5 records them as the text of a Python dict or list."""
-    text = next((entry.value for entry in proto.metadata_props if entry.key == "names"), "")
+def _literal(text: str | None) -> object:
+    """The trainers record metadata as the text of Python values."""
     try:
-        return listed_names(ast.literal_eval(text[:_MAX_NAMES_LENGTH]))
+        return ast.literal_eval(text or "")
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return ()
+        return None
 
 
 class DecodeSubgraph:
@@ -157,7 +234,13 @@ class DecodeSubgraph:
 
     def __init__(self, model: onnx.ModelProto, folder: Path, outputs: Iterable[str]) -> None:
         self._model, self._folder, self.outputs = model, folder, list(outputs)
-        nodes = graphs.nodes_before(model.graph, self.outputs, stop_at={*_CONVOLUTIONS, _QUANTISER})
+        dfl = _dfl_nodes(model.graph)
+        self.has_dfl = bool(dfl)
+
+        def is_last(node: onnx.NodeProto) -> bool:
+            return node.op_type in (*_CONVOLUTIONS, _QUANTISER) and dfl.isdisjoint(node.output)
+
+        nodes = graphs.nodes_before(model.graph, self.outputs, stop_at=is_last)
         # Dynamic quantisation passes the scale of a convolution's input on to its output.
         self._scales = [
             Feed(name, onnx.TensorProto.FLOAT, ())
@@ -165,13 +248,57 @@ class DecodeSubgraph:
             if node.op_type == _QUANTISER
             for name in node.output[1:2]
         ]
-        self.convolutions = [node.output[0] for node in nodes if node.op_type in _CONVOLUTIONS]
-        self.nodes = [node for node in nodes if node.op_type not in _CONVOLUTIONS]
+        # A dynamic export also looks at the shapes of earlier tensors, to make its grid.
+        valued = graphs.nodes_before(
+            model.graph, self.outputs, lambda n: is_last(n) or n.op_type == "Shape"
+        )
+        last = [node for node in valued if node.op_type in _CONVOLUTIONS and is_last(node)]
+        self.convolutions = [name for node in last for name in node.output[:1]]
+        self.nodes = [node for node in nodes if node.op_type == _QUANTISER or not is_last(node)]
+        self._operators = {node.op_type for node in self.nodes}
         self._constants = graphs.constants_of(model.graph, self.nodes)
 
     def constant_shapes(self) -> list[tuple[int, ...]]:
         parts = [*self._constants, *self.nodes]
         return [tuple(tensor.dims) for part in parts for tensor in graphs.tensors_in(part)]
+
+    @property
+    def selects(self) -> bool:
+        """Whether the graph chooses the final detections."""
+        return not self._operators.isdisjoint({"NonMaxSuppression", "TopK"})
+
+    @property
+    def classifies(self) -> bool:
+        """Whether outputs of two axes are scores of whole images, and not detections."""
+        is_pooled = not self._operators.isdisjoint({"GlobalAveragePool", "ReduceMean", "Gemm"})
+        return not self.selects and (is_pooled or not self.decodes)
+
+    @property
+    def arithmetic(self) -> list[onnx.NodeProto]:
+        """The nodes that work on the convolutions' values, without those that quantise them."""
+        nodes = _downstream(self.nodes, set(self.convolutions), lambda op: op != "Shape")
+        return [node for node in nodes if node.op_type not in _STATIC_QUANTISERS]
+
+    @property
+    def score_step(self) -> float:
+        """The largest step with which a sigmoid's values are quantised. 0 if they stay floats."""
+        sigmoids = {
+            name for node in self.nodes if "Sigmoid" in node.op_type for name in node.output
+        }
+        moves = _downstream(self.nodes, sigmoids, _MOVES.__contains__)
+        names = {name for n in moves if n.op_type in _STATIC_QUANTISERS for name in n.input[1:2]}
+        constants = {tensor.name: tensor for tensor in self._constants} | {
+            name: tensor
+            for node in self.nodes
+            if node.op_type == "Constant"
+            for name, tensor in zip(node.output, graphs.tensors_in(node), strict=False)
+        }
+        with graphs.onnx_errors():
+            steps = [
+                onnx.numpy_helper.to_array(constants[name], str(self._folder))
+                for name in names & constants.keys()
+            ]
+            return max((float(step.min()) for step in steps), default=0.0)
 
     @property
     def decodes(self) -> bool:
@@ -208,6 +335,27 @@ class DecodeSubgraph:
         joined = [name for node in nodes if node.op_type == "Concat" for name in node.output]
         names = [name for name in dict.fromkeys([*self.outputs, *joined]) if name in known]
         return graphs.run_nodes(self._model, self._folder, nodes, feeds, names) if names else {}
+
+
+def _downstream(
+    nodes: Iterable[onnx.NodeProto], names: set[str], passes: Callable[[str], bool]
+) -> list[onnx.NodeProto]:
+    """The nodes that the tensors `names` reach through operators that `passes` accepts."""
+    reached, found = set(names), []
+    for node in nodes:
+        if passes(node.op_type) and not reached.isdisjoint(node.input):
+            reached.update(node.output)
+            found.append(node)
+    return found
+
+
+def _dfl_nodes(graph: onnx.GraphProto) -> set[str]:
+    """The outputs of the nodes from a softmax to the convolution that takes its mean."""
+    shares = {name for node in graph.node if "Softmax" in node.op_type for name in node.output}
+    moves = _downstream(graph.node, shares, _MOVES.__contains__)
+    shares.update(name for node in moves for name in node.output)
+    means = _downstream(graph.node, shares, _CONVOLUTIONS.__contains__)
+    return {name for node in (*moves, *means) for name in node.output} if means else set()
 
 
 def _with_fixed_input(activation: onnx.NodeProto, logit: Literal[0, 1]) -> list[onnx.NodeProto]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -151,14 +151,16 @@ class Feed(NamedTuple):
 
 
 def nodes_before(
-    graph: onnx.GraphProto, names: Iterable[str], stop_at: Collection[str] = ()
+    graph: onnx.GraphProto,
+    names: Iterable[str],
+    stop_at: Callable[[onnx.NodeProto], bool] | None = None,
 ) -> list[onnx.NodeProto]:
-    """The nodes that `names` come from, in order, back to and with the operators `stop_at`."""
+    """The nodes that `names` come from, in order, back to and with those to `stop_at`."""
     needed, nodes = set(names), []
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
             nodes.append(node)
-            if node.op_type not in stop_at:
+            if not (stop_at and stop_at(node)):
                 needed.update(filter(None, node.input))
     return nodes[::-1]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from anchorkit.errors import AnchorkitError, ModelError, require_type
 from anchorkit.head import Head
-from anchorkit.models.model import ANCHOR_FREE, AnchorFreeCheckpoint, Model
+from anchorkit.models.model import Model
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".torchscript", ".ptl")
 _PORTED = "pass the .pt or decoded .onnx file that it was made from"
@@ -53,7 +53,7 @@ def read_head(path: str | os.PathLike[str]) -> Head:
 
 
 def read_model(path: str | os.PathLike[str]) -> Model:
-    """Reads a YOLOv5 or YOLOv7 checkpoint, TorchScript file or ONNX export.
+    """Reads a checkpoint or an ONNX export of a YOLO, or a TorchScript file of YOLOv5 or v7.
 
     It needs neither torch nor the trainer, and runs no code from a checkpoint. ONNX needs the
     `onnx` extra.
@@ -65,23 +65,13 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         Its head, strides, classes and input size, as far as the file holds them.
 
     Raises:
-        ModelError: If the file is missing or damaged, or the model is anchor-free.
+        ModelError: If the file is missing or damaged, or the model is of another kind.
         AnchorkitError: If `path` is not a path.
 
     Example:
         >>> ak.read_model("best.pt").class_names  # doctest: +SKIP
         ('cat', 'dog')
     """
-    model = read_trained(path)
-    if isinstance(model, AnchorFreeCheckpoint):
-        raise ModelError(
-            f"{path}: this model is anchor-free. {ANCHOR_FREE}; use `check` and `plan` with it"
-        )
-    return model
-
-
-def read_trained(path: str | os.PathLike[str]) -> Model | AnchorFreeCheckpoint:
-    """As `read_model`, which refuses the checkpoints of YOLOv8 and its successors."""
     require_type("path", path, str | os.PathLike, "the path of a trained model")
     path = Path(path)
     with errors_about(path):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from anchorkit.detector.anchors import consecutive_masks
+from anchorkit.detector.assigners.region import REG_MAX
 from anchorkit.errors import ModelError, Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.head import Flavour, Head
@@ -18,9 +19,14 @@ ModelFormat: TypeAlias = Literal["checkpoint", "state_dict", "torchscript", "onn
 
 MAX_CLASSES = 100_000
 MAX_NAME_LENGTH = 200
-ANCHOR_FREE = "Anchor-free detectors (YOLOv6, YOLOv8 and later, YOLOv5u, YOLOX) have no anchors"
+ANCHOR_FREE = (
+    "Anchor-free detectors are read only from Ultralytics' checkpoints, and from ONNX exports of "
+    "those and of YOLOX"
+)
+CLASSIFIER = "this model is a classifier: it gives scores for the whole image, and no boxes"
 
 _FLOAT16_STEP = 2.0**-10
+_MAX_SCORE_STEP = 0.05  # 8 bits of their own give scores a step of 0.004
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +36,8 @@ class Model:
     Attributes:
         path: The file that was read.
         format: `"checkpoint"`, `"state_dict"`, `"torchscript"` or `"onnx"`.
-        head: None if the file holds no anchors, as in a graph cut at the convolutions. A problem
-            with the code `no_anchors` then says why.
+        head: None if it needs anchors that the file lacks, as in a graph cut at the convolutions.
+            A problem with the code `no_anchors` then says why.
         strides: Finest first.
         classes: The number of classes. None if the file does not say.
         class_names: One for each class, or empty.
@@ -39,6 +45,11 @@ class Model:
             dynamic or not recorded.
         problems: What is unusual or wrong in the file.
         assumptions: A sentence for each thing that the file does not say.
+        final_rows: The number of final detections that an export gives. None if it leaves the
+            choice among its boxes to NMS.
+        layer: The class of an anchor-free detection layer, such as `Detect` or `OBB`, if known.
+        yaml: A checkpoint's model YAML, written as JSON. Empty if the file holds none.
+        train_args: The settings of an Ultralytics run that change the size or number of boxes.
     """
 
     path: Path
@@ -50,6 +61,10 @@ class Model:
     input_size: tuple[int, int] | None = None
     problems: tuple[Problem, ...] = ()
     assumptions: tuple[str, ...] = ()
+    final_rows: int | None = None
+    layer: str = ""
+    yaml: str = field(default="", repr=False)
+    train_args: Mapping[str, float | list[float]] = field(default_factory=dict, hash=False)
 
     def require_head(self) -> Head:
         """The model's head, for callers that cannot work without one.
@@ -65,24 +80,49 @@ class Model:
         return self.head
 
 
-@dataclass(frozen=True, kw_only=True)
-class AnchorFreeCheckpoint:
-    """What a checkpoint of YOLOv8 or a successor says about its detector.
+def model_of(head: Head, path: Path, **known: Any) -> Model:
+    """A checkpoint of which little but the head is known."""
+    strides = tuple(sorted(head.strides))
+    return Model(
+        path=path, format="checkpoint", head=head, strides=strides, classes=head.classes, **known
+    )
 
-    Attributes:
-        head: The class of the detection layer.
-        strides: Finest first.
-        yaml: The model's YAML, written as JSON. Empty if the file holds none.
-        train_args: The settings of its training that change the size of boxes.
+
+def split_head(
+    levels: Mapping[int, Sequence[int]], classes: int | None, may_be_yolox: bool = True
+) -> Head | None:
+    """The anchor-free head whose levels end in tensors of these channels, by stride, if any.
+
+    Without `classes`, the box's tensor is taken to come before the classes', as exporters have it.
     """
+    channels = list(levels[min(levels)])
+    if any(sorted(own) != sorted(channels) for own in levels.values()):
+        return None
+    if may_be_yolox and len(channels) == 3 and {1, 4} <= set(channels):
+        return Head("yolox", strides=sorted(levels), classes=sum(channels) - 5)
+    if classes in channels:
+        channels.remove(classes)
+    boxes = [n for n in channels if n in (4, 4 * REG_MAX)] or [n for n in channels if not n % 4]
+    if not boxes:
+        return None
+    channels.remove(boxes[0])
+    classes = classes or next(iter(channels), None)
+    return (
+        Head("v8", strides=sorted(levels), classes=classes, reg_max=boxes[0] // 4)
+        if classes
+        else None
+    )
 
-    path: Path
-    head: str
-    strides: tuple[int, ...]
-    classes: int
-    reg_max: int
-    yaml: str
-    train_args: dict[str, float | list[float]]
+
+def coarse_scores(path: Path, step: float, fix: str) -> tuple[Problem, ...]:
+    """A problem if scores are quantised with this step."""
+    if step <= _MAX_SCORE_STEP:
+        return ()
+    message = (
+        f"scores from 0 to 1 share one integer scale with the coordinates, whose step is "
+        f"{step:.3g}, so {'most' if step > 0.5 else 'weak'} detections are lost. {fix}"
+    )
+    return (Problem("coarse_scores", message, str(path)),)
 
 
 def head_from_levels(
@@ -136,6 +176,14 @@ def extra_outputs(path: Path, n_fields: int, classes: int) -> tuple[Problem, ...
         "anchors are right, but anchorkit cannot decode such outputs"
     )
     return (Problem("extra_outputs", message, str(path)),)
+
+
+def rotated_boxes(path: Path, layer: str) -> tuple[Problem, ...]:
+    """A problem if the detection layer is one of Ultralytics' that also predict an angle."""
+    message = (
+        "its boxes are rotated; its levels are right, but anchorkit decodes only upright boxes"
+    )
+    return (Problem("extra_outputs", message, str(path)),) if "OBB" in layer else ()
 
 
 def head_outputs(ranks: list[int]) -> list[int]:

@@ -99,9 +99,9 @@ class YoloLoss(torch.nn.Module):
                 f"compile=True needs torch {MIN_TORCH_TO_COMPILE} or later, and this is "
                 f"{torch.__version__}; upgrade torch, or leave compile off"
             )
+        self.rule: ShapeAssigner = head.stock_rule  # refuses the flavours that are only decoded
         self.head = head
         self.settings = checked_settings(head, settings)
-        self.rule: ShapeAssigner = BestShape()
         if isinstance(self.settings, V4Settings):
             self.rule = BestShape(self.settings.iou_thresh)
         if isinstance(self.settings, V5Settings):

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 _HEADER = ["class", "confidence", "x1", "y1", "x2", "y2"]
 
 
-def run_blocks(run: DetectionRun) -> Iterator[Block]:
+def run_blocks(run: DetectionRun, shows_layout: bool) -> Iterator[Block]:
+    """The layout is of use to someone who decodes a board's outputs in their own program."""
     for index, found in enumerate(run.found):
         where = name(str(found.image)) if found.image else f"Image {index}, in input pixels"
         size = f" ({pairs([found.image_wh], 'x')})" if found.image_wh else ""
@@ -27,8 +28,9 @@ def run_blocks(run: DetectionRun) -> Iterator[Block]:
         ]
         if rows:
             yield Table("", _HEADER, rows)
-    reading = f"layout={run.layout!r}, activated={run.activated!r}"
-    yield Text(f"Read as {reading}, for {input_words(run.input_size, run.resize)}.", "aside")
+    if shows_layout:
+        reading = f"layout={run.layout!r}, activated={run.activated!r}"
+        yield Text(f"Read as {reading}, for {input_words(run.input_size, run.resize)}.", "aside")
     yield from (Text(f"Assumed: {sentence}", "aside") for sentence in run.assumptions)
     if run.drawn:
         where = str(run.drawn[0] if len(run.drawn) == 1 else run.drawn[0].parent)

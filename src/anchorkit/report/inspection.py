@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from anchorkit.detector.anchors import level_name, pairs
+from anchorkit.detector.anchors import level_name, level_names, pairs
 from anchorkit.export.wording import input_words
 from anchorkit.report.blocks import Block, Table, Text, counted, name, percent
 
@@ -89,8 +90,15 @@ def model_blocks(model: Model) -> Iterator[Block]:
     if model.input_size:
         facts.append(f"input {pairs([model.input_size], 'x')}")
     yield Text(", ".join(facts), "lead")
-    if model.head:
-        yield _level_table(zip(model.head.strides, model.head.level_anchors, strict=True))
+    if (head := model.head) and len(head.anchors):
+        yield _level_table(zip(head.strides, head.level_anchors, strict=True))
+    elif head:
+        bins = f", reg_max {head.reg_max}" if head.reg_max else ""
+        yield Text(f"Anchor-free {head.flavour} head{bins}, on {level_names(model.strides)}.")
+        if math.isfinite(longest_px := head.coding.max_growth * model.strides[-1]):
+            yield Text(f"It predicts boxes with sides of up to {longest_px:.0f} input pixels.")
+    if model.final_rows:
+        yield Text(f"It gives up to {model.final_rows} final detections, and needs no NMS.")
     yield from (Text(p.message) for p in model.problems if p.code == "no_anchors")
     if model.assumptions:
         yield Text(" ".join(model.assumptions), "aside")

@@ -109,6 +109,8 @@ def model_payload(model: Model) -> Payload:
         "classes": model.classes,
         "class_names": model.class_names,
         "strides": model.strides,
+        "flavour": head and head.flavour,
+        "reg_max": head and head.reg_max,
         "levels": _levels(zip(head.strides, head.level_anchors, strict=True) if head else ()),
         "assumptions": model.assumptions,
         "problems": model.problems,

@@ -16,12 +16,14 @@ from anchorkit.configs.config import Config
 from anchorkit.configs.description import Description, ReadOptions, Unless, assumed_size
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, comma_list
+from anchorkit.configs.trainers import ultralytics, yolox
 from anchorkit.configs.trainers.darknet import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
 from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, training_config
 from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
 from anchorkit.detector.anchors import consecutive_masks, finest_first
 from anchorkit.detector.augmentation import JitterCrop, RandomMultiScale
 from anchorkit.head import Head
+from anchorkit.models import Model
 
 # Rockchip's examples split the list equally in three, whatever its length.
 _STRIDES = (8, 16, 32)
@@ -31,7 +33,20 @@ _ADVICE = (
 )
 
 
-def read_head(head: Head, path: Path, options: ReadOptions) -> Description:
+def read_model(model: Model, options: ReadOptions) -> Description:
+    head = model.require_head()
+    read = {"v8": ultralytics.read_trained, "yolox": yolox.read_trained}.get(head.flavour)
+    found = (read or _with_anchors)(model, options)
+    return replace(
+        found,
+        classes=head.classes,
+        head_options=found.head_options or {"flavour": head.flavour},
+        assumptions=[*model.assumptions, *found.assumptions],
+    )
+
+
+def _with_anchors(model: Model, options: ReadOptions) -> Description:
+    head, path = model.require_head(), model.path
     order = finest_first(head.strides)
     masks = tuple(head.masks[i] for i in order)
     anchors = AnchorList(head.anchors, masks, tuple(sorted(head.strides)))
@@ -43,7 +58,7 @@ def read_head(head: Head, path: Path, options: ReadOptions) -> Description:
     else:
         found = _as_in_darknet(head, path, anchors)
     trainer = replace(found.trainer, command=None, advice=())
-    return replace(found, trainer=trainer, classes=head.classes, head_options=decoding, follow=None)
+    return replace(found, trainer=trainer, head_options=decoding, follow=None)
 
 
 def _as_in_darknet(head: Head, path: Path, anchors: AnchorList) -> Description:

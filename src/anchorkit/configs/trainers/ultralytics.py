@@ -30,7 +30,7 @@ from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
 from anchorkit.detector.augmentation import Augmentation, Scale, Step
 from anchorkit.errors import ConfigError
 from anchorkit.geometry.placement import MAX_SIDE_PX
-from anchorkit.models import AnchorFreeCheckpoint
+from anchorkit.models import Model
 
 _COMMAND = Command(
     "yolo train model={config} data={data} imgsz={size}",
@@ -98,12 +98,13 @@ def read_graph(graph: LayerGraph, options: ReadOptions) -> Description:
     return replace(config, classes=graph.classes().whole(), layers=layers)
 
 
-def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Description:
+def read_trained(saved: Model, options: ReadOptions) -> Description:
+    reg_max = saved.require_head().reg_max or 1
     assumed: Assumptions = []
-    rule = _rule(saved.head, saved.reg_max, assumed)
+    rule = _rule(saved.layer or "Detect", reg_max, assumed)
     run = parse_yaml(ConfigText(saved.path, json.dumps(saved.train_args)))
     config = _config(
-        saved.path, _FROM_WEIGHTS, Points(saved.strides, saved.reg_max), rule, options, assumed, run
+        saved.path, _FROM_WEIGHTS, Points(saved.strides, reg_max), rule, options, assumed, run
     )
     config = replace(config, classes=saved.classes)
     # The layers give only the cost, so a model whose layers cannot be read is still of use.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from anchorkit.configs.description import Assumptions, Description, ReadOptions
@@ -15,6 +16,7 @@ from anchorkit.detector import Detector, Points, Preprocessing, SimOTA
 from anchorkit.detector.augmentation import Augmentation, Scale, Step, one_of
 from anchorkit.errors import ConfigError
 from anchorkit.geometry.placement import MAX_SIDE_PX
+from anchorkit.models import Model
 
 YOLOX = Trainer(
     "YOLOX",
@@ -54,6 +56,13 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         assumptions=assumed,
         follow=partial(_at_input, exp),
     )
+
+
+def read_trained(model: Model, options: ReadOptions) -> Description:
+    """An export says nothing of its training, so it counts as an Exp that sets only its size."""
+    w, h = model.input_size or (640, 640)
+    exp = f"class Exp:\n def __init__(self): self.input_size = {h}, {w}"
+    return read(ConfigText(model.path, exp), replace(options, model_strides=model.strides))
 
 
 def _at_input(exp: Node, found: Description) -> Description:
