@@ -211,8 +211,8 @@ class Config:
         self.require_anchors()
         if (anchors := self.detector.anchors.with_levels(levels)) is None:
             raise ConfigError(
-                f"{self.path}: {self.trainer.name} cannot be given any list of anchors for this "
-                "model; pass the levels of tune's result for this config"
+                f"{self.path}: {self.trainer.name} takes no list of anchors for this model, but "
+                "settings such as sizes and ratios; pass the levels of tune's result for it"
             )
         return self.with_anchors(anchors)
 

@@ -16,7 +16,7 @@ from anchorkit.configs.network import Layers
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
 from anchorkit.configs.trainer import Trainer, Unit, order_problems, unit_problems, zero_problems
-from anchorkit.detector import Detector, Preprocessing
+from anchorkit.detector import Detector, Limit, Preprocessing
 from anchorkit.errors import ConfigError, Problem, argument
 from anchorkit.geometry.placement import Resize
 
@@ -129,6 +129,7 @@ class Description:
         anchors_at: Where the anchors are written. If it is given, their sizes and order are
             checked, at whichever input size is used.
         anchor_unit: What the numbers at `anchors_at` count.
+        has_comments: The trainer skips a line that starts with #.
         follow: Sets all else that depends on the input size or the resizing, such as training
             sizes or advice. It is called for every input, also for the file's own, and is given
             the description with that input in its detector. Make it a function or a `partial`,
@@ -147,11 +148,15 @@ class Description:
     layers: Layers | None = None
     anchors_at: Node | None = None
     anchor_unit: Unit = "pixels"
+    has_comments: bool = True
     follow: Callable[[Description], Description] | None = None
 
     def with_preprocessing(self, **changes: Any) -> Description:
         preprocessing = replace(self.detector.preprocessing, **changes)
         return replace(self, detector=replace(self.detector, preprocessing=preprocessing))
+
+    def detecting(self, limit: Limit | None) -> Description:
+        return replace(self, detector=replace(self.detector, max_detections=limit))
 
     def advising(self, *advice: str) -> Description:
         return replace(self, trainer=replace(self.trainer, advice=(*self.trainer.advice, *advice)))
@@ -259,12 +264,9 @@ class Scaling(NamedTuple):
 
     def side(self, side_px: float, axis: int) -> int:
         """`axis` is 0 for a width or a long side, and 1 for a height or a short side."""
-        return scaled_side(side_px, self.new_wh[axis] / self.own_wh[axis], self.multiple)
+        if (factor := self.new_wh[axis] / self.own_wh[axis]) == 1:
+            return int(side_px)
+        return max(round(side_px * factor / self.multiple), 1) * self.multiple
 
     def size(self, wh: Sequence[float]) -> tuple[int, int]:
         return self.side(wh[0], 0), self.side(wh[1], 1)
-
-
-def scaled_side(side: float, factor: float, stride: int) -> int:
-    """A training size that follows the input size when that changes by `factor`."""
-    return int(side) if factor == 1 else max(round(side * factor / stride), 1) * stride

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -18,8 +19,16 @@ from anchorkit.configs.read import read_text
 from anchorkit.configs.syntax.inheritance import reference_text
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.trainers import module_for
-from anchorkit.detector.anchors import Level
+from anchorkit.detector.anchors import Level, pairs
 from anchorkit.errors import ConfigError, require_type
+
+_IDLE_NOTE = (
+    "# anchorkit: stride {stride} is idle, as almost no box needs it. Its anchors, {anchors}, are "
+    "not a mistake."
+)
+_IDLE_LINE = re.compile(
+    r"(?<![^\r\n])[ \t]*# anchorkit: stride (\d{1,9}) is idle[^\r\n]*(\r\n?|\n|\Z)"
+)
 
 
 @dataclass(frozen=True)
@@ -63,19 +72,25 @@ class Edit:
 
     def verify(self, source: ConfigText) -> None:
         """Raises ConfigError unless `source` reads as planned."""
-        failure = (
-            f"{source.path}: nothing was written, as the result would not read back as planned"
-        )
-        planned = self.config
-        options = ReadOptions(model_strides=planned.options.model_strides and planned.strides)
-        try:
-            found = read_text(source, options)
-        except ConfigError as error:
-            raise ConfigError(f"{failure}: {error}") from None
+        planned, found = self.config, _read_back(source, self.config)
         if len(found.harmful_problems) > len(planned.harmful_problems):
-            raise ConfigError(f"{failure}: {found.harmful_problems[0]}")
+            raise _misread(source, found.harmful_problems[0])
         if not found.detector.anchors.is_like(planned.detector.anchors):
-            raise ConfigError(f"{failure}; write the anchors out in this file, then try again")
+            raise _misread(source, "write the anchors out in this file, then try again")
+
+
+def _read_back(source: ConfigText, planned: Config) -> Config:
+    options = ReadOptions(model_strides=planned.options.model_strides and planned.strides)
+    try:
+        return read_text(source, options)
+    except ConfigError as error:
+        raise _misread(source, error) from None
+
+
+def _misread(source: ConfigText, cause: object) -> ConfigError:
+    return ConfigError(
+        f"{source.path}: nothing was written, as the result would not read back as planned: {cause}"
+    )
 
 
 def plan_edit(
@@ -117,8 +132,16 @@ def plan_edit(
     return edit_to(config, planned, output)
 
 
-def edit_to(config: Config, planned: Config | None, output: str | Path | None) -> Edit:
-    """The edit that makes the file of `config` hold `planned`. With None it is only copied."""
+def edit_to(
+    config: Config,
+    planned: Config | None,
+    output: str | Path | None,
+    idle: Collection[int] | None = None,
+) -> Edit:
+    """The edit that makes the file of `config` hold `planned`. With None it is only copied.
+
+    `idle` are the strides at which `planned` trains almost no box, if that was measured.
+    """
     config.require_anchors()
     origin = config.require_file()
     source = _moved(origin, _destination(origin, output))
@@ -126,7 +149,9 @@ def edit_to(config: Config, planned: Config | None, output: str | Path | None) -
         return Edit(origin, source, config)
     if planned.layers and planned.strides != planned.layers.strides:
         source = replace(planned.layers.variant(planned.strides).text(), path=source.path)
+    source = replace(source, text=_IDLE_LINE.sub("", source.text))
     after = module_for(source).write(source, planned)
+    after = _with_idle_notes(after, planned, _to_explain(config, planned, idle))
     edit = Edit(origin, after, planned)
     if edit.in_place and edit.changed and source.path.absolute().parent.name == "_base_":
         raise ConfigError(
@@ -134,6 +159,29 @@ def edit_to(config: Config, planned: Config | None, output: str | Path | None) -
         )
     edit.verify(after)
     return edit
+
+
+def _to_explain(config: Config, planned: Config, idle: Collection[int] | None) -> list[Level]:
+    """The idle levels whose anchors `tune` has chosen, now or when it left its note before."""
+    noted = {int(line[1]) for line in _IDLE_LINE.finditer(config.require_file().source.text)}
+    kept = {level.stride for level in planned.levels if level in config.levels}
+    strides = noted & kept if idle is None else set(idle) - (kept - noted)
+    return [level for level in planned.levels if level.stride in strides]
+
+
+def _with_idle_notes(source: ConfigText, planned: Config, idle: list[Level]) -> ConfigText:
+    """An idle level's anchors look like damage, so a comment above the anchors explains them."""
+    place = idle and planned.stated.has_comments and _read_back(source, planned).stated.anchors_at
+    if not place or place.source != source:
+        return source
+    start = place.start - source.column(place.start)
+    # Python allows no comment after a line that ends in a backslash.
+    while (before := source.text[:start].rstrip("\r\n")).endswith("\\"):
+        start = len(before) - source.column(len(before))
+    indent = " " * (len(rest := source.text[start:]) - len(rest.lstrip(" ")))
+    notes = (_IDLE_NOTE.format(stride=each.stride, anchors=pairs(each.anchors)) for each in idle)
+    lines = "".join(indent + note + source.newline for note in notes)
+    return source.spliced([Splice(start, start, lines)])
 
 
 def _destination(origin: ConfigFile, output: str | Path | None) -> Path:

@@ -19,9 +19,9 @@ _SIZES = 0.001, 100_000
 
 def between(node: Node, low: float, high: float, what: str) -> float:
     """A whole number comes back as an int, to be shown as one."""
-    if not low <= (number := node.number()) <= high:
-        raise node.unexpected(f"{what} from {low:g} to {high:g}")
-    return int(number) if number.is_integer() else number
+    if type(node.value) not in (int, float) or not low <= node.value <= high:
+        raise node.unexpected(f"{what} from {low:,g} to {high:,g}")
+    return int(node.value) if node.value % 1 == 0 else float(node.value)
 
 
 def size(node: Node) -> float:

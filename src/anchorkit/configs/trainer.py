@@ -5,6 +5,8 @@ The limits are data, so that no other code asks for a trainer's name.
 
 from __future__ import annotations
 
+import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +16,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
+from anchorkit.detector import Limit
 from anchorkit.detector.anchors import AnchorList, Level, Masks
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
@@ -201,6 +205,18 @@ Reporter: TypeAlias = Callable[[str, str], Problem]
 
 Unit: TypeAlias = Literal["pixels", "cells", "fractions"]
 """What the numbers in a file's anchors count."""
+
+
+def limit_in_code(home: Path, file: str, name: str, default: int | None) -> Limit | None:
+    """A limit that a project sets in its Python `file`, which lies in `home` or the folder above.
+
+    The file is read, so that a user who raises the number is not told to do so again.
+    """
+    path = next(filter(os.path.isfile, (home / file, home / os.pardir / file)), None)
+    code = re.sub("#.*", "", ConfigText.read(path).text) if path else ""
+    found = re.search(rf"\b{name}\b['\"]? *[=:] *([1-9]\d{{0,8}})\b", code)
+    count = int(found[1]) if found else default
+    return Limit(count, f"{name} in {file}") if count else None
 
 
 def mask_problems(

@@ -97,7 +97,8 @@ class TuningResult(Displayable):
         Raises:
             ConfigError: If there is no text to change, as for a trained or a torchvision model.
         """
-        return edit_to(self.config, self.planned, output)
+        idle = kind_of(self.config.detector).idle_strides(self.after or self.before)
+        return edit_to(self.config, self.planned, output, idle)
 
 
 def check(

@@ -118,10 +118,13 @@ class Node:
         return self.value
 
     def number(self, minimum: float = -MAX_NUMBER) -> float:
-        if type(self.value) not in (int, float) or not abs(self.value) <= MAX_NUMBER:
+        # The second test is for NaN.
+        if type(self.value) not in (int, float) or self.value != self.value:
             raise self.unexpected("a number")
         if self.value < minimum:
-            raise self.unexpected(f"{minimum:g} or more")
+            raise self.unexpected(f"{minimum:,.15g} or more")
+        if self.value > MAX_NUMBER:
+            raise self.unexpected(f"at most {MAX_NUMBER:,.0f}")
         return float(self.value)
 
     def whole(self, minimum: float = 1) -> int:

@@ -69,6 +69,7 @@ _REFUSALS = {
     r"\A(?=[\s\S]*^(imgsz|img_size) *:)[\s\S]*^(hyp|close_mosaic) *:": (
         "these are the options of a run; name the model's YAML, and pass this file as {hyp}"
     ),
+    r"^(depth|width)_multiple *:": "this model YAML has no backbone: and so no layers",
     r"^anchors_p\d\w* *:": "this is a catalogue of anchors with no layers; name the model's YAML",
 }
 
@@ -98,7 +99,7 @@ def is_config(source: ConfigText) -> bool:
 def module_for(source: ConfigText) -> TrainerModule:
     if name := _reader(source):
         return cast(TrainerModule, import_module(f"{__name__}.{name}"))
-    if not source.text.strip():
+    if not re.sub("#.*", "", source.text).strip():
         raise ConfigError(f"{source.path}: the file is empty")
     reason = refusal(source) or (
         "not a config that can be read; expected a Darknet .cfg, a YOLOv5, YOLOv7, Ultralytics, "

@@ -32,9 +32,18 @@ from anchorkit.configs.trainer import (
     UNUSED_ANCHOR_PX,
     Command,
     Trainer,
+    limit_in_code,
     mask_problems,
 )
-from anchorkit.detector import AnchorList, Augmentation, BestShape, Detector, Preprocessing, Ratio
+from anchorkit.detector import (
+    AnchorList,
+    Augmentation,
+    BestShape,
+    Detector,
+    Limit,
+    Preprocessing,
+    Ratio,
+)
 from anchorkit.detector.anchors import Masks
 from anchorkit.detector.assigners import ShapeAssigner
 from anchorkit.detector.augmentation import Aspect, Scale, one_of
@@ -43,6 +52,7 @@ from anchorkit.geometry.arrays import Floats
 
 _USUAL_WH = (416, 416)
 _CELL_PX = 32
+_MIN_SIDE_PX = 1.0
 _JITTER = 0.3
 _SCALE, _MOSAIC_SCALE = Scale(0.25, 2), Scale(0.4, 1)
 _STRIDES = (4, 8, 16, 32)
@@ -121,6 +131,7 @@ def _described(
         head_options={"flavour": "v5" if is_v5 else "v3"},
         assumptions=assumed,
         anchors_at=listed,
+        has_comments=False,
     )
 
 
@@ -138,23 +149,28 @@ def _yolov2(listed: Node, assumed: Assumptions) -> Description:
         loss_settings={},
         head_options={"flavour": "v2"},
         anchor_unit="cells" if in_cells else "pixels",
-    )
+    ).detecting(limit_in_code(listed.source.home, "yad2k/models/keras_yolo.py", "max_boxes", 10))
 
 
 def _keras_yolo3(listed: Node, script: Script | None, assumed: Assumptions) -> Description:
     assumed.append("The trainer is qqwweee's keras-yolo3, with its code unchanged.")
     augmentation = Augmentation((Aspect(_JITTER), _SCALE))
+    loaded = limit_in_code(listed.source.home, "yolo3/utils.py", "max_boxes", 20)
+    assert loaded
     preprocessing = Preprocessing(
-        _input_size(script, assumed),
-        "stretch",
-        augmentation,
-        min_side_px=1.0,
-        max_boxes_per_image=20,
+        _input_size(script, assumed), "stretch", augmentation, _MIN_SIDE_PX, loaded.at_most
     )
     name, wh_px = "keras-yolo3 (qqwweee)", np.array(listed.flat_pairs())
     masks = _KERAS_MASKS[len(wh_px)]
     found = _described(name, listed, wh_px, masks, BestShape(), preprocessing, assumed)
-    return replace(found, trainer=replace(found.trainer, letterboxes_to_detect=True))
+    trainer = replace(found.trainer, letterboxes_to_detect=True, max_boxes_setting=loaded.setting)
+    return replace(found, trainer=trainer).detecting(_keras_limit(listed, "yolo3/model.py", 20))
+
+
+def _keras_limit(listed: Node, file: str, default: int | None) -> Limit | None:
+    """Their NMS runs on each class alone."""
+    limit = limit_in_code(listed.source.home, file, "max_boxes", default)
+    return limit and limit._replace(per_class=True)
 
 
 def _port(listed: Node, script: Script, masks: Masks | None, assumed: Assumptions) -> Description:
@@ -182,9 +198,12 @@ def _port(listed: Node, script: Script, masks: Masks | None, assumed: Assumption
         input_wh,
         "stretch" if stretches else "letterbox",
         Augmentation((Aspect(_JITTER, height_only=not stretches), *scales)),
-        min_side_px=1.0,
+        _MIN_SIDE_PX,
     )
-    return _described("YOLO port (bubbliiiing)", listed, wh_px, masks, rule, preprocessing, assumed)
+    name = "YOLO port (bubbliiiing)"
+    found = _described(name, listed, wh_px, masks, rule, preprocessing, assumed)
+    # Only the ports in Keras have such a limit.
+    return found.detecting(_keras_limit(listed, "yolo.py", None))
 
 
 def _assigner(script: Script, loader: str, loss: str, assumed: Assumptions) -> ShapeAssigner:

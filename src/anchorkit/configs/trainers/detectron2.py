@@ -15,11 +15,11 @@ from anchorkit.configs.syntax import inheritance
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, deepest_dict, merged
 from anchorkit.configs.syntax.python import evaluate_string
 from anchorkit.configs.syntax.text import ConfigText, Splice
-from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node, plain_lists
+from anchorkit.configs.syntax.tree import MAX_NUMBER, UNKNOWN, Keys, Node, plain_lists
 from anchorkit.configs.syntax.yaml_tree import Expression, parse_yaml
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers import SCALE_AND_RATIO
-from anchorkit.detector import Detector, Padding, Preprocessing
+from anchorkit.detector import Detector, Limit, Padding, Preprocessing
 from anchorkit.detector.assigners.grid_iou import Border
 from anchorkit.detector.assigners.iou import Fallback, MaxIou
 from anchorkit.detector.augmentation import Augmentation, training_scale
@@ -90,7 +90,9 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
     return Description(
         path=source.path,
         trainer=Trainer("Detectron2", equal_counts=True, command=command, advice=(_ADVICE,)),
-        detector=Detector(generator, _matcher(tree), _preprocessing(tree, assumed)),
+        detector=Detector(
+            generator, _matcher(tree), _preprocessing(tree, assumed), max_detections=_limit(tree)
+        ),
         classes=tree.need(*class_keys).whole() if class_keys else None,
         problems=tuple(_size_problems(sizes, generator.sizes)),
         assumptions=assumed,
@@ -237,6 +239,17 @@ def _matcher(tree: Node) -> MaxIou:
     )
 
 
+def _limit(tree: Node) -> Limit | None:
+    """An R-CNN finds no more boxes than its RPN proposes. A negative count means no limit."""
+    defaults = {} if _is_retinanet(tree) else {"MODEL.RPN.POST_NMS_TOPK_TEST": 1000}
+    defaults |= {"TEST.DETECTIONS_PER_IMAGE": 100} if _class_keys(tree) else {}
+    limits = (
+        Limit(stated.whole(-MAX_NUMBER) if (stated := tree.get(*name.split("."))) else count, name)
+        for name, count in defaults.items()
+    )
+    return min((limit for limit in limits if limit.at_most > 0), default=None)
+
+
 def _preprocessing(tree: Node, assumed: Assumptions) -> Preprocessing:
     padding, crop, steps = _padding(tree, assumed), tree.need("INPUT", "CROP"), []
     if crop.flag("ENABLED", False):
@@ -311,7 +324,9 @@ def _parse(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tuple[
         return replace(node, value=node.mapped(decoded))
 
     own = parse_yaml(source)
-    sections = {name: decoded(node) for name in ("MODEL", "INPUT") if (node := own.get(name))}
+    sections = {
+        name: decoded(node) for name in ("MODEL", "INPUT", "TEST") if (node := own.get(name))
+    }
     return replace(own, value=own.value | sections), inherit(own.get("_BASE_"))
 
 

@@ -10,7 +10,7 @@ from anchorkit.configs.config import Config
 from anchorkit.configs.description import Description, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node, comma_list, rewritten
-from anchorkit.configs.trainer import Command, Trainer
+from anchorkit.configs.trainer import Command, Trainer, limit_in_code
 from anchorkit.detector import AnchorList, Detector, Preprocessing, Ratio
 from anchorkit.detector.anchors import consecutive_masks
 
@@ -43,7 +43,8 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         classes=settings.need("classes", 0).whole(),
         problems=() if declared.value == count else (declared.problem("num_mismatch", message),),
         anchors_at=listed,
-    )
+        has_comments=False,
+    ).detecting(limit_in_code(source.home, "utils/utils.py", "max_det", 300))
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

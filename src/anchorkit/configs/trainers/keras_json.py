@@ -54,7 +54,9 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
     labels = model.get("labels")
     # With no labels the trainer takes all that it finds in the data.
     n_labels = 1 if tree.at("train", "is_only_detect") else labels and len(labels.entries())
-    return replace(found, classes=n_labels or None, anchors_at=model.need("anchors"))
+    return replace(
+        found, classes=n_labels or None, anchors_at=model.need("anchors"), has_comments=False
+    )
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:

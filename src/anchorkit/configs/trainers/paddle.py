@@ -26,7 +26,7 @@ from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists, plain_numbers
 from anchorkit.configs.trainer import Command, Trainer, mask_problems
 from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
-from anchorkit.detector import AnchorList, BestShape, Detector, Preprocessing
+from anchorkit.detector import AnchorList, BestShape, Detector, Limit, Preprocessing
 from anchorkit.detector.anchors import finest_first, in_order_of
 from anchorkit.detector.augmentation import (
     CROP_ASSUMPTION,
@@ -40,7 +40,10 @@ from anchorkit.errors import ConfigError, Problem
 
 # Its yolo_box operator takes a list of integers.
 PADDLE = Trainer(
-    "PaddleDetection", whole_pixels=True, command=Command("python tools/train.py -c {config}")
+    "PaddleDetection",
+    whole_pixels=True,
+    max_boxes_setting="num_max_boxes of PadBox",
+    command=Command("python tools/train.py -c {config}"),
 )
 
 _HEAD: Keys = ("YOLOv3Head",)
@@ -72,7 +75,9 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
     return Description(
         path=source.path,
         trainer=PADDLE,
-        detector=Detector(anchors, rule, _preprocessing(tree, assumed)),
+        detector=Detector(
+            anchors, rule, _preprocessing(tree, assumed), max_detections=_limit(tree)
+        ),
         classes=classes.whole() if classes else None,
         loss_settings={"ignore_thresh": _setting(tree, [_LOSS], "ignore_thresh", 0.7)}
         | ({"iou_thresh": rule.iou_thresh} if rule.iou_thresh < 1 else {}),
@@ -159,6 +164,13 @@ def _head_options(tree: Node, rule: BestShape) -> dict[str, Any] | None:
     scale_x_y = _setting(tree, [_LOSS], "scale_x_y", 1)
     is_v3 = scale_x_y == 1 and rule.iou_thresh >= 1
     return {"flavour": "v3"} if is_v3 else {"flavour": "v4", "scale_x_y": scale_x_y}
+
+
+def _limit(tree: Node) -> Limit | None:
+    """100 is MultiClassNMS's default, and -1 keeps all. Before 2.0 the NMS was in the head."""
+    stated = _first(tree, [("BBoxPostProcess", "nms"), (*_HEAD, "nms")], "keep_top_k")
+    count = stated.whole(-1) if stated else 100
+    return Limit(count, "keep_top_k of the NMS") if count > 0 else None
 
 
 def _preprocessing(tree: Node, assumed: Assumptions) -> Preprocessing:

@@ -93,6 +93,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         assumptions=(assumption, *found.assumptions),
         head_options={"flavour": "v5"},
         anchors_at=listed,
+        has_comments=False,
         follow=None,
     )
 

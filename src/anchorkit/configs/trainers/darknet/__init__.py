@@ -28,6 +28,7 @@ from anchorkit.geometry.placement import Resize
 
 DARKNET = Trainer(
     "Darknet",
+    max_boxes_setting="max= in each [yolo] or [region] section",
     command=Command(
         "./darknet detector train {data} {config}",
         fine_tuning="{weights}",
