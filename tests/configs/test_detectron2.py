@@ -153,7 +153,7 @@ def test_one_list_for_all_levels(child):
         ("ANCHOR_GENERATOR: {SIZES: [[8], [16], [32]]}", "SIZES has 3 lists"),
         ("ANCHOR_GENERATOR: {SIZES: [[8], [16, 32]]}", r"\[3, 6\] anchors"),
         ("ANCHOR_GENERATOR: {SIZES: [[0]]}", "expected a size"),
-        ("ANCHOR_GENERATOR: {SIZES: [[.nan]]}", "expected a number"),
+        ("ANCHOR_GENERATOR: {SIZES: [[.nan]]}", "expected a size from"),
         ("ANCHOR_GENERATOR: {SIZES: '[[9 ** 9 ** 9]]'}", "only by running"),
         ("ANCHOR_GENERATOR: {SIZES: '[[x for x in range(1, 999)]]'}", "2,994 anchors"),
         ("ANCHOR_GENERATOR: {ASPECT_RATIOS: [[-1]]}", "expected an aspect ratio"),

@@ -57,6 +57,7 @@ def test_any_allowed_counts_and_size_read_back(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_typos_give_a_result_or_a_clear_error(tmp_path, name):
     rng = random.Random(name)
     words = re.findall(r"\w+|\s+|.", SAMPLES[name])
@@ -148,6 +149,7 @@ LIMITS = {
 
 
 @pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.slow
 def test_limits(tmp_path, limit):
     text, message = LIMITS[limit]
     with pytest.raises(ConfigError, match=message):

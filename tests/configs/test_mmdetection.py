@@ -243,7 +243,7 @@ def test_a_new_size_reaches_crops_and_pads(save):
     ("text", "message"),
     [
         (with_generator("ratios=[0]"), "expected an aspect ratio"),
-        (with_generator("octave_base_scale=1e999"), "expected a number"),
+        (with_generator("octave_base_scale=1e999"), "expected a size from"),
         (with_generator("scales_per_octave=10**8"), "anchors in each cell"),
         (with_generator("base_sizes=[4]"), "each of the 2 strides"),
         (with_generator("strides=[32, 16]"), "finest to the coarsest"),

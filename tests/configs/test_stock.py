@@ -43,6 +43,7 @@ def expected(shared):
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.slow
 def test_strides_anchors_and_faults(stock, expected, saved_as):
     for name, want in expected.items():
         path = stock / name
@@ -63,6 +64,7 @@ def test_strides_anchors_and_faults(stock, expected, saved_as):
         assert (config.head is not None) == is_covered, name
 
 
+@pytest.mark.slow
 def test_own_anchors_change_no_byte(stock, expected):
     for name in [*expected, *OTHERS]:
         config = read_config(stock / name)
@@ -72,6 +74,7 @@ def test_own_anchors_change_no_byte(stock, expected):
 
 
 @pytest.mark.parametrize(("count", "size"), [(None, None), (2, 384), (5, None)])
+@pytest.mark.slow
 def test_new_anchors_read_back(stock, expected, count, size):
     for name in [*expected, *OTHERS]:
         config = read_config(stock / name, size=size)
