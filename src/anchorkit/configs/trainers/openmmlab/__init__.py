@@ -245,14 +245,12 @@ def _size_changes(
 ) -> Iterator[tuple[Keys, Any]]:
     tree = inherited.tree
     if has_generator(tree):
-        if not pipelines.has_resize(tree):
-            raise tree.error(
-                f"no pipeline with a resize was found, so {argument('size')} cannot be written"
-            )
         variables = filter(inherited.written_here, ("train_pipeline", "test_pipeline"))
         roots = [*variables, *filter(tree.get, _USED_BY_RUNNER)]
-        yield from pipelines.size_changes(tree, roots, config.resize, scaling)
-    elif pipelines.stated_sizes(tree):
+        if not (changes := list(pipelines.size_changes(tree, roots, config.resize, scaling))):
+            raise tree.error(f"no pipeline resizes, so {argument('size')} cannot be written")
+        yield from changes
+    elif pipelines.stated_size(tree):
         # First the variable that most of a YOLO's sizes are made from.
         for name in ("img_scale", "input_size"):
             if tree.at(name) == list(scaling.own_wh):

@@ -65,8 +65,6 @@ train_pipeline = [*pre_transform, {mosaic}, dict(), dict(), dict(), dict()]
 test_pipeline = [
     dict(), dict(type="YOLOv5KeepRatioResize", scale=img_scale),
     dict(type="LetterResize", scale=img_scale), dict(), dict()]
-train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
-val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 """
 _MMDETECTION = """
 model = dict(bbox_head=dict(type="YOLOV3Head", num_classes=80, anchor_generator=dict(
@@ -76,8 +74,6 @@ train_pipeline = [
     dict(type="RandomResize", scale={scale}, keep_ratio=True), dict(), dict(), dict()]
 test_pipeline = [
     dict(), dict(type="Resize", scale=({side}, {side}), keep_ratio=True), dict(), dict()]
-train_dataloader = dict(dataset={dataset})
-val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 """
 _RETINANET = """
 model = dict(
@@ -100,9 +96,12 @@ _COCO = """
 resize = dict(type="Resize", scale=(1333, 800), keep_ratio=True)
 train_pipeline = [dict(), dict(), resize, dict(), dict()]
 test_pipeline = [dict(), resize, dict(), dict()]
+"""
+_LOADERS = """
 train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
 val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 """
+_REPEATED = "train_dataloader = dict(dataset=train_dataloader)"
 
 _YOLOV5 = re.compile(r"yolov5_([nsmlx])(-v61|-p6-v62)_syncbn(_fast|-detect)?_8xb16-300e_coco\.py")
 _YOLOV7 = re.compile(r"yolov7_(tiny|l|x|(?:w|d|e|e2e)-p6)_syncbn_fast_8x16b-300e_coco\.py")
@@ -139,9 +138,13 @@ def _outline_of(reference: str) -> Outline | None:
         scales = (0.5, 1.6) if found[1] else (0.24456, 1.75544) if found[2] else (0.5, 1.5)
         text = _mmyolo(7 if found[1] else 5, None, scales, 512 if found[2] else 640)
     elif found := _YOLOV3.fullmatch(name):
-        text = _mmdetection(int(found[2]), is_mobile="mobile" in found[1])
+        side, is_mobile = int(found[2]), "mobile" in found[1]
+        anchors = _V3_MOBILE_320 if is_mobile and side == 320 else _V3
+        scale = sorted({(320, 320), (side, side)})
+        text = _MMDETECTION.format(anchors=anchors[::-1], side=side, scale=scale)
+        text += _LOADERS + _REPEATED * is_mobile
     elif found := _WITH_FPN.fullmatch(name):
-        text = _with_fpn(found[1]) + (_COCO if found[2] else "")
+        text = _with_fpn(found[1]) + (_COCO + _LOADERS if found[2] else "")
     else:
         return None
     return Outline(Path(reference), text)
@@ -164,7 +167,7 @@ def _mmyolo(
     scales: tuple[float, float],
     side: int = 640,
 ) -> str:
-    return _MMYOLO.format(
+    return (_MMYOLO + _LOADERS).format(
         version=version,
         anchors=anchors,
         classes=anchors and 80,
@@ -172,16 +175,6 @@ def _mmyolo(
         size=(1280, 1280) if anchors is _P6 else (side, side),
         scales=scales,
         mosaic="*mosaic_affine_pipeline" if version == 5 else "randchoice_mosaic_pipeline",
-    )
-
-
-def _mmdetection(side: int, *, is_mobile: bool) -> str:
-    dataset = "dict(pipeline=train_pipeline)"
-    return _MMDETECTION.format(
-        anchors=(_V3_MOBILE_320 if is_mobile and side == 320 else _V3)[::-1],
-        side=side,
-        scale=sorted({(320, 320), (side, side)}),
-        dataset=f"dict(dataset={dataset})" if is_mobile else dataset,
     )
 
 

@@ -56,25 +56,19 @@ def pipeline(tree: Node, stage: str) -> list[Node]:
     return [transform for listed in lists for _, transform in listed.entries()]
 
 
-def stated_sizes(tree: Node) -> list[list[_Wh]]:
-    """The sizes of each transform that resizes: those of testing first."""
-    return _resizes([*pipeline(tree, "test"), *pipeline(tree, "train")])
-
-
-def has_resize(tree: Node) -> bool:
-    """As `padded_preprocessing` reads the pipelines."""
-    return any(_final_resizes(pipeline(tree, stage)) for stage in ("train", "test"))
+def stated_size(tree: Node) -> _Wh | None:
+    """The size at which a YOLO is tested, or else the largest at which it is trained."""
+    sizes = _resizes([*pipeline(tree, "test"), *pipeline(tree, "train")])
+    return max(sizes[0]) if sizes else None
 
 
 def yolo_preprocessing(tree: Node, usual_wh: _Wh, assumed: Assumptions) -> Preprocessing:
-    """The input has the size at which it is tested, or else the largest at which it is trained."""
-    train, stated = pipeline(tree, "train"), stated_sizes(tree)
-    input_wh = max(stated[0]) if stated else usual_wh
+    train, stated = pipeline(tree, "train"), stated_size(tree)
     assumed += [assumed_size(usual_wh)] * (not stated) + [_NO_PIPELINE] * (not train)
     stretches = any(node.at("keep_ratio") is not True for node in _all(train, "(Random)?Resize"))
     filters = _all(train, "YOLOv5RandomAffine")
     return Preprocessing(
-        input_wh,
+        stated or usual_wh,
         "stretch" if stretches else "letterbox",
         Augmentation(tuple(_scales(train, assumed))),
         min_side_px=max((node.number_at("min_bbox_size", 2) for node in filters), default=0.0),
@@ -87,8 +81,8 @@ def yolo_preprocessing(tree: Node, usual_wh: _Wh, assumed: Assumptions) -> Prepr
 
 def with_training_sizes(tree: Node, found: Description) -> Description:
     """Adds the range of a YOLO's training sizes, which follow its input in whole cells."""
-    own, stated = found.detector.preprocessing, stated_sizes(tree)
-    w, h = own_wh = max(stated[0]) if stated else own.input_size
+    own = found.detector.preprocessing
+    w, h = own_wh = stated_size(tree) or own.input_size
     drawn = (_resizes(pipeline(tree, "train")) or [[]])[-1]
     # A batch gets this size whatever size the pipeline gave it.
     for node in _all([tree.get("model", "data_preprocessor")], r"\w*BatchSyncRandomResize"):
