@@ -64,8 +64,8 @@ def test_equal_sizes_stay_equal_wherever_they_lie(tmp_path):
 
 
 def test_headers_are_opened_only_when_needed_and_once(yolo, monkeypatch):
-    opened, read_sizes = [], headers.read_sizes
-    monkeypatch.setattr(headers, "read_sizes", lambda *a: (opened.extend(a[2]), read_sizes(*a))[1])
+    opened, file_wh = [], headers.file_wh
+    monkeypatch.setattr(headers, "file_wh", lambda *a: (opened.append(a[1][-5:]), file_wh(*a))[1])
     boxes = read_boxes(yolo)
     boxes.sized_for("stretch").cxcywh_at(640, "stretch")
     assert opened == []

@@ -68,7 +68,7 @@ def test_an_archive_reads_like_its_folder(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["voc", "yolo", "labelme"])
-def test_many_files_keep_their_order_across_threads(kind, tmp_path, monkeypatch):
+def test_many_files_keep_their_order_across_batches(kind, tmp_path, monkeypatch):
     from anchorkit.datasets import loading
 
     monkeypatch.setattr(loading, "_BATCH_BYTES", dict.fromkeys(loading._BATCH_BYTES, 5_000))

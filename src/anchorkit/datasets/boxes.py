@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from anchorkit.datasets.arrays import rows_from_arrays
 from anchorkit.datasets.cleaning import DECIMALS, clean, refuse_problems
 from anchorkit.datasets.images import Progress
-from anchorkit.datasets.rows import Rows, row_blocks
+from anchorkit.datasets.rows import Rows
 from anchorkit.errors import DatasetError, Problem, argument, require_choice, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import Resize, Size, resize_scale, size_wh
@@ -146,7 +146,7 @@ class Boxes:
     def wh(self) -> Floats:
         """(n, 2) width and height in pixels of the original image."""
         in_pixels = not self._rows.images.in_fractions.any()
-        return _read_only(self._scaled_wh(None) if in_pixels else self.wh_at(1, "none"))
+        return _read_only(self._wh_as_labelled() if in_pixels else self.wh_at(1, "none"))
 
     @cached_property
     def cxcywh(self) -> Floats:
@@ -172,7 +172,8 @@ class Boxes:
             >>> boxes.wh_at(640).tolist()
             [[20.0, 10.0]]
         """
-        return self._scaled_wh(self._to_input(size, resize)[0])
+        scale, _ = self._to_input(size, resize)
+        return self._wh_as_labelled() * scale.take(self._rows.image_index, axis=0)
 
     def cxcywh_at(self, size: Size, resize: Resize = "letterbox") -> Floats:
         """The boxes as the network sees them. A letterboxed image lies in the middle.
@@ -293,14 +294,9 @@ class Boxes:
         in_fractions = self._rows.images.in_fractions
         return self._has_boxes & np.where(in_fractions, resize != "stretch", resize != "none")
 
-    def _scaled_wh(self, scale: Floats | None) -> Floats:
-        """`scale` has a row for each image. In blocks, so that no second large array is needed."""
-        corners, wh = self._rows.corners, np.empty((len(self), 2))
-        for part in row_blocks(len(wh)):
-            sides = (corners[2:, part] - corners[:2, part]).round(DECIMALS)
-            own = 1 if scale is None else scale.take(self._rows.image_index[part], axis=0).T
-            np.multiply(own, sides, out=wh[part].T, order="C")
-        return wh
+    def _wh_as_labelled(self) -> Floats:
+        corners = self._rows.corners
+        return np.ascontiguousarray((corners[2:] - corners[:2]).round(DECIMALS).T)
 
     def _to_input(self, size: Size, resize: Resize) -> tuple[Floats, Floats]:
         """Per image: input pixels to one unit of its labels, and the padding left and above."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anchorkit.datasets.rows import Rows, row_blocks
+from anchorkit.datasets.rows import Rows
 from anchorkit.errors import DatasetError, Problem, argument
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
@@ -30,7 +30,6 @@ _MESSAGES = {
     "swapped_corners": "has a negative width or height; its corners were swapped back",
     "clipped": "reaches outside its image; clipped to it",
 }
-_HASH_WEIGHTS = np.sqrt([2, 3, 5, 7, 11, 13])
 _CODES = tuple(_MESSAGES)
 _BIT = {code: np.uint8(1 << i) for i, code in enumerate(_CODES)}
 _UNUSABLE = _BIT["duplicate"] - np.uint8(1)
@@ -42,10 +41,10 @@ def clean(
     """The usable ones of the `chosen` rows, and each repair and drop among them with its class.
 
     `lost` are the records that gave no row at all. `what` names the input in an error.
-    The result takes over the arrays of `rows`, which a large dataset has no room to copy.
+    `rows` is repaired in place.
     """
-    flags, keys, repairs = _inspect(rows)
-    flags[_repeats(rows, keys, (flags & _UNUSABLE) == 0)] = _BIT["duplicate"]
+    flags, faulty, repaired = _inspect(rows)
+    flags[_repeats(rows, (flags & _UNUSABLE) == 0)] = _BIT["duplicate"]
 
     unusable = (flags & _UNUSABLE) != 0
     n_unusable = int(np.count_nonzero(unusable)) + len(lost)
@@ -57,9 +56,8 @@ def clean(
     flagged = flags != 0
     rows.images.irregular[rows.image_index[flagged]] = True
     problems = _report(rows, flags, chosen & flagged)
-    for at, corners in repairs:
-        rows.corners[:, at] = corners
-    return rows.only(kept, in_place=True), problems
+    rows.corners[:, faulty] = repaired
+    return rows.only(kept), problems
 
 
 def refuse_mostly_bad(what: str, n_bad: int, n_all: int, state: str, first: Problem) -> None:
@@ -91,39 +89,27 @@ def refuse_sizes_as_corners(corners: Floats) -> None:
 
 def look_like_fractions(corners: Floats) -> bool:
     """Whether no box reaches past the first pixel or so, which pixel labels never do."""
-    has_decimals = False
-    for part in row_blocks(corners.shape[1]):
-        block = corners[:, part]
-        if ((block > MAX_FRACTION) & (block < np.inf)).any():
-            return False
-        has_decimals = has_decimals or bool(((block != block.round()) & ~np.isnan(block)).any())
-    return has_decimals
+    if ((corners > MAX_FRACTION) & (corners < np.inf)).any():
+        return False
+    return bool(((corners != corners.round()) & ~np.isnan(corners)).any())
 
 
-def _inspect(rows: Rows) -> tuple[np.ndarray, np.ndarray, list[tuple[Ints, Floats]]]:
-    """A bit for each problem found, a hash of each row, and the rows that get other corners."""
-    images = rows.images
+def _inspect(rows: Rows) -> tuple[np.ndarray, Ints, Floats]:
+    """A bit for each problem of each row, the rows that need other corners, and those corners."""
+    images, index, corners = rows.images, rows.image_index, rows.corners
     # Where the size is unknown only the top and left edges are.
-    extent = np.fmin(images.wh, MAX_SIDE_PX)
-    extent[images.in_fractions] = 1
-    flags, keys = np.zeros(len(rows), np.uint8), np.empty(len(rows), np.uint64)
-    repairs: list[tuple[Ints, Floats]] = []
-    for part in row_blocks(len(rows)):
-        index, class_ids = rows.image_index[part], rows.classes.ids[part]
-        raw, own_extent = rows.corners[:, part], extent.take(index, axis=0)
-        with np.errstate(invalid="ignore", over="ignore"):
-            keys[part] = _hash([*raw, index, class_ids])
-            is_sound = (raw[:2] >= 0) & (raw[2:] - raw[:2] >= 10.0**-DECIMALS)
-            is_sound &= raw[2:] <= own_extent.T
-            if len(at := (~(is_sound[0] & is_sound[1])).nonzero()[0]):
-                raw = raw.take(at, axis=1)
-                fixed = np.concatenate([np.minimum(raw[:2], raw[2:]), np.maximum(raw[:2], raw[2:])])
-                keys[part][at] = _hash([*fixed, index[at], class_ids[at]])
-                flags[part][at] = _clip(
-                    raw, fixed, own_extent[at].T, images.in_fractions[index[at]]
-                )
-                repairs.append((part.start + at, fixed))
-    return flags, keys, repairs
+    extent = np.fmin(images.extent(index), MAX_SIDE_PX)
+    flags, low, high = np.zeros(len(rows), np.uint8), corners[:2], corners[2:]
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_sound = (low >= 0) & (high - low >= 10.0**-DECIMALS) & (high <= extent)
+        at = np.flatnonzero(~is_sound.all(axis=0))
+        repaired = _ordered(corners[:, at])
+        flags[at] = _clip(corners[:, at], repaired, extent[:, at], images.in_fractions[index[at]])
+    return flags, at, repaired
+
+
+def _ordered(corners: Floats) -> Floats:
+    return np.vstack([np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])])
 
 
 def _clip(raw: Floats, ordered: Floats, extent: Floats, in_fractions: Bools) -> np.ndarray:
@@ -149,34 +135,16 @@ def _clip(raw: Floats, ordered: Floats, extent: Floats, in_fractions: Bools) -> 
     return flags
 
 
-def _hash(columns: Sequence[np.ndarray]) -> np.ndarray:
-    """With irrational weights, different rows seldom have the same sum."""
-    total = np.zeros(len(columns[0]))
-    for column, weight in zip(columns, _HASH_WEIGHTS, strict=True):
-        total += column * weight
-    return total.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-
-
-def _repeats(rows: Rows, keys: np.ndarray, usable: Bools) -> np.ndarray:
-    """Indices of usable rows that equal an earlier one. Only those sharing a hash are compared."""
-    # With the row's index in the low bits of its hash, a plain sort in place does for an argsort.
-    index_bits = np.uint64((1 << len(keys).bit_length()) - 1)
-    for part in row_blocks(len(keys)):
-        keys[part] &= ~index_bits
-        keys[part] |= np.arange(*part.indices(len(keys)), dtype=np.uint64)
-    keys.sort()
-    is_candidate = np.zeros(len(keys), bool)
-    for part in row_blocks(len(keys) - 1):
-        pair = keys[:-1][part], keys[1:][part]
-        shared = (pair[0] ^ pair[1]) <= index_bits
-        for side in pair:
-            is_candidate[side[shared] & index_bits] = True
-    candidates = np.flatnonzero(is_candidate & usable)
-    if not len(candidates):
-        return candidates
-    raw = rows.corners[:, candidates]
-    owner = [rows.image_index[candidates], rows.classes.ids[candidates]]
-    table = np.vstack([np.minimum(raw[:2], raw[2:]), np.maximum(raw[:2], raw[2:]), *owner])
+def _repeats(rows: Rows, usable: Bools) -> Ints:
+    """Indices of usable rows that equal an earlier one, with their corners swapped or not."""
+    # Sorting all rows by six columns is slow. Few share a sum with irrational weights.
+    (x0, y0, x1, y1), owner = rows.corners, (rows.image_index, rows.classes.ids)
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = (x0 + x1) * 2**0.5 + (y0 + y1) * 3**0.5 + owner[0] * 5**0.5 + owner[1] * 7**0.5
+    in_order = np.sort(sums)
+    shared = np.append(in_order[1:][in_order[1:] == in_order[:-1]], np.nan)
+    candidates = np.flatnonzero((shared[np.searchsorted(shared, sums)] == sums) & usable)
+    table = np.vstack([_ordered(rows.corners[:, candidates]), *(o[candidates] for o in owner)])
     order = np.lexsort(table)
     return candidates[order[1:][(table[:, order[1:]] == table[:, order[:-1]]).all(axis=0)]]
 

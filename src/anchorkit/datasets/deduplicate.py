@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -12,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from anchorkit.datasets.discovery.label_source import LabelSource
-from anchorkit.datasets.files.tree import folded
+from anchorkit.datasets.files.tree import folded, in_reading_order
 from anchorkit.datasets.formats import TABLE
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.rows import Rows
@@ -47,11 +46,9 @@ class _Part:
 
     def image_hashes(self, images: list[int]) -> list[int | None]:
         """Of the start of each image's file; None where there is no file."""
-        paths, tree = [*map(self.rows.images.path, images)], self.source.tree
-        with closing(tree):
-            in_order = sorted(filter(None, paths), key=tree.position)
-            hashes = {path: hash(tree.head(path, _IMAGE_BYTES_COMPARED)) for path in in_order}
-        return [hashes.get(path or "") for path in paths]
+        files = in_reading_order(self.rows.images.image_files(np.array(images, np.intp)))
+        hashes = {i: hash(tree.head(path, _IMAGE_BYTES_COMPARED)) for i, tree, path in files}
+        return [*map(hashes.get, images)]
 
     def boxes_in(self, images: list[int]) -> list[Floats]:
         """The (n, 4) corners in each of a few images, in its own unit."""

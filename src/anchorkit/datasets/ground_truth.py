@@ -11,7 +11,7 @@ import numpy as np
 from anchorkit.datasets import limits
 from anchorkit.datasets.boxes import Boxes
 from anchorkit.datasets.discovery.splits import is_training
-from anchorkit.datasets.files.tree import closing_all
+from anchorkit.datasets.files.tree import in_reading_order
 from anchorkit.datasets.parsing.numbers import ids
 from anchorkit.datasets.rows import EVERY_CLASS, owners
 from anchorkit.errors import DatasetError, Problem
@@ -78,15 +78,13 @@ class GroundTruth(Boxes):
 
         They come in the order that is fastest to read, which in an archive is its own.
         """
-        images, found = self._rows.images, []
-        for i in range(len(images)) if which is None else which:
-            if path := images.path(i):
-                found.append((images.sources[i].tree, path, i))
-            else:
-                yield i, images.problem(i, "missing_file", "its image was not found")
-        with closing_all(tree for tree, _, _ in found):
-            for tree, path, i in sorted(found, key=lambda file: file[0].position(file[1])):
-                try:
-                    yield i, tree.read(path, limits.IMAGE_BYTES)
-                except DatasetError as error:
-                    yield i, Problem("unreadable_file", str(error), tree.shown(path))
+        images = self._rows.images
+        wanted = np.fromiter(range(len(images)) if which is None else which, np.intp)
+        files = images.image_files(wanted)
+        for i in sorted({*wanted.tolist()} - {i for i, _, _ in files}):
+            yield i, images.problem(i, "missing_file", "its image was not found")
+        for i, tree, path in in_reading_order(files):
+            try:
+                yield i, tree.read(path, limits.IMAGE_BYTES)
+            except DatasetError as error:
+                yield i, Problem("unreadable_file", str(error), tree.shown(path))

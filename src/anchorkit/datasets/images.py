@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
@@ -11,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.datasets.files import headers
-from anchorkit.datasets.files.tree import Tree, closing_all, join
+from anchorkit.datasets.files.tree import Tree, in_reading_order, join
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
 
 Progress: TypeAlias = Callable[[int, int], object]
 
-_IMAGES_AT_ONCE = 500
+_IMAGES_PER_REPORT = 500
 
 
 @dataclass(eq=False, repr=False)
@@ -83,7 +82,7 @@ class Images:
 
     def extent(self, index: Ints) -> Floats:
         """(2, n) width and height of the images `index` in the unit of their boxes, or NaN."""
-        return np.where(self.in_fractions[index], 1.0, self.wh.T.take(index, axis=1))
+        return np.where(self.in_fractions, 1.0, self.wh.T).take(index, axis=1)
 
     def path(self, i: int) -> str | None:
         """Where image `i` lies in its source's tree, if it is there."""
@@ -107,44 +106,24 @@ class Images:
         todo = np.flatnonzero(wanted & ~self.has_size() & ~self.unsized.astype(bool))
         if not len(todo):
             return
-        jobs = self._files_of(todo)
-        done, total = 0, sum(len(files) for _, _, files in jobs)
-        with closing_all(tree for tree, _, _ in jobs):
-            for tree, folder, files in jobs:
-                self._read_headers(tree, folder, files)
-                done += len(files)
-                if progress and total > _IMAGES_AT_ONCE:
-                    progress(done, total)
+        files = self.image_files(todo)
+        self.unsized[np.setdiff1d(todo, [i for i, _, _ in files])] = "its image was not found"
+        for done, (i, tree, path) in enumerate(in_reading_order(files), 1):
+            size = headers.file_wh(tree, path)
+            self.unsized[i], self.wh[i] = (size, np.nan) if isinstance(size, str) else (None, size)
+            if (
+                progress
+                and len(files) > _IMAGES_PER_REPORT
+                and not (len(files) - done) % _IMAGES_PER_REPORT
+            ):
+                progress(done, len(files))
         if default_wh is not None:
             self.wh[todo[np.isnan(self.wh[todo, 0])]] = default_wh
 
-    def _read_headers(self, tree: Tree, folder: str, files: list[tuple[str, int]]) -> None:
-        names, indices = zip(*files, strict=True)
-        sides: list[float] = []
-        for i, size in zip(indices, headers.read_sizes(tree, folder, names), strict=True):
-            if isinstance(size, str):
-                self.unsized[i] = size
-            sides += (np.nan, np.nan) if isinstance(size, str) else size
-        self.wh[np.array(indices)] = np.array(sides, np.float64).reshape(-1, 2)
-
-    def _files_of(self, indices: Ints) -> list[tuple[Tree, str, list[tuple[str, int]]]]:
-        """Groups of (file name, index) in one folder, in the order that is fastest to read."""
-        folders: defaultdict[tuple[Tree, str], list[tuple[str, int]]] = defaultdict(list)
-        sources, lost = self.sources[indices], "its image was not found"
+    def image_files(self, indices: Ints) -> list[tuple[int, Tree, str]]:
+        """The index, tree and path of those of the images `indices` that are there."""
+        files, sources = [], self.sources[indices]
         for run in np.split(indices, np.flatnonzero(sources[1:] != sources[:-1]) + 1):
-            source, names = self.sources[run[0]], self.names[run]
-            if not source.image_paths.may_exist(names):
-                self.unsized[run] = lost
-                continue
-            for i, label_file, name in zip(run.tolist(), self.files[run], names, strict=True):
-                if found := source.image_paths.find(label_file, name):
-                    folders[source.tree, found[0]].append((found[1], i))
-                else:
-                    self.unsized[i] = lost
-        jobs = []
-        for (tree, folder), files in folders.items():
-            if not tree.on_disk:
-                files.sort(key=lambda file: tree.position(join(folder, file[0])))
-            starts = range(0, len(files), _IMAGES_AT_ONCE)
-            jobs += [(tree, folder, files[start : start + _IMAGES_AT_ONCE]) for start in starts]
-        return sorted(jobs, key=lambda job: job[0].position(join(job[1], job[2][0][0])))
+            if len(run) and (source := self.sources[run[0]]).image_paths.may_exist(self.names[run]):
+                files += [(i, source.tree, path) for i in run.tolist() if (path := self.path(i))]
+        return files

@@ -11,7 +11,7 @@ LABEL_BYTES = 256 * MIB
 DESCRIPTION_BYTES = MIB
 """A data.yaml, a Darknet .data or a list of class names."""
 IMAGE_BYTES = 4_096 * MIB
-CSV_RECORD_BYTES = 4 * MIB
+CSV_CELL_CHARACTERS = 4 * MIB
 CLASS_ID = 100_000
 
 ARCHIVE_MEMBERS = 5_000_000

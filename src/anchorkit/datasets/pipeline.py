@@ -188,7 +188,7 @@ def _choose_inside(part: Loaded, choice: SplitChoice) -> list[str]:
     chosen, notes = choice.among({*named.values()}, source.shown)
     if any(name not in chosen for name in named.values()):
         is_chosen = np.array([named[s] in chosen for s in rows.images.splits], bool)
-        part.parts[0] = rows.only_images(is_chosen, in_place=True)
+        part.parts[0] = rows.only_images(is_chosen)
     return notes
 
 

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from anchorkit.datasets import limits
-from anchorkit.datasets.files.tree import closing_all, join
+from anchorkit.datasets.files.tree import in_reading_order, join
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing.text import utf8
 from anchorkit.errors import DatasetError
@@ -86,19 +86,18 @@ class LabelQuirk:
 def find_quirks(images: Images) -> list[LabelQuirk]:
     """Reads again the few YOLO files that parsing or cleaning marked as irregular."""
     files = [
-        (images.sources[i].tree, join(images.sources[i].folder, images.files[i]), i)
+        (i, source.tree, join(source.folder, images.files[i]))
         for i in np.flatnonzero(images.irregular).tolist()
-        if images.sources[i] and images.sources[i].format.is_yolo
+        if (source := images.sources[i]) and source.format.is_yolo
     ]
     quirks = []
-    with closing_all(tree for tree, _, _ in files):
-        for tree, path, i in sorted(files, key=lambda file: file[0].position(file[1])):
-            first: dict[QuirkKind, int] = {}
-            with suppress(DatasetError):  # the file was removed after it was parsed
-                data = tree.read(path, limits.LABEL_BYTES)
-                for kind, line in _in_file(data, int(images.false_polygon_line[i])):
-                    first.setdefault(kind, line)
-            quirks += [LabelQuirk(kind, tree.shown(path), line) for kind, line in first.items()]
+    for i, tree, path in in_reading_order(files):
+        first: dict[QuirkKind, int] = {}
+        with suppress(DatasetError):  # the file was removed after it was parsed
+            data = tree.read(path, limits.LABEL_BYTES)
+            for kind, line in _in_file(data, int(images.false_polygon_line[i])):
+                first.setdefault(kind, line)
+        quirks += [LabelQuirk(kind, tree.shown(path), line) for kind, line in first.items()]
     return sorted(quirks, key=lambda quirk: (quirk.path, quirk.line, quirk.kind))
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -23,7 +24,6 @@ FOREIGN = "foreign_file"
 UNNAMED_CLASS = "object"
 EVERY_CLASS = -1
 _CLASSES_LISTED = 100
-_ROWS_AT_ONCE = 32_768
 
 
 class LabelBatch(NamedTuple):
@@ -35,6 +35,11 @@ class LabelBatch(NamedTuple):
     """Empty if the format `is_streamed`."""
     progress: Progress | None = None
     keeps_crowds: bool = False
+
+    def parse(self) -> Rows:
+        """Imports the parser that the table of formats names, and calls it."""
+        module, function = self.source.format.parser.split(".")
+        return getattr(import_module(f"anchorkit.datasets.formats.{module}"), function)(self)
 
     def stems(self) -> list[str]:
         return [file.rpartition(".")[0] or file for file in self.files]
@@ -159,22 +164,19 @@ class Rows:
     def boxes_per_image(self) -> Ints:
         return np.bincount(self.image_index, minlength=len(self.images))
 
-    def only(self, keep: Bools, *, in_place: bool = False) -> Rows:
-        """`in_place` saves the memory of a copy, and leaves `self` unusable."""
-        if keep.all():
-            return self
+    def only(self, keep: Bools) -> Rows:
+        return self if keep.all() else self.take(np.flatnonzero(keep))
 
-        def kept(column: NDArray[Any]) -> NDArray[Any]:
-            if not in_place:
-                return column.compress(keep, axis=-1)
-            n = 0
-            for part in row_blocks(len(keep)):
-                block = column[..., part].compress(keep[part], axis=-1)
-                column[..., n : n + block.shape[-1]] = block
-                n += block.shape[-1]
-            return column[..., :n]
-
-        return self._mapped(kept)
+    def take(self, at: Ints) -> Rows:
+        return replace(
+            self,
+            corners=self.corners.take(at, axis=1),
+            classes=self.classes._replace(ids=self.classes.ids[at]),
+            image_index=self.image_index[at],
+            place=self.place[at],
+            difficult=self.flags(self.difficult)[at],
+            crowd=self.flags(self.crowd)[at],
+        )
 
     def without(self, regions: Bools, what: str) -> Rows:
         """Leaves out regions that the format marks as not being objects, and says so."""
@@ -194,24 +196,10 @@ class Rows:
         classes = Classes(new_ids[ids], [other for other in names if other.lower() != name])
         return replace(self, classes=classes).with_crowds(marks[ids], what, batch)
 
-    def take(self, at: Ints) -> Rows:
-        return self._mapped(lambda column: column.take(at, axis=-1))
-
-    def _mapped(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> Rows:
-        return replace(
-            self,
-            corners=change(self.corners),
-            classes=self.classes._replace(ids=change(self.classes.ids)),
-            image_index=change(self.image_index),
-            place=change(self.place),
-            difficult=None if self.difficult is None else change(self.difficult),
-            crowd=None if self.crowd is None else change(self.crowd),
-        )
-
-    def only_images(self, keep: Bools, *, in_place: bool = False) -> Rows:
+    def only_images(self, keep: Bools) -> Rows:
         if keep.all():
             return self
-        rows = self.only(keep[self.image_index], in_place=in_place)
+        rows = self.only(keep[self.image_index])
         new_index = np.cumsum(keep, dtype=self.image_index.dtype) - 1
         return replace(rows, image_index=new_index[rows.image_index], images=self.images.only(keep))
 
@@ -231,11 +219,6 @@ class Rows:
             convention=parts[0].convention,
             crowd=np.concatenate([part.flags(part.crowd) for part in parts]),
         )
-
-
-def row_blocks(n_rows: int) -> Iterator[slice]:
-    """So few rows each that the arrays of a step stay in the processor's cache."""
-    return (slice(start, start + _ROWS_AT_ONCE) for start in range(0, n_rows, _ROWS_AT_ONCE))
 
 
 def not_boxes(what: str) -> str:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from anchorkit.datasets.discovery.conventions import may_be_unrelated
 from anchorkit.datasets.files import headers
-from anchorkit.datasets.files.tree import Tree, closing_all, join
-from anchorkit.datasets.images import Images, Progress
+from anchorkit.datasets.files.tree import Tree, in_reading_order, join
+from anchorkit.datasets.images import Progress
 from anchorkit.datasets.rows import Rows
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Bools, Floats
@@ -23,34 +22,23 @@ _SLACK_PX = 1.5
 """Some tools count pixels from 1."""
 
 
-class _Sample(NamedTuple):
-    part: int
-    tree: Tree
-    folder: str
-    file: str
-    stated_wh: list[float]
-
-
 def correct_sizes(parts: Sequence[Rows], progress: Progress | None) -> list[Problem]:
     """Opens a few headers for each source, and all if one differs. Changes `parts` in place."""
     n_images = sum(len(rows.images) for rows in parts)
     n = max(n_images // (_IMAGES_PER_SAMPLE * len(parts)), _MIN_SAMPLED)
     n = _TINY_IMAGES if n_images <= _TINY_IMAGES else min(n, _TINY_IMAGES)
-    samples = [sample for k, rows in enumerate(parts) for sample in _samples(k, rows.images, n)]
-    # In the order of the files, so that a compressed archive is unpacked only once.
-    samples.sort(key=lambda sample: sample.tree.position(join(sample.folder, sample.file)))
+    samples = [sample for rows in parts for sample in _samples(rows, n)]
     differing = set()
-    with closing_all(sample.tree for sample in samples):
-        for k, tree, folder, file, stated_wh in samples:
-            (wh,) = headers.read_sizes(tree, folder, [file])
-            if not isinstance(wh, str) and [*wh] != stated_wh:
-                differing.add(k)
-    return [problem for k in sorted(differing) for problem in _correct(parts[k], progress)]
+    for (rows, i), tree, path in in_reading_order(samples):
+        wh = headers.file_wh(tree, path)
+        if not isinstance(wh, str) and [*wh] != rows.images.wh[i].tolist():
+            differing.add(rows)
+    return [problem for rows in parts if rows in differing for problem in _correct(rows, progress)]
 
 
-def _samples(part: int, images: Images, n: int) -> Iterator[_Sample]:
+def _samples(rows: Rows, n: int) -> Iterator[tuple[tuple[Rows, int], Tree, str]]:
     """`n` images from all over one source, and the narrowest and widest: wrong sizes stand out."""
-    stated = np.flatnonzero(images.has_size())
+    images, stated = rows.images, np.flatnonzero(rows.images.has_size())
     if not len(stated):
         return
     widths = images.wh[stated, 0]
@@ -61,7 +49,7 @@ def _samples(part: int, images: Images, n: int) -> Iterator[_Sample]:
             folder, file = found
             is_inside = folder.startswith(f"{source.root}/")
             if is_inside or not may_be_unrelated(source.folder, folder, name):
-                yield _Sample(part, source.tree, folder, file, images.wh[i].tolist())
+                yield (rows, i), source.tree, join(folder, file)
 
 
 def _correct(rows: Rows, progress: Progress | None) -> list[Problem]:

@@ -14,7 +14,6 @@ from anchorkit.datasets.discovery.lists import listed_sources
 from anchorkit.datasets.discovery.recognise import recognise, suffix_of
 from anchorkit.datasets.files.tree import Disk, Tree, absolute
 from anchorkit.datasets.formats import BY_NAME, FORMATS, LabelFormat
-from anchorkit.datasets.loading import parse
 from anchorkit.datasets.parsing.text import lines, quoted
 from anchorkit.datasets.rows import LabelBatch
 from anchorkit.errors import DatasetError, argument
@@ -124,7 +123,7 @@ def _why_unknown(tree: Tree, path: str) -> str:
         reason = f"it starts {quoted(start)}, which is no known format, nor names any label file"
         if format := BY_NAME.get(_CAN_EXPLAIN.get(suffix_of(path), "")):
             source = LabelSource(format, tree, folder, [name], folder)
-            parse(LabelBatch(source, [name], [tree.read(path, limits.LABEL_BYTES)]))
+            LabelBatch(source, [name], [tree.read(path, limits.LABEL_BYTES)]).parse()
             reason = "its format was not recognised"
     except DatasetError as error:
         reason = str(error)

@@ -7,14 +7,16 @@ import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import IO
+from typing import IO, TypeVar
 
 from anchorkit.datasets import limits
 from anchorkit.errors import DatasetError
 from anchorkit.files import MAX_DEPTH
+
+_Key = TypeVar("_Key")
 
 _JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "node_modules", "site-packages"}
 _JUNK |= {"lost+found", "System Volume Information"}
@@ -221,11 +223,13 @@ class Disk(Tree):
         )
 
 
-def closing_all(trees: Iterable[Tree]) -> ExitStack:
-    stack = ExitStack()
-    for tree in {*trees}:
-        stack.callback(tree.close)
-    return stack
+def in_reading_order(files: Sequence[tuple[_Key, Tree, str]]) -> Iterator[tuple[_Key, Tree, str]]:
+    """So that a compressed archive is unpacked only once. It is closed again at the end."""
+    try:
+        yield from sorted(files, key=lambda file: file[1].position(file[2]))
+    finally:
+        for tree in {tree for _, tree, _ in files}:
+            tree.close()
 
 
 class WalkError(DatasetError):

@@ -16,8 +16,8 @@ _INVALID_FLAG = 7
 
 def parse(batch: LabelBatch) -> Rows:
     text, fields = lines(batch.contents[0]), Fields(batch.contents)
-    starts_number = ~np.isnan(fields.numbers(fields.first))
-    is_count = starts_number & (fields.count == 1)
+    is_count = fields.count == 1
+    is_count[is_count] = ~np.isnan(fields.numbers(fields.first[is_count]))
     is_name = ~is_count & np.append(is_count[1:], False)
     if not is_name.any():
         raise DatasetError("expected an image's path, then its number of faces on the next line")

@@ -1,7 +1,6 @@
 """Many small files of one record a line, split into fields all at once.
 
-The work is done by NumPy on the joined bytes. That takes lines of any length, knows the file and
-line of each, and runs without the interpreter's lock, so the next files are read meanwhile.
+The files are joined, since a call for each would take several times as long.
 """
 
 from __future__ import annotations
@@ -13,8 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing.cells import PADDING, Cells
-from anchorkit.datasets.parsing.numbers import number
+from anchorkit.datasets.parsing.numbers import number, numbers
 from anchorkit.datasets.parsing.outlines import BoxConvention
 from anchorkit.datasets.parsing.text import quoted, utf8
 from anchorkit.datasets.rows import FOREIGN, UNREADABLE, Classes, ParseProblem, Rows
@@ -26,6 +24,7 @@ _DECIMAL_COMMAS = rb"(?m)^[ \t]*(?:[^\s;.]+(?<!,)[ \t;]+){4}[^.\n]+$"
 """A line with no decimal point, and five fields or more without its commas."""
 _HEADER = r"(?i)\W?(?:class|label|cls|id)\w*\W? \W?\w*x\w*\W? \W?\w*y\w*\W?(?: \W?[a-z]\w*\W?)+"
 _MOST_WORDS = 8
+_ONE_LINE = bytes.maketrans(bytes(range(32)), b" " * 32)
 _TO_SPACES = bytes.maketrans(b",;", b"  ")
 
 
@@ -42,13 +41,14 @@ class Fields:
         if not text.isascii() or any(mark in text for mark in _UNTIDY):
             contents = [self._tidy(i, content) for i, content in enumerate(contents)]
             text = _joined(contents)
-        self._text = text
-        self._bytes = np.frombuffer(text, np.uint8)
+        self._text, characters = text, np.frombuffer(text, np.uint8)
+        self._spaced = np.frombuffer(text.translate(_ONE_LINE), np.uint8)
 
-        in_field = self._bytes > ord(" ")
+        in_field = characters > ord(" ")
         edges = np.flatnonzero(in_field[1:] != in_field[:-1]) + 1
         self._starts, self._ends = edges[0::2], edges[1::2]
-        breaks = np.flatnonzero(self._bytes == ord("\n"))
+        self._strides = np.diff(self._starts, append=len(text))
+        breaks = np.flatnonzero(characters == ord("\n"))
         fields_before = np.searchsorted(self._starts, breaks)
         counts = np.diff(fields_before)
         filled = np.flatnonzero(counts)
@@ -63,7 +63,16 @@ class Fields:
 
     def numbers(self, at: Ints) -> Floats:
         """The fields `at` as floats, in its shape; NaN where one is not a number."""
-        return self._cells(at).numbers()
+        is_wanted, values = np.zeros(len(self._starts), bool), np.empty(len(self._starts))
+        is_wanted[at] = True
+        if at.size:
+            # As one row of text: that takes a third of the time of a string for each field.
+            row = self._spaced[self._starts[0] :][is_wanted.repeat(self._strides)].tobytes()
+            try:
+                values[is_wanted] = np.loadtxt([row], comments=None, encoding="ascii")
+            except ValueError:
+                values[is_wanted] = numbers([word.decode() for word in row.split()])
+        return values[at]
 
     def columns(self, lines: Bools, start: int, stop: int) -> Floats:
         """(stop - start, n) floats from the chosen lines, each of which must be long enough."""
@@ -71,7 +80,8 @@ class Fields:
 
     def words(self, at: Ints, n_words: Ints | int = 1) -> list[str]:
         """The text of the fields `at`, each with the rest of its `n_words` on the same line."""
-        return self._cells(at, n_words).texts()
+        spans = zip(self._starts[at].tolist(), self._ends[at + n_words - 1].tolist(), strict=True)
+        return [self._text[start:end].decode() for start, end in spans]
 
     def names(self, lines: Bools, start: int, n_words: Ints) -> tuple[Bools, Classes]:
         """Those of `lines` that have a class name from field `start` on, and their classes.
@@ -127,10 +137,6 @@ class Fields:
         files = self.file[after_gap]
         return self._edited + files[files == self.file[after_gap - 1]].tolist()
 
-    def _cells(self, at: Ints, n_words: Ints | int = 1) -> Cells:
-        starts = self._starts[at]
-        return Cells(self._bytes, starts, self._ends[n_words - 1 + at] - starts)
-
     def _tidy(self, file: int, content: bytes) -> bytes:
         """UTF-8 with line feeds, spaces between fields, decimal points and no comments."""
         try:
@@ -156,5 +162,5 @@ def _is_name(words: list[str]) -> bool:
 
 
 def _joined(contents: Sequence[bytes]) -> bytes:
-    """A line feed before and after each file, and room to look past the last field."""
-    return b"\n".join([b"", *contents, PADDING])
+    """A line feed before and after each file."""
+    return b"\n".join([b"", *contents, b""])
