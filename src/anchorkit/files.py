@@ -14,6 +14,22 @@ MAX_VALUES = 200_000
 MAX_DEPTH = 64
 """Levels of nesting in a YAML file or a config."""
 
+MIB = 2**20
+
+DOCUMENT_BYTES = 16_384 * MIB
+"""An image, or a file that labels many."""
+LABEL_BYTES = 256 * MIB
+"""A file that labels one image. LabelMe embeds the image in it."""
+DESCRIPTION_BYTES = MIB
+"""A data.yaml, a Darknet .data or a list of class names."""
+CSV_CELL_CHARACTERS = 4 * MIB
+CLASS_ID = 100_000
+
+ARCHIVE_MEMBERS = 5_000_000
+ARCHIVE_RATIO = 200
+ARCHIVE_FREE_BYTES = 64 * MIB
+"""An archive may unpack to this much, or to `ARCHIVE_RATIO` times its own size."""
+
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "cp1251", "gb18030", "big5", "cp932"),

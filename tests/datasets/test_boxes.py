@@ -9,8 +9,7 @@ import pytest
 from datasets_support import jpeg, save
 from PIL import Image
 
-from anchorkit.datasets import Boxes, read_boxes, summarise
-from anchorkit.datasets.files import headers
+from anchorkit.datasets import Boxes, images, read_boxes, summarise
 from anchorkit.errors import AnchorkitError, DatasetError
 
 
@@ -64,8 +63,8 @@ def test_equal_sizes_stay_equal_wherever_they_lie(tmp_path):
 
 
 def test_headers_are_opened_only_when_needed_and_once(yolo, monkeypatch):
-    opened, file_wh = [], headers.file_wh
-    monkeypatch.setattr(headers, "file_wh", lambda *a: (opened.append(a[1][-5:]), file_wh(*a))[1])
+    opened, file_wh = [], images.file_wh
+    monkeypatch.setattr(images, "file_wh", lambda *a: (opened.append(a[1][-5:]), file_wh(*a))[1])
     boxes = read_boxes(yolo)
     boxes.sized_for("stretch").cxcywh_at(640, "stretch")
     assert opened == []

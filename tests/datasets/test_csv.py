@@ -6,9 +6,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from anchorkit.datasets import limits, read_boxes
-from anchorkit.datasets.formats import csv_table
-from anchorkit.datasets.parsing import text
+from anchorkit.datasets import parsing, read_boxes
+from anchorkit.datasets.formats import tables
 from anchorkit.errors import DatasetError
 
 HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax\n"
@@ -16,8 +15,8 @@ HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax\n"
 
 @pytest.fixture
 def as_if_long(monkeypatch):
-    monkeypatch.setattr(csv_table, "_ROWS_AT_ONCE", 64)
-    monkeypatch.setattr(text, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(tables, "_ROWS_AT_ONCE", 64)
+    monkeypatch.setattr(parsing, "_BLOCK_BYTES", 500)
 
 
 def test_a_cell_may_hold_a_long_mask(tmp_path):
@@ -77,7 +76,7 @@ def test_splits_and_centres_in_a_long_file_in_an_archive(tmp_path, as_if_long):
     [(10**6, "a quote is left open"), (2_000, "field larger than field limit")],
 )
 def test_a_quote_left_open_in_a_long_file(tmp_path, as_if_long, monkeypatch, limit, message):
-    monkeypatch.setattr(limits, "CSV_CELL_CHARACTERS", limit)
+    monkeypatch.setattr(tables, "CSV_CELL_CHARACTERS", limit)
     row = "a.jpg,200,100,car,10,20,50,40\n"
     (tmp_path / "a.csv").write_text(HEADER + row * 200 + row.replace("car", '"car') + row * 200)
     with pytest.raises(DatasetError, match=f"line 202: {message}"):

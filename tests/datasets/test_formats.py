@@ -69,9 +69,10 @@ def test_an_archive_reads_like_its_folder(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["voc", "yolo", "labelme"])
 def test_many_files_keep_their_order_across_batches(kind, tmp_path, monkeypatch):
-    from anchorkit.datasets import loading
+    from anchorkit.datasets import reading
 
-    monkeypatch.setattr(loading, "_BATCH_BYTES", dict.fromkeys(loading._BATCH_BYTES, 5_000))
+    for name in ("_BATCH_BYTES", "_XML_BATCH_BYTES"):
+        monkeypatch.setattr(reading, name, 5_000)
     images, reports = random_images(1, 700), []
     boxes = read_boxes(write_dataset(kind, tmp_path, images), progress=lambda *r: reports.append(r))
     in_order = [(w, h) for p in images for *_, w, h in p.xywh()]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from datasets_support import jpeg, random_images, save, write_dataset
 
-from anchorkit.datasets import read_boxes, read_ground_truth
+from anchorkit.datasets import Boxes, GroundTruth, read_boxes, read_ground_truth
 from anchorkit.errors import DatasetError
 
 BOX = "0 0.5 0.5 0.2 0.2\n"
@@ -130,3 +130,17 @@ def test_the_bytes_of_each_image(tmp_path, packed):
     assert found.pop(2).code == "missing_file"
     assert found == {i: jpeg(images[i].wh) for i in (0, 1, 3, 4)}
     assert [i for i, _ in truth.read_images([4])] == [4]
+
+
+def test_the_training_split_with_its_crowds(tmp_path):
+    text = "filename,xmin,ymin,xmax,ymax,split,iscrowd,difficult\n"
+    text += "t,1,1,9,9,train,1,0\nt,1,1,8,8,train,0,1\nt,1,1,7,7,train,0,0\nv,1,1,9,9,val,0,0\n"
+    path = save(tmp_path / "a.csv", text)
+    truth = read_ground_truth(path, for_training=True, skip_difficult=True)
+    assert (truth.wh[:, 0].tolist(), truth.crowd.tolist()) == ([8, 6], [True, False])
+
+
+def test_boxes_from_arrays_have_no_split_and_no_files():
+    truth = GroundTruth.of(Boxes.from_arrays([[5, 5, 2, 2]], image_wh=(10, 10)), ())
+    assert truth.held_out is None
+    assert [found.code for _, found in truth.read_images()] == ["missing_file"]

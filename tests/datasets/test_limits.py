@@ -10,7 +10,8 @@ import zipfile
 import pytest
 from datasets_support import random_images, save, write_dataset
 
-from anchorkit.datasets import limits, read_boxes
+from anchorkit import files
+from anchorkit.datasets import read_boxes
 from anchorkit.errors import DatasetError
 from anchorkit.files import MAX_DEPTH
 
@@ -72,22 +73,22 @@ def test_nested_folders(tmp_path):
 @pytest.mark.parametrize(
     ("name", "start", "limit"),
     [
-        ("a.txt", BOX * 200, "LABEL_BYTES"),
-        ("a.json", '{"images": [' + " " * 3_000, "DOCUMENT_BYTES"),
-        ("data.yaml", "train: x", "DESCRIPTION_BYTES"),
+        ("a.txt", BOX * 200, "reading.LABEL_BYTES"),
+        ("a.json", '{"images": [' + " " * 3_000, "reading.DOCUMENT_BYTES"),
+        ("data.yaml", "train: x", "sources.DESCRIPTION_BYTES"),
     ],
     ids=["label", "document", "settings"],
 )
 def test_file_size(tmp_path, monkeypatch, name, start, limit):
-    monkeypatch.setattr(limits, limit, limits.MIB)
-    os.truncate(save(tmp_path / name, start), limits.MIB + 1)
+    monkeypatch.setattr(f"anchorkit.datasets.{limit}", files.MIB)
+    os.truncate(save(tmp_path / name, start), files.MIB + 1)
     refused(tmp_path / name, f"{name}: its size.*past the limit of 1 MiB")
 
 
 def test_zip_expansion(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "ARCHIVE_FREE_BYTES", limits.MIB)
+    monkeypatch.setattr("anchorkit.datasets.archives.ARCHIVE_FREE_BYTES", files.MIB)
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("a.txt", b" " * 4 * limits.MIB)
+        archive.writestr("a.txt", b" " * 4 * files.MIB)
     refused(tmp_path / "a.zip", "a.zip: it unpacks past the limit")
 
 

@@ -64,7 +64,7 @@ def test_what_both_trainers_read(tmp_path, content):
 @pytest.mark.parametrize("kind", ["yolo", "yolo polygons", "voc"])
 def test_clean_files_are_not_read_again(tmp_path, kind, monkeypatch):
     boxes = read_boxes(write_dataset(kind, tmp_path, random_images(0, 30)))
-    monkeypatch.delattr("anchorkit.datasets.files.tree.Disk.read")
+    monkeypatch.delattr("anchorkit.datasets.trees.Tree.read")
     assert boxes.label_quirks == ()
 
 

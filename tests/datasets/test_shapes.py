@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anchorkit.datasets import read_boxes
-from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.parsing.numbers import number
+from anchorkit.datasets.fields import Fields
+from anchorkit.datasets.parsing import number
 from anchorkit.errors import DatasetError
 
 HEADER = "filename,width,height,class,xmin,ymin,xmax,ymax\n"

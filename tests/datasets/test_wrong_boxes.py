@@ -10,8 +10,8 @@ from datasets_support import WRITERS, LabelledImage, jpeg, random_images, save, 
 from PIL import Image
 
 from anchorkit.datasets import Boxes, read_boxes
-from anchorkit.datasets.formats.yolo_joined import joined_rows
-from anchorkit.datasets.parsing.fields import Fields
+from anchorkit.datasets.fields import Fields
+from anchorkit.datasets.formats.yolo import joined_rows
 from anchorkit.errors import DatasetError
 
 IMAGE_WH = np.array([640, 480])

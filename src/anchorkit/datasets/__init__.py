@@ -1,8 +1,8 @@
 """Annotations in any format, read into one `Boxes`.
 
-`pipeline` runs the steps. `discovery` finds the label files, and `files` reads their bytes from a
-folder or an archive. A module of `formats` turns the bytes into raw rows, with the help of
-`parsing`. Only `cleaning` decides what is repaired or dropped.
+`reading` runs the steps. `discovery` finds the label files as `sources`, in the `trees` of folders
+and `archives`. A module of `formats` turns their bytes into raw `rows`, with the help of `parsing`
+and `fields`. Only `cleaning` decides what is repaired or dropped.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from anchorkit.datasets.formats import FORMATS
 if TYPE_CHECKING:
     from anchorkit.datasets.boxes import Boxes
     from anchorkit.datasets.ground_truth import GroundTruth
-    from anchorkit.datasets.pipeline import read_boxes, read_ground_truth
     from anchorkit.datasets.quirks import LabelQuirk
+    from anchorkit.datasets.reading import read_boxes, read_ground_truth
     from anchorkit.datasets.summary import Summary, summarise
 
 __all__ = [
@@ -34,9 +34,9 @@ __all__ = [
 _HOME = {
     "Boxes": "boxes",
     "LabelQuirk": "quirks",
-    "read_boxes": "pipeline",
+    "read_boxes": "reading",
     "GroundTruth": "ground_truth",
-    "read_ground_truth": "pipeline",
+    "read_ground_truth": "reading",
     "Summary": "summary",
     "summarise": "summary",
 }

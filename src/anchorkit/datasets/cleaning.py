@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from anchorkit.datasets import images
+from anchorkit.datasets.images import Progress
+from anchorkit.datasets.naming import may_be_unrelated
+from anchorkit.datasets.parsing import BoxConvention, from_convention
 from anchorkit.datasets.rows import Rows
+from anchorkit.datasets.trees import Tree, in_reading_order
 from anchorkit.errors import DatasetError, Problem, argument
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
@@ -33,6 +39,26 @@ _MESSAGES = {
 _CODES = tuple(_MESSAGES)
 _BIT = {code: np.uint8(1 << i) for i, code in enumerate(_CODES)}
 _UNUSABLE = _BIT["duplicate"] - np.uint8(1)
+
+_BOXES_SAMPLED = 1_000
+_FAR = 0.1
+"""A box is far outside its image if it crosses an edge by this share of its own side."""
+_NEAR = 0.01
+"""A box fits its image if it crosses no edge by more than this share of the image."""
+_MIN_SHARE = 0.05
+"""Of all boxes, this share must be far outside before another reading is tried."""
+_MISFITS_FORGIVEN = 0.05
+"""The other reading may have this many misfits for each box that it brings inside."""
+_MIN_BOXES = 3
+# How many boxes must be far outside. Boxes seldom fit one column further on, or as corners, by
+# chance. The other readings only move each box, and a few that do cross an edge may move inside.
+_ENOUGH_SHIFTED, _ENOUGH_CORNERS, _ENOUGH_MOVED = 1, 2, 10
+# A tiny dataset is compared whole. In a larger one, many headers would slow the read.
+_TINY_IMAGES = 64
+_MIN_SAMPLED, _IMAGES_PER_SAMPLE = 4, 500
+_MAX_CHANCE = 0.01
+_SLACK_PX = 1.5
+"""Some tools count pixels from 1."""
 
 
 def clean(
@@ -169,3 +195,165 @@ def _report(
             problem = rows.images.problem(image, code, f"{box} {_MESSAGES[code]}", place)
             problems.append((problem, class_id))
     return problems
+
+
+_MEANING: dict[BoxConvention, str] = {
+    "xyxy": "two corners (xmin, ymin, xmax, ymax)",
+    "xywh": "the top-left corner and a size (xmin, ymin, w, h)",
+    "cxcywh": "a centre and a size (cx, cy, w, h)",
+}
+
+
+class _Reading(NamedTuple):
+    meaning: str
+    corners: Floats
+    enough_boxes: int
+
+
+def refuse_other_convention(
+    corners: Floats,
+    extent: Floats,
+    convention: BoxConvention,
+    where: str,
+    next_column: Floats | None = None,
+) -> None:
+    """Stops if many boxes lie far outside their images, and another reading fits nearly all.
+
+    `corners` (4, n) were read by `convention`. `extent` (2, n) is the size of each box's image, or
+    NaN. `next_column` holds the number that follows each box, if the rows have one.
+    """
+    with np.errstate(all="ignore"):
+        wh = corners[2:] - corners[:2]
+        overhang = np.maximum(-corners[:2], corners[2:] - extent)
+        far = (overhang > np.maximum(_FAR * wh, _NEAR * extent)) | (wh < 0)
+        if not far.any():
+            return
+        known = np.isfinite(overhang).all(axis=0)
+        n_far, n_known = np.count_nonzero(far.any(axis=0) & known), np.count_nonzero(known)
+        if n_known < _MIN_BOXES or n_far < _MIN_SHARE * n_known:
+            return
+        fitting = [
+            reading.meaning
+            for reading in _other_readings(corners, convention, next_column)
+            if n_far >= reading.enough_boxes
+            and _n_misfits(reading.corners[:, known], extent[:, known]) <= _MISFITS_FORGIVEN * n_far
+        ]
+    if fitting:
+        raise DatasetError(
+            f"{where}: read as {_MEANING[convention]}, {n_far / n_known:.0%} of the boxes reach "
+            f"far outside their image or have a negative size. They fit as {fitting[0]}. Convert "
+            "the labels; or, if the boxes really reach that far, clip them to their images"
+        )
+
+
+def sample_of(start: int, stop: int) -> slice:
+    """Enough of the rows from `start` to `stop` for `refuse_other_convention`."""
+    return slice(start, stop, 1 + (stop - start) // _BOXES_SAMPLED)
+
+
+def _other_readings(
+    corners: Floats, convention: BoxConvention, next_column: Floats | None
+) -> Iterator[_Reading]:
+    """The likeliest first."""
+    low, high = corners[:2], corners[2:]
+    start = (low + high) / 2 if convention == "cxcywh" else low
+    written = corners if convention == "xyxy" else np.vstack([start, high - low])
+    if next_column is not None:
+        shifted = np.vstack([written[1:], next_column])
+        for other in dict.fromkeys(("xyxy", convention, *_MEANING)):
+            meaning = f"a confidence or another number first, then {_MEANING[other]}"
+            # Large boxes with a confidence after them may fit one column on by chance, and any
+            # may as a corner and a size.
+            is_likely = other != "xywh" and written[0].min() > next_column.min()
+            enough = _ENOUGH_SHIFTED if is_likely else _MIN_BOXES
+            yield _Reading(meaning, from_convention(shifted, other), enough)
+    for other in (other for other in _MEANING if other != convention):
+        enough = _ENOUGH_CORNERS if other == "xyxy" else _ENOUGH_MOVED
+        yield _Reading(_MEANING[other], from_convention(written, other), enough)
+    meaning = "boxes with y before x, or in images whose width and height are swapped"
+    yield _Reading(meaning, corners[[1, 0, 3, 2]], _ENOUGH_MOVED)
+    meaning = "corners in another order (xmin, xmax, ymin, ymax)"
+    yield _Reading(meaning, written[[0, 2, 1, 3]], _ENOUGH_MOVED)
+
+
+def _n_misfits(corners: Floats, extent: Floats) -> int:
+    low, high, slack = corners[:2], corners[2:], _NEAR * extent
+    fits = (low >= -slack) & (low < high) & (high <= extent + slack)
+    return int(np.count_nonzero(~fits.all(axis=0)))
+
+
+def correct_sizes(parts: Sequence[Rows], progress: Progress | None) -> list[Problem]:
+    """Opens a few headers for each source, and all if one differs. Changes `parts` in place."""
+    n_images = sum(len(rows.images) for rows in parts)
+    n = max(n_images // (_IMAGES_PER_SAMPLE * len(parts)), _MIN_SAMPLED)
+    n = _TINY_IMAGES if n_images <= _TINY_IMAGES else min(n, _TINY_IMAGES)
+    samples = [sample for rows in parts for sample in _samples(rows, n)]
+    differing = set()
+    for (rows, i), tree, path in in_reading_order(samples):
+        wh = images.file_wh(tree, path)
+        if not isinstance(wh, str) and [*wh] != rows.images.wh[i].tolist():
+            differing.add(rows)
+    return [problem for rows in parts if rows in differing for problem in _correct(rows, progress)]
+
+
+def _samples(rows: Rows, n: int) -> Iterator[tuple[tuple[Rows, int], Tree, str]]:
+    """`n` images from all over one source, and the narrowest and widest: wrong sizes stand out."""
+    images, stated = rows.images, np.flatnonzero(rows.images.has_size())
+    if not len(stated):
+        return
+    widths = images.wh[stated, 0]
+    spread = {k * (len(stated) - 1) // (n - 1) for k in range(n)}
+    for i in stated[sorted({*spread, widths.argmin(), widths.argmax()})].tolist():
+        source, name = images.sources[i], images.names[i]
+        if path := source.find_image_quickly(images.files[i], name):
+            folder = path.rpartition("/")[0]
+            is_inside = folder.startswith(f"{source.root}/")
+            if is_inside or not may_be_unrelated(source.folder, folder, name):
+                yield (rows, i), source.tree, path
+
+
+def _correct(rows: Rows, progress: Progress | None) -> list[Problem]:
+    """A trainer loads the image, so the image's size is the one that counts."""
+    images, is_stated = rows.images, rows.images.has_size()
+    stated_wh, real = images.wh.copy(), images.only(is_stated)
+    real.wh[:] = np.nan
+    real.measure(np.ones(len(real), bool), None, progress)
+    real_wh = stated_wh.copy()
+    real_wh[is_stated] = real.wh
+    differs = (np.abs(real_wh - stated_wh) > _SLACK_PX).any(axis=1)
+    is_turned = (real_wh == stated_wh[:, ::-1]).all(axis=1)
+
+    outcome = np.full(len(images), "the image's size is used", object)
+    images.wh[differs] = real_wh[differs]
+    turned, resized = (differs & ~images.in_fractions & group for group in (is_turned, ~is_turned))
+    # The labelling tool ignored the EXIF orientation, and the boxes keep their shapes only so.
+    if _n_outside(rows, turned, stated_wh) < _n_outside(rows, turned, real_wh):
+        images.wh[turned] = stated_wh[turned]
+        outcome[turned] = "the boxes fit only the stated size, which is used"
+    if _were_drawn_at(stated_wh, real_wh, rows, resized):
+        scale = np.where(resized[:, None], real_wh / stated_wh, 1.0)
+        rows.corners = rows.corners * np.tile(scale[rows.image_index].T, (2, 1))
+        outcome[resized] = "the boxes fit the stated size better, and were scaled to the image"
+    message = "the labels state a size of {:g}x{:g}, but the image is {:g}x{:g}; {}"
+    return [
+        images.problem(i, "size_mismatch", message.format(*stated_wh[i], *real_wh[i], outcome[i]))
+        for i in np.flatnonzero(differs).tolist()
+    ]
+
+
+def _were_drawn_at(stated_wh: Floats, real_wh: Floats, rows: Rows, which: Bools) -> bool:
+    """Whether the images were resized after labelling, rather than the stated sizes being wrong.
+
+    Boxes spread over the image that they were drawn on. So if they fit both sizes, that is the
+    smaller one, unless they are so few that they may lie in that part by chance.
+    """
+    n_stated, n_real = (_n_outside(rows, which, wh) for wh in (stated_wh, real_wh))
+    index = rows.image_index[which[rows.image_index]]
+    chance = np.minimum(stated_wh[index] / real_wh[index], 1).prod()
+    return n_stated < n_real or (n_stated == n_real and bool(chance < _MAX_CHANCE))
+
+
+def _n_outside(rows: Rows, which: Bools, image_wh: Floats) -> int:
+    """How many boxes of the images `which` cross the right or bottom edge."""
+    outside = (rows.corners[2:] > image_wh[rows.image_index].T + _SLACK_PX).any(axis=0)
+    return int(np.count_nonzero(outside & which[rows.image_index]))

@@ -8,13 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from anchorkit.datasets import limits
 from anchorkit.datasets.boxes import Boxes
-from anchorkit.datasets.discovery.splits import is_training
-from anchorkit.datasets.files.tree import in_reading_order
-from anchorkit.datasets.parsing.numbers import ids
+from anchorkit.datasets.naming import is_training
+from anchorkit.datasets.parsing import ids
 from anchorkit.datasets.rows import EVERY_CLASS, owners
+from anchorkit.datasets.trees import in_reading_order
 from anchorkit.errors import DatasetError, Problem
+from anchorkit.files import DOCUMENT_BYTES
 from anchorkit.geometry.arrays import Bools
 
 
@@ -52,8 +52,10 @@ class GroundTruth(Boxes):
         """False if the dataset trains on some of these images; None if it does not say."""
         images = self._rows.images
         parts = {*zip(images.sources, images.splits, strict=True)}
-        splits = {(own or "").strip().lower() or source.named_split for source, own in parts}
-        if any(map(is_training, splits)) or any(source.is_trained_on for source, _ in parts):
+        splits = {
+            (own or "").strip().lower() or (source and source.named_split) for source, own in parts
+        }
+        if any(map(is_training, splits)) or any(s and s.is_trained_on for s, _ in parts):
             return False
         return None if None in splits else True
 
@@ -85,6 +87,6 @@ class GroundTruth(Boxes):
             yield i, images.problem(i, "missing_file", "its image was not found")
         for i, tree, path in in_reading_order(files):
             try:
-                yield i, tree.read(path, limits.IMAGE_BYTES)
+                yield i, tree.read(path, DOCUMENT_BYTES)
             except DatasetError as error:
                 yield i, Problem("unreadable_file", str(error), tree.shown(path))

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.datasets.files import headers
-from anchorkit.datasets.files.tree import Tree, in_reading_order, join
-from anchorkit.errors import Problem
+from anchorkit.datasets.trees import Tree, in_reading_order
+from anchorkit.errors import DatasetError, Problem
+from anchorkit.files import DOCUMENT_BYTES
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
+
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
 
 Progress: TypeAlias = Callable[[int, int], object]
 
 _IMAGES_PER_REPORT = 500
+
+_KINDS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
+_ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 274, 256, 257
+_ON_ITS_SIDE = (5, 6, 7, 8)
 
 
 @dataclass(eq=False, repr=False)
@@ -86,15 +94,13 @@ class Images:
 
     def path(self, i: int) -> str | None:
         """Where image `i` lies in its source's tree, if it is there."""
-        source = self.sources[i]
-        found = source and source.image_paths.find(self.files[i], self.names[i])
-        return join(*found) if found else None
+        return self.sources[i] and self.sources[i].find_image(self.files[i], self.names[i])
 
     def problem(self, i: int, code: str, message: str, place: object = None) -> Problem:
         """A problem in the labels of image `i`."""
         source = self.sources[i]
         if source is None:
-            return Problem(code, f"row {place}: {message}")
+            return Problem(code, message if place is None else f"row {place}: {message}")
         if not source.format.per_image:
             message = f"{message} (image {self.names[i]})"
         return source.problem(code, message, self.files[i], place)
@@ -109,7 +115,7 @@ class Images:
         files = self.image_files(todo)
         self.unsized[np.setdiff1d(todo, [i for i, _, _ in files])] = "its image was not found"
         for done, (i, tree, path) in enumerate(in_reading_order(files), 1):
-            size = headers.file_wh(tree, path)
+            size = file_wh(tree, path)
             self.unsized[i], self.wh[i] = (size, np.nan) if isinstance(size, str) else (None, size)
             if (
                 progress
@@ -124,6 +130,66 @@ class Images:
         """The index, tree and path of those of the images `indices` that are there."""
         files, sources = [], self.sources[indices]
         for run in np.split(indices, np.flatnonzero(sources[1:] != sources[:-1]) + 1):
-            if len(run) and (source := self.sources[run[0]]).image_paths.may_exist(self.names[run]):
+            if (
+                len(run)
+                and (source := self.sources[run[0]])
+                and source.may_have_images(self.names[run])
+            ):
                 files += [(i, source.tree, path) for i in run.tolist() if (path := self.path(i))]
         return files
+
+
+def file_wh(tree: Tree, path: str) -> tuple[int, int] | str:
+    """The width and height of an image file, or the reason why there are none."""
+    try:
+        with tree.open(path, DOCUMENT_BYTES) as file:
+            return header_wh(file)
+    except DatasetError as error:
+        return f"its image {tree.shown(path)} gives no size ({error})"
+
+
+def header_wh(file: IO[bytes]) -> tuple[int, int]:
+    """Width and height as a viewer shows the image, with its EXIF orientation applied."""
+    try:
+        image = _open(file)
+        tags = getattr(image, "tag_v2", None)  # whether a TIFF's `size` is turned varies by release
+        width, height = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]) if tags else image.size
+    except DatasetError:
+        raise
+    except Exception as error:  # Pillow's plugins raise many kinds on a damaged file
+        raise DatasetError(f"damaged header: {error}") from None
+    if not (0 < width <= MAX_SIDE_PX and 0 < height <= MAX_SIDE_PX):
+        raise DatasetError(f"damaged header: {width} x {height} pixels")
+    orientation = tags.get(_ORIENTATION) if tags else _orientation(image.info.get("exif"))
+    return (height, width) if orientation in _ON_ITS_SIDE else (width, height)
+
+
+def _open(file: IO[bytes]) -> ImageFile:
+    """Unlike `Image.open`, this takes aerial images of any number of pixels."""
+    from PIL import Image
+
+    prefix = file.read(16)
+    file.seek(0)
+    for load_plugins in (Image.preinit, Image.init):
+        load_plugins()
+        for kind in _KINDS:
+            factory, accepts = Image.OPEN.get(kind, (None, None))
+            if factory and accepts and accepts(prefix) is True:
+                return factory(file, "")
+    raise DatasetError("not an image of a known kind")
+
+
+def _orientation(exif_bytes: bytes | None) -> object:
+    """From the header's own EXIF block: `getexif` would decode a whole PNG to look for more."""
+    if not exif_bytes:
+        return None
+    from PIL import Image
+
+    exif = Image.Exif()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            exif.load(exif_bytes)
+            return exif.get(_ORIENTATION)
+        except Exception:  # viewers, too, show an image with damaged EXIF as it is stored
+            return None

@@ -11,11 +11,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from anchorkit.datasets import limits
-from anchorkit.datasets.files.tree import in_reading_order, join
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing.text import utf8
+from anchorkit.datasets.parsing import utf8
+from anchorkit.datasets.trees import in_reading_order, join
 from anchorkit.errors import DatasetError
+from anchorkit.files import LABEL_BYTES
 
 QuirkKind: TypeAlias = Literal[
     "extra_column",
@@ -94,7 +94,7 @@ def find_quirks(images: Images) -> list[LabelQuirk]:
     for i, tree, path in in_reading_order(files):
         first: dict[QuirkKind, int] = {}
         with suppress(DatasetError):  # the file was removed after it was parsed
-            data = tree.read(path, limits.LABEL_BYTES)
+            data = tree.read(path, LABEL_BYTES)
             for kind, line in _in_file(data, int(images.false_polygon_line[i])):
                 first.setdefault(kind, line)
         quirks += [LabelQuirk(kind, tree.shown(path), line) for kind, line in first.items()]

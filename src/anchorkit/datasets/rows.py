@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.datasets.discovery.label_source import LabelSource
 from anchorkit.datasets.images import Images, Progress
-from anchorkit.datasets.parsing.outlines import BoxConvention
+from anchorkit.datasets.parsing import BoxConvention
+from anchorkit.datasets.sources import LabelSource
 from anchorkit.errors import DatasetError, argument, require_type
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 

@@ -20,20 +20,14 @@ class LabelFormat(NamedTuple):
     signature: str | None
     """A pattern in the start of such a file. Without one, the user must name the format."""
     path_signature: str = ""
+    is_streamed: bool = False
+    """Whether the parser reads the file itself, a part at a time."""
+    may_name_splits: bool = False
+    """Whether one file can hold several splits, and say which image is in which."""
 
     @property
     def is_yolo(self) -> bool:
         return self.name.startswith("yolo")
-
-    @property
-    def is_streamed(self) -> bool:
-        """Whether the parser reads the file itself, a part at a time."""
-        return self.name == "csv"
-
-    @property
-    def may_name_splits(self) -> bool:
-        """Whether one file can hold several splits, and say which image is in which."""
-        return self.name in ("cvat", "csv")
 
     def recognises(self, path: str, head: str) -> bool:
         return (
@@ -86,22 +80,31 @@ _YOLO = (
 # format stands first is kept, so formats that state image sizes and class names come first.
 TABLE = (
     LabelFormat("voc", "voc.parse", ".xml", True, "object", _VOC),
-    LabelFormat("cvat", "cvat.parse", ".xml", False, "shape", _CVAT),
+    LabelFormat("cvat", "cvat.parse", ".xml", False, "shape", _CVAT, may_name_splits=True),
     LabelFormat("coco", "coco.parse", ".json", False, "annotation", _COCO),
-    LabelFormat("labelme", "labelme.parse", ".json", True, "shape", _LABELME),
-    LabelFormat("labelstudio", "labelstudio.parse", ".json", False, "task", _STUDIO),
-    LabelFormat("via", "via.parse", ".json", False, "region", _VIA),
-    LabelFormat("createml", "createml.parse", ".json", False, "annotation", _CREATEML),
-    LabelFormat("widerface", "widerface.parse", ".txt", False, "line", _WIDER),
-    LabelFormat("keras", "keras.parse", ".txt", False, "line", _KERAS),
-    LabelFormat("kitti", "kitti.parse", ".txt", True, "line", _KITTI),
-    LabelFormat("dota", "dota.parse", ".txt", True, "line", _DOTA),
-    LabelFormat("visdrone", "visdrone.parse", ".txt", True, "line", _VISDRONE),
-    LabelFormat("deeppcb", "deeppcb.parse", ".txt", True, "line", _DEEPPCB, r"_not/[^/]*$"),
+    LabelFormat("labelme", "tools.parse_labelme", ".json", True, "shape", _LABELME),
+    LabelFormat("labelstudio", "tools.parse_labelstudio", ".json", False, "task", _STUDIO),
+    LabelFormat("via", "tools.parse_via", ".json", False, "region", _VIA),
+    LabelFormat("createml", "tools.parse_createml", ".json", False, "annotation", _CREATEML),
+    LabelFormat("widerface", "text.parse_widerface", ".txt", False, "line", _WIDER),
+    LabelFormat("keras", "text.parse_keras", ".txt", False, "line", _KERAS),
+    LabelFormat("kitti", "text.parse_kitti", ".txt", True, "line", _KITTI),
+    LabelFormat("dota", "text.parse_dota", ".txt", True, "line", _DOTA),
+    LabelFormat("visdrone", "text.parse_visdrone", ".txt", True, "line", _VISDRONE),
+    LabelFormat("deeppcb", "text.parse_deeppcb", ".txt", True, "line", _DEEPPCB, r"_not/[^/]*$"),
     LabelFormat("yolo", "yolo.parse", ".txt", True, "line", _YOLO),
     LabelFormat("yolo-seg", "yolo.parse_outlines", ".txt", True, "line", None),
     LabelFormat("yolo-pose", "yolo.parse_poses", ".txt", True, "line", None),
-    LabelFormat("csv", "csv_table.parse", ".csv .tsv .txt", False, "line", _CSV),
+    LabelFormat(
+        "csv",
+        "tables.parse",
+        ".csv .tsv .txt",
+        False,
+        "line",
+        _CSV,
+        is_streamed=True,
+        may_name_splits=True,
+    ),
 )
 BY_NAME = {format.name: format for format in TABLE}
 FORMATS = tuple(BY_NAME)

@@ -10,14 +10,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from anchorkit.datasets import parsing
+from anchorkit.datasets.formats.json_files import Record, attributes_of, decode
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing import outlines
-from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode
-from anchorkit.datasets.parsing.numbers import flags, ids, numbers
-from anchorkit.datasets.parsing.text import quoted
+from anchorkit.datasets.parsing import flags, ids, numbers, quoted
 from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, tidy_name
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Floats, Ints
+
+_BBOX_MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")
+"""Detectron2's `BoxMode`, in the order of its numbers."""
+_BBOX_MODE_ALIASES = {
+    alias: mode
+    for i, mode in enumerate(_BBOX_MODES)
+    for alias in (str(i), mode.removesuffix("_ABS"))
+}
 
 
 class _Image(Record):
@@ -62,13 +69,6 @@ class _Document(Record):
     categories: list[_Category] | None = None
 
 
-_BBOX_MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")
-"""Detectron2's `BoxMode`, in the order of its numbers."""
-_BBOX_MODE_ALIASES = {
-    alias: mode
-    for i, mode in enumerate(_BBOX_MODES)
-    for alias in (str(i), mode.removesuffix("_ABS"))
-}
 _NO_BOX = _Box()
 _DECODER: msgspec.json.Decoder[_Document | list[_Annotation]] = msgspec.json.Decoder(
     _Document | list[_Annotation]
@@ -83,9 +83,9 @@ def parse(batch: LabelBatch) -> Rows:
     _refuse_shared_ids(image_ids, names)
 
     boxes = [a.bbox if type(a.bbox) is _Box and not a.bbox.angle else _NO_BOX for a in found]
-    corners = outlines.from_corner_and_size(attributes_of(boxes, "x", "y", "width", "height"))
+    corners = parsing.from_corner_and_size(attributes_of(boxes, "x", "y", "width", "height"))
     image_index = _positions([a.image_id for a in found], image_ids)
-    convention: outlines.BoxConvention | None = "xywh"
+    convention: parsing.BoxConvention | None = "xywh"
     if with_mode := [i for i, a in enumerate(found) if a.bbox_mode is not None]:
         modes = _modes([found[i].bbox_mode for i in with_mode])
         image_wh = np.hstack([wh, [[np.nan], [np.nan]]])[:, image_index[with_mode]]
@@ -97,7 +97,7 @@ def parse(batch: LabelBatch) -> Rows:
         if boxes[i] == _NO_BOX:
             corners[:, i] = _polygon_hull(found[i].segmentation)
     if found and isinstance(found[0].attributes, dict):
-        corners = outlines.turned(corners, np.radians(_cvat_degrees(found)))
+        corners = parsing.turned(corners, np.radians(_cvat_degrees(found)))
     own_ids = [a.id for a in found]
     if None in own_ids:
         own_ids = [f"#{i}" if own is None else own for i, own in enumerate(own_ids, 1)]
@@ -151,9 +151,9 @@ def _by_mode(bboxes: list[Any], modes: np.ndarray, image_wh: Floats) -> Floats:
         at = modes == mode
         box = values[:4, at] * (np.tile(image_wh[:, at], (2, 1)) if mode.endswith("REL") else 1)
         if mode == "XYWHA_ABS":
-            corners[:, at] = outlines.turned(outlines.from_centres(box), np.radians(values[4, at]))
+            corners[:, at] = parsing.turned(parsing.from_centres(box), np.radians(values[4, at]))
         else:
-            corners[:, at] = box if mode.startswith("XYXY") else outlines.from_corner_and_size(box)
+            corners[:, at] = box if mode.startswith("XYXY") else parsing.from_corner_and_size(box)
     return corners
 
 
@@ -204,4 +204,4 @@ def _polygon_hull(segmentation: msgspec.Raw) -> Floats:
     except (ValueError, RecursionError, msgspec.DecodeError):
         parts = []
     xy = numbers([value for part in parts if len(part) % 2 == 0 for value in part]).reshape(-1, 2)
-    return outlines.from_points(xy.T, [len(xy)])[:, 0]
+    return parsing.from_points(xy.T, [len(xy)])[:, 0]

@@ -6,11 +6,9 @@ from xml.etree.ElementTree import Element, ParseError, XMLParser, fromstring
 
 import numpy as np
 
-from anchorkit.datasets import limits
+from anchorkit.datasets import parsing
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing import outlines
-from anchorkit.datasets.parsing.numbers import flags, number, numbers
-from anchorkit.datasets.parsing.text import utf8
+from anchorkit.datasets.parsing import check_entities, flags, number, numbers, utf8
 from anchorkit.datasets.rows import Classes, LabelBatch, Rows, not_boxes, owners
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Floats, Ints
@@ -35,7 +33,7 @@ def parse(batch: LabelBatch) -> Rows:
         image_index, labels = group_index, [shape.attrib.get("label", "") for shape in shapes]
 
     kinds = [shape.tag for shape in shapes]
-    corners = outlines.by_kind(shapes, kinds, _HULLS)
+    corners = parsing.by_kind(shapes, kinds, _HULLS)
     is_box = np.fromiter(map(_HULLS.__contains__, kinds), bool, len(kinds))
     if tracks:  # `outside` marks where a track ends
         is_box &= ~flags([shape.get("outside") for shape in shapes])
@@ -49,7 +47,7 @@ def parse(batch: LabelBatch) -> Rows:
 def _root(data: bytes) -> Element:
     """By ElementTree, which takes a third of lxml's time where the values are attributes."""
     text = utf8(data).lstrip()
-    limits.check_entities(text)
+    check_entities(text)
     try:
         root = fromstring(text, XMLParser(encoding="utf-8"))
     except ParseError as error:
@@ -72,22 +70,22 @@ def _radians(shapes: list[Element]) -> Floats:
 
 
 def _boxes(shapes: list[Element]) -> Floats:
-    return outlines.turned(_values(shapes, "xtl", "ytl", "xbr", "ybr"), _radians(shapes))
+    return parsing.turned(_values(shapes, "xtl", "ytl", "xbr", "ybr"), _radians(shapes))
 
 
 def _polygons(shapes: list[Element]) -> Floats:
     runs = [shape.get("points", "").strip("; ").replace(";", ",").split(",") for shape in shapes]
     runs = [run if len(run) % 2 == 0 else [] for run in runs]
     xy = numbers([value for run in runs for value in run]).reshape(-1, 2).T
-    return outlines.from_points(xy, [len(run) // 2 for run in runs])
+    return parsing.from_points(xy, [len(run) // 2 for run in runs])
 
 
 def _ellipses(shapes: list[Element]) -> Floats:
-    return outlines.from_ellipses(_values(shapes, "cx", "cy", "rx", "ry"), _radians(shapes))
+    return parsing.from_ellipses(_values(shapes, "cx", "cy", "rx", "ry"), _radians(shapes))
 
 
 def _masks(shapes: list[Element]) -> Floats:
-    return outlines.from_corner_and_size(_values(shapes, "left", "top", "width", "height"))
+    return parsing.from_corner_and_size(_values(shapes, "left", "top", "width", "height"))
 
 
 _HULLS = {"box": _boxes, "polygon": _polygons, "ellipse": _ellipses, "mask": _masks}

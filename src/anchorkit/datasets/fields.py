@@ -12,9 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing.numbers import number, numbers
-from anchorkit.datasets.parsing.outlines import BoxConvention
-from anchorkit.datasets.parsing.text import quoted, utf8
+from anchorkit.datasets.parsing import BoxConvention, number, numbers, quoted, utf8
 from anchorkit.datasets.rows import FOREIGN, UNREADABLE, Classes, ParseProblem, Rows
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Bools, Floats, Ints

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from anchorkit.datasets.parsing.numbers import ids, numbers
-from anchorkit.datasets.parsing.text import utf8
+from anchorkit.datasets.parsing import ids, numbers, utf8
 from anchorkit.errors import DatasetError
 from anchorkit.geometry.arrays import Floats
 

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import os
 import unicodedata
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, TypeVar
 
-from anchorkit.datasets import limits
 from anchorkit.errors import DatasetError
-from anchorkit.files import MAX_DEPTH
+from anchorkit.files import MAX_DEPTH, MIB
 
 _Key = TypeVar("_Key")
 
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "node_modules", "site-packages"}
 _JUNK |= {"lost+found", "System Volume Information"}
 
@@ -82,10 +80,10 @@ class Listing:
         return self._by_name[suffixes]
 
 
-class Tree(ABC):
-    """A read that fails raises `DatasetError` with the reason alone; callers add the path."""
+class Tree:
+    """The disk. A read that fails raises `DatasetError` with the reason alone, not the path."""
 
-    on_disk: bool
+    on_disk = True
 
     def __init__(self) -> None:
         self._listings: dict[str, Listing] = {}
@@ -101,52 +99,20 @@ class Tree(ABC):
         """`path` for a message."""
         return os.path.normpath(path.removeprefix(self._here) or ".")
 
-    def heads(self, folder: str, names: Sequence[str], size: int) -> list[bytes]:
-        """`head` for many files of one folder."""
-        return [self.head(join(folder, name), size) for name in names]
-
     @contextmanager
-    def reading(self, path: str, limit: int) -> Iterator[IO[bytes]]:
-        """`read`, for a file that is better taken a part at a time."""
-        yield io.BytesIO(self.read(path, limit))
+    def blamed(self, path: str) -> Iterator[None]:
+        """Adds `path` to an error."""
+        try:
+            yield
+        except DatasetError as error:
+            raise DatasetError(f"{self.shown(path)}: {error}") from None
 
     def position(self, path: str) -> int:
         """Files are read fastest in the order of this key."""
         return 0
 
-    def identity(self, path: str) -> str:
-        """Equal for two paths to the same thing."""
-        return path
-
-    def can_list(self, folder: str) -> bool:
-        return True
-
     def close(self) -> None:
         """Closes open files. A later read opens them again."""
-        return
-
-    @abstractmethod
-    def is_folder(self, path: str) -> bool: ...
-
-    @abstractmethod
-    def is_file(self, path: str) -> bool: ...
-
-    @abstractmethod
-    def read(self, path: str, limit: int) -> bytes: ...
-
-    @abstractmethod
-    def head(self, path: str, size: int) -> bytes:
-        """The first `size` bytes, or none if the file cannot be read."""
-
-    @abstractmethod
-    def open(self, path: str) -> IO[bytes]: ...
-
-    @abstractmethod
-    def _list(self, folder: str) -> Listing: ...
-
-
-class Disk(Tree):
-    on_disk = True
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
@@ -155,53 +121,38 @@ class Disk(Tree):
         return os.path.isfile(path)
 
     def identity(self, path: str) -> str:
+        """Equal for two paths to the same thing."""
         return absolute(os.path.realpath(path))
 
     def can_list(self, folder: str) -> bool:
         return os.access(folder, os.R_OK)
 
-    def open(self, path: str) -> IO[bytes]:
-        return open(path, "rb")
-
-    def head(self, path: str, size: int) -> bytes:
-        try:
-            with open(path, "rb", buffering=0) as file:
-                return file.read(size)
-        except OSError:
-            return b""
-
-    def read(self, path: str, limit: int) -> bytes:
-        with self.reading(path, limit) as file:
-            return file.read()
-
     @contextmanager
-    def reading(self, path: str, limit: int) -> Iterator[IO[bytes]]:
+    def open(self, path: str, limit: int) -> Iterator[IO[bytes]]:
         try:
             with open(path, "rb") as file:
-                limits.check_size(os.fstat(file.fileno()).st_size, limit)
+                check_size(os.fstat(file.fileno()).st_size, limit)
                 yield file
         except OSError as error:
             raise DatasetError(f"cannot be read: {error.strerror}") from None
 
+    def read(self, path: str, limit: int) -> bytes:
+        with self.open(path, limit) as file:
+            return file.read()
+
+    def head(self, path: str, size: int) -> bytes:
+        """The first `size` bytes, or none if the file cannot be read."""
+        return _head(path, size)
+
     def heads(self, folder: str, names: Sequence[str], size: int) -> list[bytes]:
-        """Three system calls a file, none of which resolves the folder's path again."""
-        if os.open not in os.supports_dir_fd or not self.can_list(folder):
-            return super().heads(folder, names, size)
-        found = []
+        """`head` for many files of one folder, whose path is then resolved only once."""
+        if not (self.on_disk and os.open in os.supports_dir_fd and self.can_list(folder)):
+            return [self.head(join(folder, name), size) for name in names]
         folder_fd = os.open(folder, os.O_RDONLY)
         try:
-            for name in names:
-                try:
-                    fd = os.open(name, os.O_RDONLY, dir_fd=folder_fd)
-                    try:
-                        found.append(os.read(fd, size))
-                    finally:
-                        os.close(fd)
-                except OSError:
-                    found.append(b"")
+            return [_head(name, size, folder_fd) for name in names]
         finally:
             os.close(folder_fd)
-        return found
 
     def _list(self, folder: str) -> Listing:
         files, folders = [], []
@@ -221,6 +172,17 @@ class Disk(Tree):
             [name for name in files if name[0] not in ".~" or not is_junk(name)],
             [name for name in folders if not is_junk(name)],
         )
+
+
+def _head(path: str, size: int, folder_fd: int | None = None) -> bytes:
+    try:
+        fd = os.open(path, _READ_BYTES, dir_fd=folder_fd)
+        try:
+            return os.read(fd, size)
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
 
 
 def in_reading_order(files: Sequence[tuple[_Key, Tree, str]]) -> Iterator[tuple[_Key, Tree, str]]:
@@ -262,3 +224,10 @@ def walk(tree: Tree, top: str, closed: Container[str] = ()) -> Iterator[str]:
             if real not in seen:
                 seen.add(real)
                 waiting.append((path, (*above, real)))
+
+
+def check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise DatasetError(
+            f"its size, {size_bytes:,} bytes, is past the limit of {limit_bytes // MIB:,} MiB"
+        )

@@ -8,21 +8,18 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, compress, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from anchorkit.datasets import limits
+from anchorkit.datasets import parsing
 from anchorkit.datasets.cleaning import look_like_fractions, refuse_sizes_as_corners
-from anchorkit.datasets.files.tree import join
-from anchorkit.datasets.formats.csv_columns import LINES_SEARCHED, CsvLayout, find_layout
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing import outlines
-from anchorkit.datasets.parsing.numbers import columns, flags
-from anchorkit.datasets.parsing.text import quoted, text_stream
+from anchorkit.datasets.parsing import BoxConvention, columns, flags, quoted, text_stream
 from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, tidy_name
+from anchorkit.datasets.trees import join
 from anchorkit.errors import DatasetError
-from anchorkit.files import IMAGE_SUFFIXES
+from anchorkit.files import CSV_CELL_CHARACTERS, DOCUMENT_BYTES, IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats, Ints
 
 _ROWS_AT_ONCE = 2_000
@@ -32,15 +29,27 @@ _NOT_IMAGES = {"", "total", "totals", "grand total", "sum", "average", "filename
 _MISREAD_SIDE_PX = 31
 """A side up to this may be thousands of pixels, with their separator taken for a decimal mark."""
 
+_LINES_SEARCHED = 100
+_XMIN, _YMIN = "xmin x1 xtl left minx topleftx", "ymin y1 ytl top miny toplefty"
+_W, _H = "boxwidth boxw w width", "boxheight boxh h height"
+_XMAX, _YMAX = "xmax x2 xbr right maxx bottomrightx", "ymax y2 ybr bottom maxy bottomrighty"
+_CX, _CY = "cx xc xcenter xcentre centerx centrex", "cy yc ycenter ycentre centery centrey"
+_IMAGE = "filename imagename imagepath filepath imagefile image path file imageid imgname img frame"
+_IMAGE_WH = ("imagewidth imgwidth imgw width w", "imageheight imgheight imgh height h")
+_LABEL = "class classname labelname label category categoryname classid categoryid name"
+_DECORATION = r"[(\[].*|[\W_]|^(?:roi|bndbox|b?box)[\W_]*(?=[xy]_?(?:\d|min|max))"
+_MAY_BE_HEADER = r"(?i)x[ _-]?(?:min|[01]|tl|c)|cx|left|cent|min[ _]?x|box[ _]?x|\bx\b"
+_RETINANET_START = r'(?i)\.(?:jpe?g|png|bmp|tiff?|webp)"? ?[,;\t|]'
+
 
 def parse(batch: LabelBatch) -> Rows:
     path = join(batch.source.folder, batch.files[0])
-    with batch.source.tree.reading(path, limits.DOCUMENT_BYTES) as file, _long_cells_allowed():
+    with batch.source.tree.open(path, DOCUMENT_BYTES) as file, _long_cells_allowed():
         size_bytes = file.seek(0, io.SEEK_END)
         file.seek(0)
         text = text_stream(file)
-        head = [*islice(text, LINES_SEARCHED)]
-        layout = find_layout(head)
+        head = [*islice(text, _LINES_SEARCHED)]
+        layout = _find_layout(head)
         table = _Table(layout)
         records = table.records(chain(head[layout.first_line :], text))
         for n_blocks, block in enumerate(iter(lambda: [*islice(records, _ROWS_AT_ONCE)], [])):
@@ -53,7 +62,7 @@ def parse(batch: LabelBatch) -> Rows:
 @contextmanager
 def _long_cells_allowed() -> Iterator[None]:
     """A cell may hold a mask. The `csv` module has one limit for the whole process."""
-    before = csv.field_size_limit(limits.CSV_CELL_CHARACTERS)
+    before = csv.field_size_limit(CSV_CELL_CHARACTERS)
     try:
         yield
     finally:
@@ -63,7 +72,7 @@ def _long_cells_allowed() -> Iterator[None]:
 class _Table:
     """Gathers the records of one file into columns."""
 
-    def __init__(self, layout: CsvLayout) -> None:
+    def __init__(self, layout: _Layout) -> None:
         self._layout = layout
         self._problems: list[ParseProblem] = []
         self._images: dict[str, int] = {}
@@ -163,7 +172,7 @@ class _Table:
         rows = rows.with_crowds(crowd, "Groups and crowds", batch)
         rows.classes = _classes(rows.classes.ids, [*self._labels])
         rows.convention = layout.convention or _corner_or_centre(rows)
-        rows.corners = outlines.from_convention(rows.corners, rows.convention)
+        rows.corners = parsing.from_convention(rows.corners, rows.convention)
         if not layout.has_header:
             refuse_sizes_as_corners(rows.corners)
         return rows
@@ -222,10 +231,10 @@ def _classes(labels: Ints, texts: Sequence[str]) -> Classes:
     return named._replace(ids=named.ids[np.cumsum(is_used)[labels] - 1])
 
 
-def _corner_or_centre(rows: Rows) -> outlines.BoxConvention:
+def _corner_or_centre(rows: Rows) -> parsing.BoxConvention:
     """For columns x, y, w and h. The wrong reading pushes more boxes over an edge."""
     extent, overhangs = rows.images.extent(rows.image_index), []
-    for reading in (outlines.from_corner_and_size, outlines.from_centres):
+    for reading in (parsing.from_corner_and_size, parsing.from_centres):
         corners = reading(rows.corners)
         overhangs.append(np.count_nonzero([corners[:2] < -1e-3, corners[2:] > extent + 1e-3]))
     is_centre = overhangs[1] < overhangs[0]
@@ -233,3 +242,123 @@ def _corner_or_centre(rows: Rows) -> outlines.BoxConvention:
         f"Took the columns x and y for each box's {'centre' if is_centre else 'top-left corner'}."
     )
     return "cxcywh" if is_centre else "xywh"
+
+
+_CONVENTIONS: tuple[tuple[BoxConvention | None, tuple[str, ...]], ...] = (
+    ("xyxy", (_XMIN, _YMIN, _XMAX, _YMAX)),
+    ("xyxy", ("x0", "y0", "x1", "y1")),
+    ("xywh", (f"{_XMIN} x0 boxx", f"{_YMIN} y0 boxy", _W, _H)),
+    ("cxcywh", (_CX, _CY, _W, _H)),
+    (None, ("x", "y", _W, _H)),
+)
+
+
+class _Layout(NamedTuple):
+    """Columns count from 0."""
+
+    delimiter: str
+    first_line: int
+    """The number of lines above the first record."""
+    width: int
+    last_named: int
+    """The number of columns up to the last one with a name."""
+    image: int
+    convention: BoxConvention | None
+    """None for columns x, y, w and h, which may be a corner or a centre."""
+    box: tuple[int, ...]
+    label: int | None
+    size: tuple[int, ...] = ()
+    difficult: int | None = None
+    group: int | None = None
+    split: int | None = None
+    has_header: bool = True
+    is_open_images: bool = False
+
+
+def _find_layout(head: Sequence[str]) -> _Layout:
+    """From the first lines of a file. Titles and empty rows may stand above the table."""
+    for i, line in enumerate(head):
+        try:
+            if image_end := re.search(_RETINANET_START, line):
+                if layout := _headerless(head, i, image_end[0][-1]):
+                    return layout
+            elif re.search(_MAY_BE_HEADER, line) and (layout := _from_header(line, i)):
+                return layout
+        except csv.Error:
+            continue
+    start = next((line.strip() for line in head if line.strip(" ,;\t\r\n")), None)
+    if start is None:
+        raise DatasetError("the file is empty")
+    if re.search("region_shape_attributes|original_width", "".join(head)):
+        raise DatasetError("its boxes are JSON inside cells; export JSON from VIA or Label Studio")
+    raise DatasetError(
+        f"nothing says which columns are the box, or whether they are corners or sizes; it starts "
+        f"{quoted(start)}. Name them xmin, ymin, xmax, ymax, or xmin, ymin, w, h, or cx, cy, w, h"
+    )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _from_header(line: str, index: int) -> _Layout | None:
+    delimiter = next((mark for mark in ",\t;|" if mark in line[:4_096]), None)
+    if delimiter is None:
+        return None
+    names = [
+        re.sub(_DECORATION, "", cell.lower()).replace("bbox", "box")
+        for cell in _cells(line, delimiter)
+    ]
+
+    def find(aliases: str, taken: Sequence[int | None] = ()) -> int | None:
+        found = (i for a in aliases.split() for i, name in enumerate(names) if name == a)
+        return next((i for i in found if i not in taken), None)
+
+    def find_all(columns: Sequence[str], taken: Sequence[int] = ()) -> tuple[int, ...]:
+        found = tuple(i for aliases in columns if (i := find(aliases, taken)) is not None)
+        return found if len(found) == len(columns) else ()
+
+    readings = ((convention, find_all(columns)) for convention, columns in _CONVENTIONS)
+    convention, box = next((reading for reading in readings if reading[1]), (None, ()))
+    if not box:
+        return None
+    if repeated := [names[i] for i in box if names.count(names[i]) > 1]:
+        raise DatasetError(f"line {index + 1}: two columns are called {repeated[0]}; rename one")
+    if find("x3") is not None:
+        raise DatasetError(f"line {index + 1}: x1 to x4 are an outline; expected a box's columns")
+    image = find(f"{_IMAGE} name id")
+    if image is None:
+        raise DatasetError(f"line {index + 1}: no column names the image; call it filename")
+    classlike = " ".join(name for name in names if name.endswith(("class", "type", "label")))
+    return _Layout(
+        delimiter,
+        first_line=index + 1,
+        width=len(names),
+        last_named=max(i for i, name in enumerate(names) if name) + 1,
+        image=image,
+        convention=convention,
+        box=box,
+        label=find(f"{_LABEL} {classlike}", [image]),
+        size=find_all(_IMAGE_WH, box),
+        difficult=find("difficult"),
+        group=find("isgroupof iscrowd"),
+        split=find("split subset"),
+        is_open_images="isgroupof" in names,
+    )
+
+
+def _headerless(head: Sequence[str], index: int, delimiter: str) -> _Layout | None:
+    """keras-retinanet's `path,x1,y1,x2,y2,class`, unless a header of other names stands above."""
+    cells = _cells(head[index], delimiter)
+    above = [_cells(line, delimiter) for line in head[:index]]
+    if (
+        len(cells) < 6
+        or any(map(str.strip, cells[6:]))
+        or not re.search(_RETINANET_START, f"{cells[0]},")
+    ):
+        return None
+    if any(sum(map(bool, row)) >= 6 for row in above):
+        return None
+    if sum(re.fullmatch(r"[-+\d.,eE ]*", cell) is not None for cell in cells[1:5]) < 3:
+        return None
+    return _Layout(delimiter, index, 6, 6, 0, "xyxy", (1, 2, 3, 4), 5, has_header=False)

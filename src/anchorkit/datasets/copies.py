@@ -10,11 +10,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from anchorkit.datasets.discovery.label_source import LabelSource
-from anchorkit.datasets.files.tree import folded, in_reading_order
 from anchorkit.datasets.formats import TABLE
 from anchorkit.datasets.images import Images
 from anchorkit.datasets.rows import Rows
+from anchorkit.datasets.sources import LabelSource
+from anchorkit.datasets.trees import folded, in_reading_order
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats
 

@@ -1,1 +1,0 @@
-"""Access to files, the same for a folder and for an archive. Nothing here writes."""
