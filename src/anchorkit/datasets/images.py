@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.datasets.files import headers
-from anchorkit.datasets.files.tree import Tree, closing_all, join
-from anchorkit.errors import Problem
+from anchorkit.datasets.trees import Tree, in_reading_order
+from anchorkit.errors import DatasetError, Problem
+from anchorkit.files import DOCUMENT_BYTES
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
 
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
 Progress: TypeAlias = Callable[[int, int], object]
 
-_IMAGES_AT_ONCE = 500
+_IMAGES_PER_REPORT = 500
+
+_KINDS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
+_ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 274, 256, 257
+_ON_ITS_SIDE = (5, 6, 7, 8)
 
 
 @dataclass(eq=False, repr=False)
@@ -83,19 +90,17 @@ class Images:
 
     def extent(self, index: Ints) -> Floats:
         """(2, n) width and height of the images `index` in the unit of their boxes, or NaN."""
-        return np.where(self.in_fractions[index], 1.0, self.wh.T.take(index, axis=1))
+        return np.where(self.in_fractions, 1.0, self.wh.T).take(index, axis=1)
 
     def path(self, i: int) -> str | None:
         """Where image `i` lies in its source's tree, if it is there."""
-        source = self.sources[i]
-        found = source and source.image_paths.find(self.files[i], self.names[i])
-        return join(*found) if found else None
+        return self.sources[i] and self.sources[i].find_image(self.files[i], self.names[i])
 
     def problem(self, i: int, code: str, message: str, place: object = None) -> Problem:
         """A problem in the labels of image `i`."""
         source = self.sources[i]
         if source is None:
-            return Problem(code, f"row {place}: {message}")
+            return Problem(code, message if place is None else f"row {place}: {message}")
         if not source.format.per_image:
             message = f"{message} (image {self.names[i]})"
         return source.problem(code, message, self.files[i], place)
@@ -107,44 +112,84 @@ class Images:
         todo = np.flatnonzero(wanted & ~self.has_size() & ~self.unsized.astype(bool))
         if not len(todo):
             return
-        jobs = self._files_of(todo)
-        done, total = 0, sum(len(files) for _, _, files in jobs)
-        with closing_all(tree for tree, _, _ in jobs):
-            for tree, folder, files in jobs:
-                self._read_headers(tree, folder, files)
-                done += len(files)
-                if progress and total > _IMAGES_AT_ONCE:
-                    progress(done, total)
+        files = self.image_files(todo)
+        self.unsized[np.setdiff1d(todo, [i for i, _, _ in files])] = "its image was not found"
+        for done, (i, tree, path) in enumerate(in_reading_order(files), 1):
+            size = file_wh(tree, path)
+            self.unsized[i], self.wh[i] = (size, np.nan) if isinstance(size, str) else (None, size)
+            if (
+                progress
+                and len(files) > _IMAGES_PER_REPORT
+                and not (len(files) - done) % _IMAGES_PER_REPORT
+            ):
+                progress(done, len(files))
         if default_wh is not None:
             self.wh[todo[np.isnan(self.wh[todo, 0])]] = default_wh
 
-    def _read_headers(self, tree: Tree, folder: str, files: list[tuple[str, int]]) -> None:
-        names, indices = zip(*files, strict=True)
-        sides: list[float] = []
-        for i, size in zip(indices, headers.read_sizes(tree, folder, names), strict=True):
-            if isinstance(size, str):
-                self.unsized[i] = size
-            sides += (np.nan, np.nan) if isinstance(size, str) else size
-        self.wh[np.array(indices)] = np.array(sides, np.float64).reshape(-1, 2)
-
-    def _files_of(self, indices: Ints) -> list[tuple[Tree, str, list[tuple[str, int]]]]:
-        """Groups of (file name, index) in one folder, in the order that is fastest to read."""
-        folders: defaultdict[tuple[Tree, str], list[tuple[str, int]]] = defaultdict(list)
-        sources, lost = self.sources[indices], "its image was not found"
+    def image_files(self, indices: Ints) -> list[tuple[int, Tree, str]]:
+        """The index, tree and path of those of the images `indices` that are there."""
+        files, sources = [], self.sources[indices]
         for run in np.split(indices, np.flatnonzero(sources[1:] != sources[:-1]) + 1):
-            source, names = self.sources[run[0]], self.names[run]
-            if not source.image_paths.may_exist(names):
-                self.unsized[run] = lost
-                continue
-            for i, label_file, name in zip(run.tolist(), self.files[run], names, strict=True):
-                if found := source.image_paths.find(label_file, name):
-                    folders[source.tree, found[0]].append((found[1], i))
-                else:
-                    self.unsized[i] = lost
-        jobs = []
-        for (tree, folder), files in folders.items():
-            if not tree.on_disk:
-                files.sort(key=lambda file: tree.position(join(folder, file[0])))
-            starts = range(0, len(files), _IMAGES_AT_ONCE)
-            jobs += [(tree, folder, files[start : start + _IMAGES_AT_ONCE]) for start in starts]
-        return sorted(jobs, key=lambda job: job[0].position(join(job[1], job[2][0][0])))
+            if (
+                len(run)
+                and (source := self.sources[run[0]])
+                and source.may_have_images(self.names[run])
+            ):
+                files += [(i, source.tree, path) for i in run.tolist() if (path := self.path(i))]
+        return files
+
+
+def file_wh(tree: Tree, path: str) -> tuple[int, int] | str:
+    """The width and height of an image file, or the reason why there are none."""
+    try:
+        with tree.open(path, DOCUMENT_BYTES) as file:
+            return header_wh(file)
+    except DatasetError as error:
+        return f"its image {tree.shown(path)} gives no size ({error})"
+
+
+def header_wh(file: IO[bytes]) -> tuple[int, int]:
+    """Width and height as a viewer shows the image, with its EXIF orientation applied."""
+    try:
+        image = _open(file)
+        tags = getattr(image, "tag_v2", None)  # whether a TIFF's `size` is turned varies by release
+        width, height = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]) if tags else image.size
+    except DatasetError:
+        raise
+    except Exception as error:  # Pillow's plugins raise many kinds on a damaged file
+        raise DatasetError(f"damaged header: {error}") from None
+    if not (0 < width <= MAX_SIDE_PX and 0 < height <= MAX_SIDE_PX):
+        raise DatasetError(f"damaged header: {width} x {height} pixels")
+    orientation = tags.get(_ORIENTATION) if tags else _orientation(image.info.get("exif"))
+    return (height, width) if orientation in _ON_ITS_SIDE else (width, height)
+
+
+def _open(file: IO[bytes]) -> ImageFile:
+    """Unlike `Image.open`, this takes aerial images of any number of pixels."""
+    from PIL import Image
+
+    prefix = file.read(16)
+    file.seek(0)
+    for load_plugins in (Image.preinit, Image.init):
+        load_plugins()
+        for kind in _KINDS:
+            factory, accepts = Image.OPEN.get(kind, (None, None))
+            if factory and accepts and accepts(prefix) is True:
+                return factory(file, "")
+    raise DatasetError("not an image of a known kind")
+
+
+def _orientation(exif_bytes: bytes | None) -> object:
+    """From the header's own EXIF block: `getexif` would decode a whole PNG to look for more."""
+    if not exif_bytes:
+        return None
+    from PIL import Image
+
+    exif = Image.Exif()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            exif.load(exif_bytes)
+            return exif.get(_ORIENTATION)
+        except Exception:  # viewers, too, show an image with damaged EXIF as it is stored
+            return None
