@@ -16,12 +16,17 @@ from anchorkit.configs.generator_values import MAX_INPUT_PX
 from anchorkit.configs.network import Layers, Network, Outputs
 from anchorkit.configs.trainer import HARMFUL_CODES, LASTING_CODES, Trainer, order_problems
 from anchorkit.detector import Detector, Generator, Level
-from anchorkit.detector.anchors import AnchorList, Anchors, consecutive_masks
+from anchorkit.detector.anchors import AnchorList, Anchors, Points, consecutive_masks
 from anchorkit.detector.assigners.iou import AnchorLabels, IouAssigner
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
 from anchorkit.geometry.arrays import numbers, whole_number
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
+
+_NEW_REG_MAX = (
+    "With another reg_max, the head's branch for boxes is trained anew. Use Ultralytics 8.4 or "
+    "later: earlier versions ignore reg_max: in a YAML."
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -111,7 +116,8 @@ class Config:
         """The model's cost, and the levels that it can have. None if its layers are unknown."""
         if self.layers is None or self.classes is None:
             return None
-        outputs = Outputs(self.classes, max(len(level.anchors) for level in self.levels) or 1)
+        n_anchors = max(len(level.anchors) for level in self.levels) or 1
+        outputs = Outputs(self.classes, n_anchors, self.detector.anchors.settings.get("reg_max", 1))
         return Network(self.strides, self.layers, outputs)
 
     @property
@@ -129,6 +135,19 @@ class Config:
             raise ConfigError(
                 f"{self.path}: this model is anchor-free, so it has no anchors. Use `plan` to "
                 "choose its input size and levels, and `check` to count the boxes it cannot train"
+            )
+
+    def require_tunable(self) -> None:
+        """For callers that change the anchors, the levels or `reg_max`.
+
+        Raises:
+            ConfigError: If the model has none that can be changed.
+        """
+        if not self.trainer.is_tunable:
+            raise ConfigError(
+                f"{self.path}: this model is anchor-free, and only Ultralytics' YAMLs of such "
+                "models can be tuned. Use `plan` to choose its input size, "
+                "and `check` to count the boxes it cannot train"
             )
 
     def require_yolo(self, purpose: str) -> None:
@@ -205,10 +224,10 @@ class Config:
                 For a model with a generator, they are the levels of a result of `tune`.
 
         Raises:
-            ConfigError: If the model cannot be given these strides, or is anchor-free, or the
+            ConfigError: If the model cannot be given these strides, or cannot be tuned, or the
                 trainer forbids the counts.
         """
-        self.require_anchors()
+        self.require_tunable()
         if (anchors := self.detector.anchors.with_levels(levels)) is None:
             raise ConfigError(
                 f"{self.path}: {self.trainer.name} takes no list of anchors for this model, but "
@@ -252,6 +271,16 @@ def _holding(anchors: Anchors, config: Config) -> Config:
     """`config` once `anchors` are written into it, which fixes all but the lasting problems."""
     problems = tuple(problem for problem in config.problems if problem.code in LASTING_CODES)
     return replace(config, detector=config.detector.with_anchors(anchors), problems=problems)
+
+
+@_holding.register
+def _holding_points(anchors: Points, config: Config) -> Config:
+    trainer, own = config.trainer, config.stated.detector.anchors.reg_max
+    if anchors.reg_max != own and not trainer.reach_setting:
+        raise ConfigError(f"{config.path}: this head's reg_max is {own}, and is set in its code")
+    advice = [line for line in trainer.advice if line != _NEW_REG_MAX]
+    trainer = replace(trainer, advice=(*advice, *[_NEW_REG_MAX] * (anchors.reg_max != own)))
+    return replace(config, trainer=trainer, detector=config.detector.with_anchors(anchors))
 
 
 @_holding.register

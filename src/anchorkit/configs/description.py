@@ -89,8 +89,14 @@ class Origin:
 
 @dataclass(frozen=True)
 class ConfigFile(Origin):
-    """The named file, the files that it inherits, and the places where it names them."""
+    """The named file, the files that it inherits, and the places where it names them.
 
+    Attributes:
+        renamed: For a trainer that reads something from the file's name: it is given a copy, and
+            makes it mean the same under its new name.
+    """
+
+    is_saved: ClassVar[bool] = True
     is_trained = False
     how_to_tune = "with the same arguments to see the change, and `--write` it"
     after_tuning = (_OLD_CONFIG,)
@@ -98,10 +104,18 @@ class ConfigFile(Origin):
     source: ConfigText
     bases: tuple[ConfigText, ...] = ()
     references: tuple[Node, ...] = ()
+    renamed: Callable[[ConfigText], ConfigText] | None = None
 
     @property
     def file(self) -> ConfigFile:
         return self
+
+
+class UnsavedFile(ConfigFile):
+    """Text that is in no file of its name: that of a stock name, or the YAML in a checkpoint."""
+
+    is_saved = False
+    how_to_tune = "with the same arguments to see the change, and `-o model.yaml` to save it"
 
 
 class Program(Origin, ABC):

@@ -20,7 +20,7 @@ from anchorkit.configs.syntax.inheritance import reference_text
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.trainers import module_for
 from anchorkit.detector.anchors import Level, pairs
-from anchorkit.errors import ConfigError, require_type
+from anchorkit.errors import ConfigError, argument, require_type
 
 _IDLE_NOTE = (
     "# anchorkit: stride {stride} is idle, as almost no box needs it. Its anchors, {anchors}, are "
@@ -142,15 +142,16 @@ def edit_to(
 
     `idle` are the strides at which `planned` trains almost no box, if that was measured.
     """
-    config.require_anchors()
+    config.require_tunable()
     origin = config.require_file()
     source = _moved(origin, _destination(origin, output))
+    renamed = (source.path != origin.source.path and origin.renamed) or (lambda copy: copy)
     if planned is None or planned.placeholders:
-        return Edit(origin, source, config)
+        return Edit(origin, renamed(source), config)
     if planned.layers and planned.strides != planned.layers.strides:
         source = replace(planned.layers.variant(planned.strides).text(), path=source.path)
     source = replace(source, text=_IDLE_LINE.sub("", source.text))
-    after = module_for(source).write(source, planned)
+    after = renamed(module_for(source).write(source, planned))
     after = _with_idle_notes(after, planned, _to_explain(config, planned, idle))
     edit = Edit(origin, after, planned)
     if edit.in_place and edit.changed and source.path.absolute().parent.name == "_base_":
@@ -239,7 +240,12 @@ def apply_edit(edit: Edit) -> Written:
         'copy.yaml'
     """
     require_type("edit", edit, Edit, "the result of plan_edit")
-    for source in (edit.origin.source, *edit.origin.bases):
+    if edit.in_place and not edit.origin.is_saved:
+        raise ConfigError(
+            f"{edit.after.path}: this is no YAML file of your own, so it cannot be changed; write "
+            f"a copy under a new name with {argument('output')}"
+        )
+    for source in (edit.origin.source, *edit.origin.bases) if edit.origin.is_saved else ():
         if ConfigText.read(source.path) != source:
             raise ConfigError(f"{source.path}: changed since it was read, so nothing was written")
     if edit.in_place and not edit.changed:

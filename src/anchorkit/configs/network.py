@@ -18,10 +18,18 @@ Strides: TypeAlias = tuple[int, ...]
 
 
 class Outputs(NamedTuple):
-    """What each cell of a level predicts. `anchors` is 1 for an anchor-free head."""
+    """What a cell predicts. Without anchors, `anchors` is 1; without DFL, `reg_max`."""
 
     classes: int
     anchors: int
+    reg_max: int = 1
+
+
+class Flops(NamedTuple):
+    """Operations for each pixel of the input and, in attention, for each pair of pixels."""
+
+    per_pixel: float
+    per_pair: float = 0
 
 
 class Variant(ABC):
@@ -40,7 +48,7 @@ class Variant(ABC):
         return command
 
     @abstractmethod
-    def flops_per_pixel(self, outputs: Outputs) -> float | None:
+    def flops(self, outputs: Outputs) -> Flops | None:
         """None if the cost of a module is not known."""
 
     @abstractmethod
@@ -114,7 +122,7 @@ class Network:
     strides: Strides
     layers: Layers = field(repr=False)
     outputs: Outputs
-    _flops_per_pixel: dict[Strides, float | None] = field(default_factory=dict, repr=False)
+    _flops: dict[Strides, Flops | None] = field(default_factory=dict, repr=False)
 
     def flops(
         self, input_wh: tuple[int, int], strides: Sequence[int] | None = None
@@ -134,10 +142,10 @@ class Network:
             ConfigError: If `strides` is not one of `variants()`.
         """
         key = self.strides if strides is None else tuple(strides)
-        if key not in self._flops_per_pixel:
-            self._flops_per_pixel[key] = self.layers.variant(key).flops_per_pixel(self.outputs)
-        per_pixel = self._flops_per_pixel[key]
-        return None if per_pixel is None else per_pixel * input_wh[0] * input_wh[1]
+        if key not in self._flops:
+            self._flops[key] = self.layers.variant(key).flops(self.outputs)
+        cost, pixels = self._flops[key], input_wh[0] * input_wh[1]
+        return None if cost is None else (cost.per_pixel + cost.per_pair * pixels) * pixels
 
     def variants(self) -> tuple[Strides, ...]:
         """The sets of strides that can be written safely. The file's own comes first."""

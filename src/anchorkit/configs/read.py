@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 from anchorkit.configs.config import Config
 from anchorkit.configs.description import ConfigFile, Description, Overrides, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.trainers import TORCHVISION, is_config, module_for
+from anchorkit.configs.trainers import TORCHVISION, is_config, module_for, refusal
 from anchorkit.errors import ConfigError, argument, require_choice, require_type
 from anchorkit.geometry.arrays import whole_number
 from anchorkit.geometry.placement import Resize, Size, size_wh
@@ -129,7 +129,7 @@ def _read_again(config: Config, options: ReadOptions, asked: Overrides) -> Confi
     options, asked = _over(config.options, options), _over(config.overrides, asked)
     if options == config.options or not (config.origin.file or config.origin.is_trained):
         stated = config.stated
-    elif file := config.origin.file:
+    elif (file := config.origin.file) and file.is_saved:
         stated = _describe_text(file.source, options)
     elif config.head and config.origin.is_trained and not os.path.isfile(config.path):
         stated = _describe_model(model_of(config.head, config.path), options)
@@ -138,7 +138,7 @@ def _read_again(config: Config, options: ReadOptions, asked: Overrides) -> Confi
     again = replace(_config(stated, options, asked), classes=config.classes)
     # SSD's anchors can be fractions of the input, which may now have another size.
     anchors = config.detector.anchors.with_input_size(again.input_size)
-    return again if again.levels == anchors.levels else again.with_anchors(anchors)
+    return again if anchors.is_like(again.detector.anchors) else again.with_anchors(anchors)
 
 
 def _over(old: _Given, new: _Given) -> _Given:
@@ -147,15 +147,30 @@ def _over(old: _Given, new: _Given) -> _Given:
 
 def _describe_path(path: Path, options: ReadOptions) -> Description | Model:
     if not os.path.lexists(path):
-        from anchorkit.configs.trainers.ultralytics import read_stock_name, scaled_source
+        from anchorkit.configs.trainers.yolov5 import read_name
 
-        if source := scaled_source(path):
-            return _describe_text(source, options)
-        if stock := read_stock_name(path, options):
+        if stock := read_name(path, options):
             return stock
     if not looks_like_model(path):
-        return _describe_text(ConfigText.read(path), options)
+        source = ConfigText.read(path)
+        return _describe_run(source, options) or _describe_text(source, options)
     return read_model(path)
+
+
+def _describe_run(source: ConfigText, options: ReadOptions) -> Description | None:
+    """The options of a run are enough by themselves if they name a stock model."""
+    if not refusal(source):
+        return None
+    from anchorkit.configs.trainers.ultralytics import stock_model_of_run
+    from anchorkit.configs.trainers.yolov5 import read_name
+
+    name = stock_model_of_run(source)
+    found = name and read_name(name, replace(options, hyp=options.hyp or source.path))
+    if not found:
+        return None
+    # The first says that there is no such file, which is beside the point here.
+    assumed = [f"The run's model, {name}, is the stock one.", *found.assumptions[1:]]
+    return replace(found, path=source.path, assumptions=assumed)
 
 
 def _describe_text(source: ConfigText, options: ReadOptions) -> Description:

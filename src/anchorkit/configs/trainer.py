@@ -76,25 +76,29 @@ class Command:
         words: What every run needs, as it is typed in a shell.
         fine_tuning: The words that follow, to start from pretrained weights.
         from_scratch: The words that follow, to start from random weights.
+        without_config: The whole command for a model that has only weights. Empty if none.
         data_suffixes: The kinds of file that {data} can be.
         stock_weights: Patterns for a config's file name, each with the weights that go with it.
             The first that matches is used.
         other_weights: Stands for the weights if no pattern matches.
         hyp: The hyperparameter file to pass.
+        flags: Further words, which keep the settings of the run that was read.
     """
 
     words: str
     fine_tuning: str = ""
     from_scratch: str = ""
+    without_config: str = ""
     data_suffixes: tuple[str, ...] = ()
     stock_weights: tuple[tuple[str, str], ...] = ()
     other_weights: str = "WEIGHTS"
     hyp: Path | None = None
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class SizeFlags:
-    """The words that set the size for training and for export.
+    """The words that set the size for training, and the whole command that exports at a size.
 
     They may hold {width}, {height}, and {size} for the longer of the two. If the trainer pads to
     squares, `rect` makes it train on the images' own shape.

@@ -1,4 +1,7 @@
-"""Ultralytics' anchor-free models as a `Config`: from a YAML, a checkpoint or a stock name."""
+"""Ultralytics' anchor-free models: from a YAML, a checkpoint, a run's args.yaml or a stock name.
+
+Since version 8.4, the YAML's `reg_max` goes to the head, and the loss takes it from there.
+"""
 
 from __future__ import annotations
 
@@ -8,36 +11,52 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PureWindowsPath
 
+from anchorkit.configs.config import Config
 from anchorkit.configs.description import (
-    Assumptions,
+    ConfigFile,
     Description,
+    Origin,
     ReadOptions,
+    UnsavedFile,
     assumed_size,
-    whole_cells,
 )
-from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.configs.syntax.tree import Node
+from anchorkit.configs.syntax.text import ConfigText, Splice
+from anchorkit.configs.syntax.tree import Node, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
-from anchorkit.configs.trainers.model_yaml import YamlLayers
-from anchorkit.configs.trainers.model_yaml.layers import LayerGraph, parse_layers
-from anchorkit.configs.trainers.model_yaml.modules import Dialect, decoupled_head
+from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, record_input, recorded_input
+from anchorkit.configs.trainers.model_yaml.layers import (
+    Layer,
+    LayerGraph,
+    ModelScale,
+    parse_layers,
+    scale_in_name,
+)
+from anchorkit.configs.trainers.model_yaml.modules import ULTRALYTICS_DIALECT as DIALECT
+from anchorkit.configs.trainers.model_yaml.stock import STOCK_NAME, flow_text, model_text
 from anchorkit.configs.trainers.model_yaml.strides import find_levels
-from anchorkit.detector import Assigner, Detector, Points, Preprocessing, TaskAligned
-from anchorkit.detector.assigners.region import FIRST_SIM_OTA, REG_MAX
-from anchorkit.detector.augmentation import Augmentation, Scale, Step
-from anchorkit.errors import ConfigError
-from anchorkit.geometry.placement import MAX_SIDE_PX
-from anchorkit.models import Model
+from anchorkit.detector import Detector, Points, Preprocessing, TaskAligned
+from anchorkit.detector.assigners.region import REG_MAX
+from anchorkit.detector.augmentation import Augmentation, Scale
+from anchorkit.detector.detector import Limit
+from anchorkit.errors import ConfigError, argument
+from anchorkit.models import AnchorFreeCheckpoint
 
 _COMMAND = Command(
     "yolo train model={config} data={data} imgsz={size}",
     fine_tuning="pretrained={weights}",
     from_scratch="pretrained=False",
+    without_config="yolo train model={weights} data={data} imgsz={size}",
     data_suffixes=(".yaml", ".yml"),
-    stock_weights=((r"yolo(v8|v9|v10|11|12|26)[ntsmblcxe](-seg|-pose|-obb)?", r"\g<0>.pt"),),
+    stock_weights=(
+        (r"yolo(v8|v9|v10|11|12|26)[ntsmblcxe](-seg|-pose|-obb)?", r"\g<0>.pt"),
+        (r"(yolov5[nsmlx]6?)u?", r"\1u.pt"),
+        # A name without a letter gives the first scale.
+        (r"(yolo(?:v8|11|12|26))(-seg|-pose|-obb)?", r"\1n\2.pt"),
+    ),
     other_weights="WEIGHTS.pt",
 )
 ULTRALYTICS = Trainer(
@@ -45,156 +64,240 @@ ULTRALYTICS = Trainer(
     takes_hyp=True,
     takes_classes_from_data=True,
     aspect_setting="ar_thr of box_candidates() in ultralytics/data/augment.py",
-    size_flags=SizeFlags("imgsz={size}", "imgsz={height},{width}", "rect=True"),
+    reach_setting="reg_max in the model's YAML",
+    size_flags=SizeFlags(
+        "imgsz={size}", "yolo export model=BEST.pt format=onnx imgsz={height},{width}", "rect=True"
+    ),
     command=_COMMAND,
 )
-# A checkpoint is both the model and its weights.
-_FROM_WEIGHTS = replace(ULTRALYTICS, command=replace(_COMMAND, fine_tuning=""))
-_FORK = replace(
-    ULTRALYTICS,
-    name="Anchor-free YOLOv5",
-    aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
-    size_flags=SizeFlags("--img {size}", "--imgsz {height} {width}"),
-    command=None,
-)
-_DIALECT = Dialect(("Detect",), decoupled_head)
 
 _STOCK_HEAD = re.compile(r"(v10|World|YOLOE)?(Detect|Segment|Pose|OBB)(26)?")
-_NO_GRID = re.compile(r"DETR|Decoder|Classify|Semantic|Depth")
-_STOCK_NAME = re.compile(
-    r"yolo(v5[nsmlx]6?u|v9[tsmce]|v10[nsmblx]|(v8|11|12|26)[nsmlx]?)"
-    r"(-seg|-pose|-obb)?(-p[26])?\.(yaml|pt)"
-)
+_NO_GRID = re.compile(r"DETR|Decoder|Semantic|Depth")
+_CLASSIFIER = "this model is a classifier: it predicts no boxes. Name a detector"
+_SETTINGS = ("imgsz", "scale", "multi_scale", "max_det")
 _MIN_SIDE_PX = 2.0
 _MAX_ASPECT = 100
+_MAX_DET = 300
 
 
-def read_graph(graph: LayerGraph, options: ReadOptions) -> Description:
-    """From a model YAML whose head is anchor-free."""
-    source, head = graph.model.source, graph.detect.module
-    if _NO_GRID.search(head):
-        raise graph.detect.row.error(
-            f"this model is anchor-free, and {head} does not predict a box from each cell"
-        )
-    if not isinstance(graph.detect.row.at(0), list):
-        raise graph.detect.row.error(f"{head} reads no list of levels, so this is no detector")
-    levels = find_levels(graph, options.model_strides)
-    assumed: Assumptions = list(levels.assumptions)
-    layers = YamlLayers(graph, levels, _DIALECT) if levels.of_layers else None
-    if layers and graph.scale.is_guessed:
+class _BareName(Origin):
+    """A stock model whose layers are not known."""
+
+    why_no_file = (
+        "the layers of this stock model are not known. Name its checkpoint, or copy its YAML from "
+        "cfg/models in Ultralytics' package and name that"
+    )
+
+
+def read_graph(graph: LayerGraph, options: ReadOptions, saved: Node | None = None) -> Description:
+    """From a model YAML whose head takes no anchors. `saved` holds the settings of its training."""
+    source, head, scale = graph.model.source, graph.detect.module, graph.scale
+    _require_grid(graph.detect)
+    solution = find_levels(graph, options.model_strides)
+    points = Points(tuple(sorted(solution.of_levels)), _reg_max(graph))
+    own = recorded_input(source, DIALECT, points.strides[-1])
+    found = _describe(source.path, head, points, options, saved, own)
+    assumed = list(solution.assumptions)
+    if scale.is_guessed:
+        ignored = " Ultralytics ignores scale: in a file." * bool(graph.model.get("scale"))
         assumed.append(
-            f"The scale is {graph.scale.letter}, the first in scales:, as the file name has none."
+            f"The scale is {scale.letter}, the first in scales:, as the file name has none."
+            + ignored
         )
-    reg_max = stated.whole() if (stated := graph.model.get("reg_max")) else REG_MAX
-    is_yolox = re.search("yolox|detect_?x$", head, re.IGNORECASE)
-    # Ultralytics' own files have no such key, but YOLOv5's parser needs one.
-    if is_yolox or (graph.model.get("anchors") and not graph.model.get("scales")):
-        trainer, rule = _FORK, FIRST_SIM_OTA if is_yolox else TaskAligned()
-        assumed.append(f"{head} is trained like {'YOLOX 0.3.0' if is_yolox else 'YOLOv9'}.")
-    else:
-        trainer, rule = ULTRALYTICS, _rule(head, reg_max, assumed)
-    points = Points(tuple(sorted(levels.of_levels)), 1 if is_yolox else reg_max)
-    config = _config(source.path, trainer, points, rule, options, assumed)
-    return replace(config, classes=graph.classes().whole(), layers=layers)
+    return replace(
+        found,
+        classes=graph.classes().whole(),
+        assumptions=[*assumed, *found.assumptions],
+        origin=ConfigFile(source, renamed=partial(_at_scale, scale)),
+        layers=YamlLayers(graph, solution, DIALECT) if solution.of_layers else None,
+    )
 
 
-def read_trained(saved: Model, options: ReadOptions) -> Description:
-    reg_max = saved.require_head().reg_max or 1
-    assumed: Assumptions = []
-    rule = _rule(saved.layer or "Detect", reg_max, assumed)
+def write_graph(graph: LayerGraph, config: Config) -> ConfigText:
+    """The file with the `reg_max`, classes and input of `config`. It has its levels already."""
+    model, source, reg_max = graph.model, graph.model.source, config.detector.anchors.reg_max
+    splices = list(rewrite(graph.classes(), config.classes)) if config.classes else []
+    if reg_max != _reg_max(graph) and (stated := model.child("reg_max")):
+        splices += rewrite(stated, reg_max)
+    elif reg_max != _reg_max(graph):
+        line = f"reg_max: {reg_max}  # read by Ultralytics 8.4 and later{source.newline}"
+        splices.append(Splice(model.start, model.start, line))
+    own = recorded_input(source, DIALECT, config.strides[-1]) or Input()
+    is_as_read = not splices and source.text == config.require_file().source.text
+    if is_as_read and (config.input_size, config.resize) == own[:2]:
+        return source
+    return record_input(parse_yaml(source.spliced(splices)), DIALECT, config.detector.preprocessing)
+
+
+def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Description:
+    """Its levels and `reg_max` can be changed in a copy of the YAML that it holds."""
     run = parse_yaml(ConfigText(saved.path, json.dumps(saved.train_args)))
-    config = _config(
-        saved.path, _FROM_WEIGHTS, Points(saved.strides, reg_max), rule, options, assumed, run
-    )
-    config = replace(config, classes=saved.classes)
-    # The layers give only the cost, so a model whose layers cannot be read is still of use.
+    points = Points(saved.strides, saved.reg_max)
+    # A model whose layers cannot be read is still of use.
     with suppress(ConfigError):
-        graph = parse_layers(parse_yaml(ConfigText(saved.path, saved.yaml)))
-        layers = YamlLayers(graph, find_levels(graph), _DIALECT)
-        if layers.strides == saved.strides:
-            return replace(config, layers=layers)
-    return config
+        keys = parse_yaml(ConfigText(saved.path, saved.yaml))
+        # The file's name has nothing to do with its scale, so only that scale is kept.
+        scale = keys.get("scales", str(keys.at("scale")))
+        own = {"nc": saved.classes} | (
+            {"scales": {keys.at("scale"): scale.plain()}} if scale else {}
+        )
+        own |= {"reg_max": saved.reg_max} if saved.reg_max != REG_MAX else {}
+        model = {
+            key: value for key, value in keys.plain().items() if key not in ("scale", "yaml_file")
+        }
+        graph = parse_layers(parse_yaml(ConfigText(saved.path, model_text(model | own))))
+        found = read_graph(graph, replace(options, model_strides=saved.strides), run)
+        if found.layers and found.detector.anchors == points:
+            return unsaved(found)
+    found = _describe(saved.path, saved.head, points, options, run)
+    return replace(found, classes=saved.classes)
 
 
-def scaled_source(path: Path) -> ConfigText | None:
-    """As in Ultralytics, a missing yolov8s.yaml means the yolov8.yaml beside it, at scale s."""
-    unscaled = path.parent / re.sub(r"(\d)[nsmlx](.*\.ya?ml)$", r"\1\2", path.name)
-    return replace(ConfigText.read(unscaled), path=path) if os.path.isfile(unscaled) else None
-
-
-def read_stock_name(path: Path, options: ReadOptions) -> Description | None:
-    """For a name such as yolo11s.yaml, which Ultralytics finds or downloads itself."""
-    name = str(path)
-    if not _STOCK_NAME.fullmatch(name):
+def read_bare_name(path: Path, options: ReadOptions) -> Description | None:
+    """For a stock name whose layers are not known, such as yolov9t.pt."""
+    if not (name := STOCK_NAME.fullmatch(str(path))):
         return None
-    strides = (4,) * ("-p2" in name) + (8, 16, 32) + (64,) * ("-p6" in name or "6u" in name)
-    assumed: Assumptions = []
-    assumed.append(
-        f"There is no file {name}, so this is Ultralytics' stock model of that name, with the "
-        f"strides {list(strides)}. The cost of its layers is not known."
+    if name["task"] == "-cls":
+        raise ConfigError(f"{path}: {_CLASSIFIER}")
+    strides = {None: (8, 16, 32), "-p2": (4, 8, 16, 32)}.get(name["levels"], (8, 16, 32, 64))
+    is_26 = name["family"] == "26"
+    head = {"-obb": "OBB", "-pose": "Pose" + "26" * is_26}.get(name["task"], "Detect")
+    head = "v10Detect" if name["family"] == "v10" else head
+    found = _describe(path, head, Points(strides, 1 if is_26 else REG_MAX), options)
+    note = f"Its strides are {list(strides)}. The cost of its layers is not known."
+    return replace(found, origin=_BareName(), assumptions=[note, *found.assumptions])
+
+
+def stock_model_of_run(source: ConfigText) -> Path | None:
+    """The stock model that a run's args.yaml names, if `source` is such a file and it names one."""
+    if not re.search(r"^task *:", source.text, re.M):
+        return None
+    named = str(parse_yaml(source).at("model"))
+    # Weights keep their name in any folder. A YAML in a folder, or at hand, is the user's own.
+    if named.endswith(".pt"):
+        named = re.sub(r"^(yolov5[nsmlx]6?)\.", r"\1u.", PureWindowsPath(named).name)
+    elif os.path.lexists(named):
+        return None
+    return Path(named) if STOCK_NAME.fullmatch(named) else None
+
+
+def unsaved(found: Description) -> Description:
+    """`found`, whose text is in no file of its name."""
+    return replace(found, origin=UnsavedFile(**vars(found.origin)))
+
+
+def _require_grid(detect: Layer) -> None:
+    if detect.module == "Classify":
+        raise detect.row.error(_CLASSIFIER)
+    if _NO_GRID.search(detect.module):
+        raise detect.row.error(
+            f"this model is anchor-free, and {detect.module} does not predict a box from each cell"
+        )
+    if not isinstance(detect.row.at(0), list):
+        raise detect.row.error(f"{detect.module} reads no list of levels, so this is no detector")
+
+
+def _reg_max(graph: LayerGraph) -> int:
+    """The parser does not pass it on to v10Detect."""
+    stated = graph.detect.module != "v10Detect" and graph.model.get("reg_max")
+    return stated.whole() if stated else REG_MAX
+
+
+def _at_scale(scale: ModelScale, copy: ConfigText) -> ConfigText:
+    """Ultralytics takes the scale from the file's name, so a copy may have to hold only its own."""
+    graph, letter = parse_layers(parse_yaml(copy)), scale_in_name(copy.path)
+    scales = graph.model.get("scales")
+    # If no scale was named, the user can choose one by the copy's name.
+    if not (scales and scale.letter) or (letter and scale.is_guessed and scales.get(letter)):
+        return copy
+    if letter not in (None, scale.letter):
+        raise ConfigError(
+            f"{copy.path}: Ultralytics would take the scale {letter} from this name, but the "
+            f"model's is {scale.letter}; choose another name"
+        )
+    if graph.scale.letter == scale.letter:
+        return copy
+    own = flow_text({scale.letter: scales.at(scale.letter)})
+    if scales.style == "flow":
+        return copy.spliced([Splice(scales.start, scales.end, own)])
+    return copy.spliced([Splice(scales.start, copy.line_end(scales.end), own[1:-1])])
+
+
+def _describe(
+    path: Path,
+    head: str,
+    points: Points,
+    options: ReadOptions,
+    saved: Node | None = None,
+    own: Input | None = None,
+) -> Description:
+    """A model without its classes. The hyp file's settings come before those that are `saved`."""
+    runs = [run for run in (saved, options.hyp and _read_run(options.hyp)) if run]
+    settings = {key: node for run in runs for key in _SETTINGS if (node := run.get(key))}
+    size = settings.get("imgsz")
+    longest = max(size.items(), key=Node.whole) if size and size.get(0) else size
+    own = (own or Input()).of_run(longest, points.strides[-1])
+    assumed = list(head_assumptions(head, points.reg_max))
+    if "scale" not in settings:
+        assumed.append("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
+    scalings = dict(_scalings(settings))
+    steps = tuple(step for step in scalings.values() if step != Scale(1, 1))
+    preprocessing = Preprocessing(
+        own.size_wh,
+        own.resize,
+        Augmentation(steps),
+        _MIN_SIDE_PX,
+        max_aspect=_MAX_ASPECT,
     )
-    reg_max = 1 if "26" in name else REG_MAX
-    rule = _rule("OBB" if "-obb" in name else "Detect", reg_max, assumed)
-    trainer = _FROM_WEIGHTS if path.suffix == ".pt" else ULTRALYTICS
-    return _config(path, trainer, Points(strides, reg_max), rule, options, assumed)
+    limit = Limit(
+        settings["max_det"].whole() if "max_det" in settings else _MAX_DET,
+        f"max_det of predict, val and export (and state it in the file for {argument('hyp')})",
+    )
+    # The command keeps the run's augmentation.
+    flags = [f"{key}={flow_text(settings[key].plain())}" for key in scalings if key in settings]
+    takes_reg_max = _STOCK_HEAD.fullmatch(head) and head != "v10Detect"
+    trainer = replace(
+        ULTRALYTICS,
+        command=replace(_COMMAND, flags=tuple(flag for flag in flags if flag != "scale=0.5")),
+        reach_setting=ULTRALYTICS.reach_setting if takes_reg_max else None,
+    )
+    return Description(
+        path=path,
+        trainer=trainer,
+        detector=Detector(points, TaskAligned(widens=True), preprocessing, max_detections=limit),
+        assumptions=[*assumed, assumed_size(own.size_wh, own.because)],
+    )
 
 
-def _rule(head: str, reg_max: int, assumed: Assumptions) -> TaskAligned:
-    assumed.append(
+def head_assumptions(head: str, reg_max: int) -> Iterator[str]:
+    """What is assumed about the way in which Ultralytics trains this head."""
+    yield (
         "The assigner is that of Ultralytics 8.4. Earlier versions do not train a box that holds "
         "no cell centre."
     )
     if not _STOCK_HEAD.fullmatch(head):
-        assumed.append(f"{head} is trained like Detect, with reg_max {reg_max}.")
+        yield f"{head} is trained like Detect, with reg_max {reg_max}."
     if "OBB" in head:
-        assumed.append("Each rotated box counts as the upright box around it.")
-    return TaskAligned(widens=True)
+        yield "Each rotated box counts as the upright box around it."
+    if head == "Pose26":
+        yield (
+            "The candidates of all levels count, though YOLO26-pose trains a box only on levels "
+            "where it spans 2 to 12 strides, or else on the finest or the coarsest."
+        )
 
 
-def _config(
-    path: Path,
-    trainer: Trainer,
-    points: Points,
-    rule: Assigner[Points],
-    options: ReadOptions,
-    assumed: Assumptions,
-    saved_run: Node | None = None,
-) -> Description:
-    """A config without classes. The hyp file's settings come before those of `saved_run`."""
-    runs = [run for run in (_hyp(options), saved_run) if run]
-    found = {key: node for run in runs[::-1] for key in run.value if (node := run.get(key))}
-    side, because = 640, "the usual size"
-    if size := found.get("imgsz"):
-        side = max(item.whole() for item in (size.items() if size.get(0) else [size]))
-        if side > MAX_SIDE_PX:
-            raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
-        side, because = whole_cells(side, points.strides[-1]), f"as in {size.source.path}"
-    if "scale" not in found:
-        assumed.append("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
-    assumed.append(assumed_size((side, side), because))
-    preprocessing = Preprocessing(
-        (side, side),
-        "letterbox",
-        Augmentation(tuple(step for step in _steps(found) if step != Scale(1, 1))),
-        _MIN_SIDE_PX,
-        max_aspect=_MAX_ASPECT,
-    )
-    detector = Detector(points, rule, preprocessing)
-    return Description(path=path, trainer=trainer, detector=detector, assumptions=assumed)
-
-
-def _hyp(options: ReadOptions) -> Node | None:
-    if options.hyp is None:
-        return None
-    tree = parse_yaml(ConfigText.read(options.hyp))
-    if tree.get("backbone") or tree.value.keys().isdisjoint({"imgsz", "scale", "lr0"}):
+def _read_run(path: Path) -> Node:
+    tree = parse_yaml(ConfigText.read(path))
+    if tree.get("backbone") or tree.value.keys().isdisjoint({*_SETTINGS, "lr0"}):
         raise tree.error("not the settings of a run; expected keys such as imgsz and scale")
     return tree
 
 
-def _steps(settings: dict[str, Node]) -> Iterator[Step]:
+def _scalings(settings: dict[str, Node]) -> Iterator[tuple[str, Scale]]:
+    """The random changes of size, each with its key."""
     scale, multi_scale = settings.get("scale"), settings.get("multi_scale")
-    yield Scale(*scale.factor_range()) if scale else Scale(0.5, 1.5)
+    yield "scale", Scale(*(scale.factor_range() if scale else (0.5, 1.5)))
     if multi_scale and multi_scale.value:
         # Before 8.4 this was a switch.
-        yield Scale(0.5, 1.5) if multi_scale.value is True else Scale(*multi_scale.factor_range())
+        factors = (0.5, 1.5) if multi_scale.value is True else multi_scale.factor_range()
+        yield "multi_scale", Scale(*factors)

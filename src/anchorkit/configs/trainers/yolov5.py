@@ -10,43 +10,45 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.description import (
     OTA_ASSUMPTION,
     Assumptions,
+    ConfigFile,
     Description,
     ReadOptions,
     assumed_size,
-    whole_cells,
 )
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node, literal, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers import ultralytics
-from anchorkit.configs.trainers.model_yaml import YamlLayers
+from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, record_input, recorded_input
 from anchorkit.configs.trainers.model_yaml.layers import (
     PLAIN_HEADS,
-    STOCK_HEADS,
     Layer,
     LayerGraph,
     parse_layers,
 )
-from anchorkit.configs.trainers.model_yaml.modules import YOLOV7_MODULES, Dialect, anchor_head
+from anchorkit.configs.trainers.model_yaml.modules import YOLOV5_DIALECT as DIALECT
+from anchorkit.configs.trainers.model_yaml.modules import YOLOV7_MODULES
+from anchorkit.configs.trainers.model_yaml.stock import stock_source, unscaled_file
 from anchorkit.configs.trainers.model_yaml.strides import find_levels
-from anchorkit.detector import AnchorList, Detector, Preprocessing
+from anchorkit.detector import AnchorList, Detector, Points, Preprocessing, TaskAligned
 from anchorkit.detector.anchors import Level, in_order_of
 from anchorkit.detector.assigners import Ratio
+from anchorkit.detector.assigners.region import FIRST_SIM_OTA
 from anchorkit.detector.assigners.shape import V5_HYP
 from anchorkit.detector.augmentation import Augmentation, Scale
-from anchorkit.errors import Problem
-from anchorkit.geometry.placement import MAX_SIDE_PX, Resize
+from anchorkit.detector.detector import Limit
+from anchorkit.errors import Problem, argument
 
-_FLAGS = "--cfg {config} --data {data} --img {size}"
 _V5_COMMAND = Command(
-    f"python train.py {_FLAGS}",
+    "python train.py --cfg {config} --data {data} --img {size}",
+    without_config="python train.py --data {data} --img {size} --weights {weights}",
     fine_tuning="--weights {weights}",
     from_scratch="--weights ''",
     data_suffixes=(".yaml", ".yml"),
@@ -69,7 +71,9 @@ YOLOV5 = Trainer(
     takes_classes_from_data=True,
     label_loader="yolov5",
     aspect_setting="ar_thr of box_candidates() in utils/augmentations.py",
-    size_flags=SizeFlags("--img {size}", "--imgsz {height} {width}"),
+    size_flags=SizeFlags(
+        "--img {size}", "python export.py --weights BEST.pt --include onnx --imgsz {height} {width}"
+    ),
     command=_V5_COMMAND,
 )
 YOLOV7 = replace(
@@ -79,11 +83,21 @@ YOLOV7 = replace(
     order_check="end_anchors",
     label_loader="yolov7",
     aspect_setting="ar_thr of box_candidates() in utils/datasets.py",
-    size_flags=SizeFlags("--img {size}", "--img-size {height} {width}"),
+    size_flags=SizeFlags(
+        "--img {size}", "python export.py --weights BEST.pt --grid --img-size {height} {width}"
+    ),
     command=replace(_V5_COMMAND, stock_weights=_V7_WEIGHTS),
 )
 
-_DIALECT = Dialect(STOCK_HEADS, anchor_head)
+_FORK = replace(
+    YOLOV5,
+    name="Anchor-free YOLOv5",
+    label_loader=None,
+    refit_recall=None,
+    order_check=None,
+    is_tunable=False,
+    command=None,
+)
 
 _V7_HYP = V5_HYP | {"obj": 0.7, "cls": 0.3}
 _PREPARATION = {
@@ -96,17 +110,7 @@ _MIN_SIDE_PX = 2.0
 # The first placeholder is 0 wide, which no ratio or logarithm can take.
 _NEARLY_ZERO_PX = 1e-3
 _P6_LEVELS = 4
-_SIZE_COMMENT = re.compile(
-    r"# anchors for --img (\d{1,6})(?: \(input (\d{1,6})x(\d{1,6})\))?(?:, resize (stretch|none))?"
-)
-
-
-class _Input(NamedTuple):
-    """`because` says where the size comes from."""
-
-    size_wh: tuple[int, int]
-    resize: Resize = "letterbox"
-    because: str = "the usual size"
+_MAX_DET = 300
 
 
 class _Run(NamedTuple):
@@ -115,20 +119,20 @@ class _Run(NamedTuple):
     Attributes:
         hyp: The hyperparameters. None if they are not known.
         hyp_path: What to pass to the trainer's --hyp, which does not take an opt.yaml.
-        side: The run's training size.
-        multi_scale: The run drew each batch's size from half to 1.5 times `side`.
+        size: The run's training size.
+        multi_scale: The run drew each batch's size from half to 1.5 times `size`.
     """
 
     hyp: Node | None = None
     hyp_path: Path | None = None
-    side: int | None = None
+    size: Node | None = None
     multi_scale: bool = False
 
 
 def read(source: ConfigText, options: ReadOptions) -> Description:
     graph = parse_layers(parse_yaml(source))
     if (rows := graph.anchors) is None:
-        return ultralytics.read_graph(graph, options)
+        return _read_anchor_free(graph, options)
     solution = find_levels(graph, options.model_strides)
     strides, head, is_count = solution.of_levels, graph.detect.module, type(rows.value) is int
     assumed: Assumptions = list(solution.assumptions)
@@ -150,7 +154,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         head_options={"flavour": "v5"} if head in PLAIN_HEADS else None,
         problems=problems,
         assumptions=[*assumed, *found.assumptions],
-        layers=YamlLayers(graph, solution, _DIALECT) if solution.of_layers else None,
+        layers=YamlLayers(graph, solution, DIALECT) if solution.of_layers else None,
         anchors_at=graph.anchor_rows,
     )
 
@@ -158,10 +162,10 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
 def write(source: ConfigText, config: Config) -> ConfigText:
     """The channels follow from the anchors by themselves."""
     graph = parse_layers(parse_yaml(source))
+    if (node := graph.anchors) is None:
+        return ultralytics.write_graph(graph, config)
     strides = find_levels(graph, config.options.model_strides and config.strides).of_levels
     rows = [level.anchors.ravel().tolist() for level in in_order_of(config.levels, strides)]
-    node = graph.anchors
-    assert node
     if graph.anchor_rows or node is not graph.model.get("anchors"):
         splices = list(rewrite(node, rows))
     else:
@@ -172,7 +176,23 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     is_as_read = not splices and source.text == config.require_file().source.text
     if is_as_read and (config.input_size, config.resize) == _own_input(graph, strides)[:2]:
         return source
-    return _with_size_comment(source.spliced(splices), config)
+    written = parse_layers(parse_yaml(source.spliced(splices))).anchors
+    assert written
+    return record_input(written, DIALECT, config.detector.preprocessing)
+
+
+def read_name(path: Path, options: ReadOptions) -> Description | None:
+    """For a path with no file, if it is a name that the trainer would know what to do with."""
+    found: Description | None
+    if source := stock_source(path):
+        found = read(source, options)
+        found = ultralytics.unsaved(replace(found, origin=found.origin.file or ConfigFile(source)))
+    elif not (found := ultralytics.read_bare_name(path, options)):
+        return None
+    beside = unscaled_file(path)
+    what = f"{beside} at that scale" if beside else "the stock model of that name"
+    note = f"There is no file {path}, so this is {what}."
+    return replace(found, assumptions=[note, *found.assumptions])
 
 
 def training_config(
@@ -181,7 +201,7 @@ def training_config(
     anchors: AnchorList,
     options: ReadOptions,
     head: str = "Detect",
-    own: _Input | None = None,
+    own: Input | None = None,
 ) -> Description:
     """A model with these anchors as it is trained, without its classes.
 
@@ -206,26 +226,57 @@ def training_config(
         scale = hyp.number_at("scale", scale)
     if is_v7 and (hyp is None or hyp.number_at("loss_ota", 1) == 1):
         assumed.append(OTA_ASSUMPTION)
-    own = own or _usual_input(anchors.strides[-1])
-    if run.side:
-        side = whole_cells(run.side, anchors.strides[-1])
-        own = _Input((side, side), own.resize, f"as in {options.hyp}")
+    own = (own or _usual_input(anchors.strides[-1])).of_run(run.size, anchors.strides[-1])
     steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * run.multi_scale]
     augmentation = Augmentation(tuple(step for step in steps if step != Scale(1, 1)))
     preprocessing = Preprocessing(
         own.size_wh, own.resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
     )
     assert trainer.command
-    words = f"python {_OTHER_SCRIPTS.get(head, 'train.py')} {_FLAGS}"
+    script = _OTHER_SCRIPTS.get(head, "train.py")
+    command = replace(
+        trainer.command,
+        words=trainer.command.words.replace("train.py", script),
+        without_config=trainer.command.without_config.replace("train.py", script),
+        hyp=run.hyp_path,
+        flags=("--multi-scale",) * run.multi_scale,
+    )
+    # The trainers have no file for this limit, so the user can state it in the hyp file.
+    stated = hyp and hyp.get("max_det")
+    setting = (
+        "max_det in non_max_suppression() of utils/general.py" if is_v7 else "--max-det of val.py"
+    )
+    limit = Limit(
+        stated.whole() if stated else _MAX_DET,
+        f"{setting} (and state it as max_det: in the file for {argument('hyp')})",
+    )
     return Description(
         path=path,
-        trainer=replace(trainer, command=replace(trainer.command, words=words, hyp=run.hyp_path)),
-        detector=Detector(anchors, Ratio(loss["anchor_t"]), preprocessing),
+        trainer=replace(trainer, command=command),
+        detector=Detector(anchors, Ratio(loss["anchor_t"]), preprocessing, max_detections=limit),
         loss_settings=dict(loss),
         problems=_anchors_override(hyp),
         assumptions=[*assumed, assumed_size(own.size_wh, own.because)],
         follow=_with_advice,
     )
+
+
+def _read_anchor_free(graph: LayerGraph, options: ReadOptions) -> Description:
+    """The model is Ultralytics' or, such as YOLOv9, that of a fork with an older assigner."""
+    found, head = ultralytics.read_graph(graph, options), graph.detect.module
+    detector = found.detector
+    if re.search("yolox|detect_?x$", head, re.IGNORECASE):
+        like = "YOLOX 0.3.0"
+        detector = replace(detector, anchors=Points(detector.strides), assigner=FIRST_SIM_OTA)
+    # Ultralytics' own files have no such key, but YOLOv5's parser needs one.
+    elif graph.model.get("anchors") and not graph.model.get("scales"):
+        like, detector = "YOLOv9", replace(detector, assigner=TaskAligned())
+    else:
+        return found
+    others = set(ultralytics.head_assumptions(head, found.detector.anchors.reg_max))
+    assumed = [each for each in found.assumptions if each not in others]
+    found = replace(found, trainer=_FORK, detector=detector, assumptions=assumed, head_options=None)
+    return found.assuming(f"{head} is trained like {like}.")
 
 
 def _repeated_strides(detect: Layer, strides: list[int]) -> tuple[Problem, ...]:
@@ -270,57 +321,30 @@ def _placeholders(count: Node, strides: list[int], assumed: Assumptions) -> list
     return [Level(stride, pairs) for stride in strides]
 
 
-def _usual_input(coarsest_stride: int) -> _Input:
+def _usual_input(coarsest_stride: int) -> Input:
     """The P6 models are made for 1280 px."""
-    return _Input((1280, 1280) if coarsest_stride == 64 else (640, 640))
+    return Input((1280, 1280)) if coarsest_stride == 64 else Input()
 
 
-def _own_input(graph: LayerGraph, strides: list[int]) -> _Input:
+def _own_input(graph: LayerGraph, strides: list[int]) -> Input:
     """What the comment says, or else the size that the anchors were most likely made for."""
-    match, stride = _SIZE_COMMENT.search(graph.model.source.text), max(strides)
-    if not match:
-        is_made_for_stride = graph.anchor_rows and len(strides) >= _P6_LEVELS
-        return _usual_input(stride) if is_made_for_stride else _Input((640, 640))
-    img = int(match[1])
-    w, h = int(match[2] or img), int(match[3] or img)
-    # A user who edits only the flag means a square of that size.
-    w, h = (w, h) if max(w, h) == img else (img, img)
-    size_wh = whole_cells(w, stride), whole_cells(h, stride)
-    resize = cast(Resize, match[4] or "letterbox")
-    return _Input(size_wh, resize, "as the comment above the anchors says")
-
-
-def _with_size_comment(source: ConfigText, config: Config) -> ConfigText:
-    """Updates the comment, or adds it on a line of its own above the list of anchors."""
-    w, h = config.input_size
-    # --img takes the longer side, so a size that is not square is also written out.
-    comment = f"# anchors for --img {max(w, h)}" + f" (input {w}x{h})" * (w != h)
-    comment += f", resize {config.resize}" * (config.resize != "letterbox")
-    if updates := [Splice(*old.span(), comment) for old in _SIZE_COMMENT.finditer(source.text)]:
-        return source.spliced(updates)
-    anchors = parse_layers(parse_yaml(source)).anchors
-    assert anchors
-    start = anchors.start - source.column(anchors.start)
-    line = source.text[start : anchors.start]
-    indent = line[: len(line) - len(line.lstrip(" "))]
-    return source.spliced([Splice(start, start, indent + comment + source.newline)])
+    is_made_for_stride = graph.anchor_rows and len(strides) >= _P6_LEVELS
+    usual = _usual_input(max(strides)) if is_made_for_stride else Input()
+    return recorded_input(graph.model.source, DIALECT, max(strides)) or usual
 
 
 def _read_run(given: Path, assumed: Assumptions) -> _Run:
     tree = parse_yaml(ConfigText.read(given))
     # YOLOv7 lists two sizes, for training and for testing.
     size = tree.get("imgsz") or tree.get("img_size")
-    side = (size.get(0) or size).whole() if size else None
-    if size and side and side > MAX_SIDE_PX:
-        raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
     inner = tree.child("hyp")
     values, path = _of_run(inner, assumed) if inner else (tree, given)
     if values and (
-        values.value.keys().isdisjoint({*V5_HYP, "scale", "lr0", "anchors"})
+        values.value.keys().isdisjoint({*V5_HYP, "scale", "lr0", "anchors", "max_det"})
         or values.get("backbone")
     ):
         raise values.error("not a hyp file; expected keys such as anchor_t and scale")
-    return _Run(values, path, side, tree.at("multi_scale") is True)
+    return _Run(values, path, size and (size.get(0) or size), tree.at("multi_scale") is True)
 
 
 def _of_run(hyp: Node, assumed: Assumptions) -> tuple[Node | None, Path]:

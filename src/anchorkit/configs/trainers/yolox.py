@@ -1,4 +1,7 @@
-"""A YOLOX Exp file as a `Config`. What it does not set has the value of YOLOX's base class."""
+"""A YOLOX Exp file as a `Config`. What it does not set has the value of YOLOX's base class.
+
+YOLOX returns all that NMS leaves, so it has no limit of detections.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from anchorkit.configs.description import Assumptions, Description, ReadOptions
+from anchorkit.configs.description import Description, ReadOptions
 from anchorkit.configs.syntax.python import evaluate_attributes, parse_python
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Node
@@ -20,12 +23,17 @@ from anchorkit.models import Model
 
 YOLOX = Trainer(
     "YOLOX",
+    is_tunable=False,
+    max_boxes_setting="max_labels of TrainTransform in the Exp's get_data_loader()",
     size_flags=SizeFlags(
-        "self.input_size = ({height}, {width})", "self.test_size = ({height}, {width})", None
+        "self.input_size = ({height}, {width})",
+        "python tools/export_onnx.py -f EXP.py -c BEST.pth",
+        None,
     ),
     command=Command(
         "python tools/train.py -f {config}",
         fine_tuning="-c {weights}",
+        without_config="python tools/train.py -f EXP.py -c {weights}",
         stock_weights=(("yolox_(nano|tiny|[smlx])", r"\g<0>.pth"),),
         other_weights="WEIGHTS.pth",
     ),
@@ -37,10 +45,9 @@ _MAX_BOXES = 120
 
 
 def read(source: ConfigText, options: ReadOptions) -> Description:
-    assumed: Assumptions = []
     exp = _settings(source)
     strides = options.model_strides or _STRIDES
-    assumed.append(
+    assumption = (
         f"The strides are {list(strides)}, and what the file does not set is YOLOX's default. "
         "The assigner is that of YOLOX since 2023; in 0.3.0 a candidate is also inside the box."
     )
@@ -53,7 +60,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         trainer=YOLOX,
         detector=Detector(Points(strides), SimOTA(), preprocessing),
         classes=classes.whole() if classes else 80,
-        assumptions=assumed,
+        assumptions=[assumption],
         follow=partial(_at_input, exp),
     )
 
@@ -66,10 +73,14 @@ def read_trained(model: Model, options: ReadOptions) -> Description:
 
 
 def _at_input(exp: Node, found: Description) -> Description:
+    """`random_size` is absolute, so another input needs another one, in the same proportion."""
     own_wh, (w, h) = _own_size(exp), found.detector.input_size
+    stated = exp.get("random_size")
+    sizes = [max(round(steps * h / own_wh[1]), 1) for steps in stated.pair()] if stated else []
     if (w, h) != own_wh:
-        found = found.advising(f"Set input_size and test_size to ({h}, {w}) in the Exp file.")
-    return found.with_preprocessing(augmentation=Augmentation(tuple(_steps(exp, own_wh[1], h))))
+        also = f", and random_size to {tuple(sizes)}," if sizes else ""
+        found = found.advising(f"Set input_size and test_size to ({h}, {w}){also} in the Exp file.")
+    return found.with_preprocessing(augmentation=Augmentation(tuple(_steps(exp, sizes, h))))
 
 
 def _settings(source: ConfigText) -> Node:
@@ -92,15 +103,15 @@ def _own_size(exp: Node) -> tuple[int, int]:
     return w, h
 
 
-def _steps(exp: Node, own_h: int, input_h: int) -> Iterator[Step]:
+def _steps(exp: Node, random_size: list[int], input_h: int) -> Iterator[Step]:
     mosaic = Scale(0.1, 2)
     if scale := exp.get("mosaic_scale"):
         mosaic = Scale(*scale.factor_range())
     chance = min(exp.number_at("mosaic_prob", 1), 1)
     yield from one_of([Augmentation((mosaic,)), Augmentation()], [chance, 1 - chance])
     # Both settings count steps of 32 px in the input's height.
-    if sizes := exp.get("random_size"):
-        low, high = (32 * steps / own_h for steps in sizes.pair())
+    if random_size:
+        low, high = (32 * steps / input_h for steps in random_size)
         yield Scale(low, high)
     elif spread := 32 * exp.number_at("multiscale_range", 5) / input_h:
         yield Scale(max(1 - spread, 32 / input_h), 1 + spread)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from anchorkit.configs.network import Layers, Outputs, Strides, Variant, feeding_only
+from anchorkit.configs.network import Flops, Layers, Outputs, Strides, Variant, feeding_only
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import MAX_ANCHORS, MAX_NUMBER, Node, comma_list
 from anchorkit.configs.trainer import Command
@@ -318,7 +318,7 @@ class _Variant(Variant):
         stock = [row for row in command.stock_weights if int(row[1].rpartition(".")[2]) <= first]
         return replace(command, stock_weights=tuple(stock), other_weights=f"WEIGHTS.conv.{first}")
 
-    def flops_per_pixel(self, outputs: Outputs) -> float | None:
+    def flops(self, outputs: Outputs) -> Flops | None:
         cfg = self.cfg
         filters = {
             head.convolution: outputs.anchors
@@ -334,7 +334,7 @@ class _Variant(Variant):
                 return None
             # After a global pool there is one cell, whatever the input.
             total += cost / stride**2 if stride else 0
-        return total
+        return Flops(total)
 
     def text(self) -> ConfigText:
         source = self.cfg.source

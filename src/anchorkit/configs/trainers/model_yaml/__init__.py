@@ -1,8 +1,8 @@
-"""The model YAML that YOLOv5, YOLOv7 and Ultralytics share: its levels, and their change.
+"""The model YAML that YOLOv5, YOLOv7 and Ultralytics share: its input, and changes of its levels.
 
-`layers` parses the rows, `strides` solves for their strides, and `modules` knows what the stock
-modules do and cost. Pretrained weights load by layer number, so when levels are dropped or added,
-only the detection layer ever gets another number.
+`layers` parses the rows, `strides` solves for their strides, `modules` knows what the stock modules
+do and cost, and `stock` has the stock models. Pretrained weights load by layer number, so when
+levels are dropped or added, only the detection layer ever gets another number.
 """
 
 from __future__ import annotations
@@ -10,9 +10,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import yaml
+
+from anchorkit.configs.description import whole_cells
 from anchorkit.configs.network import (
+    Flops,
     Layers,
     Outputs,
     Strides,
@@ -21,11 +25,10 @@ from anchorkit.configs.network import (
     feeding_only,
 )
 from anchorkit.configs.syntax.text import ConfigText, Splice
-from anchorkit.configs.syntax.tree import literal
+from anchorkit.configs.syntax.tree import Node, literal
 from anchorkit.configs.syntax.yaml_tree import insert_before, parse_yaml, remove_items, replace_item
 from anchorkit.configs.trainers.model_yaml.layers import (
     IMAGE,
-    PLAIN_HEADS,
     Layer,
     LayerGraph,
     layer_lists,
@@ -33,21 +36,67 @@ from anchorkit.configs.trainers.model_yaml.layers import (
 )
 from anchorkit.configs.trainers.model_yaml.modules import (
     Dialect,
-    flops_per_pixel,
+    count_flops,
     is_block_variant,
     stock_step,
     takes_channels,
 )
+from anchorkit.configs.trainers.model_yaml.stock import flow_text
 from anchorkit.configs.trainers.model_yaml.strides import Solution, solve_strides
+from anchorkit.detector import Preprocessing
 from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError
+from anchorkit.geometry.placement import MAX_SIDE_PX, Resize
 
 # Stands where a layer was dropped, so that the layers after it keep their numbers.
 _PLACEHOLDER = "nn.Identity"
 _FINEST_STRIDE = 4
 # Training and validation pad images to a multiple of this, or of the coarsest level if it is more.
 _PADDED_TO = 32
-_LEVELS_IN_COMMENT = re.compile(r"#.*?\((P\d(?:, ?P\d)*)\)")
+_SIZE_IN_COMMENT = r"(\d{1,6})(?: \(input (\d{1,6})x(\d{1,6})\))?(?:, resize (stretch|none))?"
+
+
+class Input(NamedTuple):
+    """A model's input. The format has no key for it. `because` says where the size comes from."""
+
+    size_wh: tuple[int, int] = (640, 640)
+    resize: Resize = "letterbox"
+    because: str = "the usual size"
+
+    def of_run(self, size: Node | None, stride: int) -> Input:
+        """With the size in a run's settings, if they have one."""
+        if size is None:
+            return self
+        if (side := size.whole()) > MAX_SIDE_PX:
+            raise size.unexpected(f"{MAX_SIDE_PX:,} or less")
+        return Input((whole_cells(side, stride),) * 2, self.resize, f"as in {size.source.path}")
+
+
+def recorded_input(source: ConfigText, dialect: Dialect, stride: int) -> Input | None:
+    """What the comment of `record_input` says, rounded up to whole cells of `stride`."""
+    if not (match := re.search(dialect.size_comment + _SIZE_IN_COMMENT, source.text)):
+        return None
+    side = int(match[1])
+    w, h = int(match[2] or side), int(match[3] or side)
+    # A user who edits only the flag means a square of that size.
+    w, h = (w, h) if max(w, h) == side else (side, side)
+    size_wh = whole_cells(w, stride), whole_cells(h, stride)
+    return Input(size_wh, cast(Resize, match[4] or "letterbox"), "as the comment in the file says")
+
+
+def record_input(below: Node, dialect: Dialect, given: Preprocessing) -> ConfigText:
+    """Updates the comment, or adds it on a line of its own above `below`."""
+    source, (w, h) = below.source, given.input_size
+    # The flag takes the longer side, so a size that is not square is also written out.
+    comment = f"{dialect.size_comment}{max(w, h)}" + f" (input {w}x{h})" * (w != h)
+    comment += f", resize {given.resize}" * (given.resize != "letterbox")
+    present = re.finditer(dialect.size_comment + _SIZE_IN_COMMENT, source.text)
+    if updates := [Splice(*match.span(), comment) for match in present]:
+        return source.spliced(updates)
+    start = below.start - source.column(below.start)
+    line = source.text[start : below.start]
+    indent = line[: len(line) - len(line.lstrip(" "))]
+    return source.spliced([Splice(start, start, indent + comment + source.newline)])
 
 
 class YamlLayers(Layers):
@@ -65,8 +114,10 @@ class YamlLayers(Layers):
         old = self.graph.detect
         in_file_order = zip(old.sources, self.solution.of_levels, strict=True)
         kept = [source for source, stride in in_file_order if stride in strides]
-        body = self._body_for(kept)
-        added = self._finer_level(strides, len(body)) if strides[0] < self.strides[0] else []
+        is_finer = strides[0] < self.strides[0]
+        # A head keeps its number, and so its weights, unless new layers must come before it.
+        body = self._body_for(kept, shorten=is_finer or old.module in self.dialect.light_heads)
+        added = self._finer_level(strides, len(body)) if is_finer else []
         sources = (*(layer.index for layer in added[-1:]), *kept)
         detect = replace(old, index=len(body) + len(added), sources=sources)
         graph = replace(self.graph, layers=[*body, *added, detect], detect=detect)
@@ -97,7 +148,7 @@ class YamlLayers(Layers):
             return "the backbone is a single module"
         if any(IMAGE in layer.sources for layer in graph.layers[1:]):
             return "the model reads two images"
-        if module not in PLAIN_HEADS and strides[0] != self.strides[0]:
+        if module not in self.dialect.box_heads and strides[0] != self.strides[0]:
             return f"{module} depends on the finest level"
         if strides[0] < min(self.strides[0], _FINEST_STRIDE):
             return f"no level is added below stride {_FINEST_STRIDE}"
@@ -105,13 +156,12 @@ class YamlLayers(Layers):
             return f"{module} does not read the finest level first"
         return None
 
-    def _body_for(self, kept: list[int]) -> list[Layer]:
+    def _body_for(self, kept: list[int], *, shorten: bool) -> list[Layer]:
         """The layers before the head, if it reads only the layers `kept`."""
         *body, detect = self.graph.layers
         spare = [layer.index for layer in body if layer.module == _PLACEHOLDER]
         unused = feeding_only([x.sources for x in body], [*detect.sources, *spare], kept)
-        if detect.module in PLAIN_HEADS:
-            # Other heads have weights worth keeping, such as Segment's prototype masks.
+        if shorten:
             body = body[: max(layer.index for layer in body if layer.index not in unused) + 1]
         return [_placeholder(layer) if layer.index in unused else layer for layer in body]
 
@@ -129,7 +179,7 @@ class YamlLayers(Layers):
         ]
         numbers = {layer.index: first + 1 + i for i, layer in enumerate([join, *block])}
         for layer in block:
-            if not (arguments := _narrower(layer)):
+            if (arguments := _narrower(layer)) is None:
                 reason = f"the arguments of {layer.module}, in the finest level, are not known"
                 raise self.refusal(strides, reason)
             index, sources = numbers[layer.index], tuple(map(numbers.__getitem__, layer.sources))
@@ -189,12 +239,13 @@ class _Variant(Variant):
         old, new = self.old.graph.detect, self.graph.detect
         fresh = [f"the new {level_name(self.strides[0])} layers"] if self.added else []
         if new.index != old.index or new.sources[0] != old.sources[0]:
-            fresh.append(f"{new.module}, as with any new number of classes")
+            is_light = new.module in self.old.dialect.light_heads
+            fresh.append(new.module + ", as with any new number of classes" * is_light)
         exceptions = f" except {' and '.join(fresh)}" if fresh else ""
         self.advice = (f"Pretrained weights still load into every layer{exceptions}.",)
 
-    def flops_per_pixel(self, outputs: Outputs) -> float | None:
-        return flops_per_pixel(self.graph, self.layer_strides, self.old.dialect, outputs)
+    def flops(self, outputs: Outputs) -> Flops | None:
+        return count_flops(self.graph, self.layer_strides, self.old.dialect, outputs)
 
     def text(self) -> ConfigText:
         source = self.old.source
@@ -203,7 +254,7 @@ class _Variant(Variant):
         try:
             written = source.spliced([*self._rows(), *self._levels()])
             found = parse_layers(parse_yaml(written)).layers
-        except ConfigError:
+        except (ConfigError, yaml.YAMLError):
             found = []
         if list(map(_meaning, found)) != list(map(_meaning, self.graph.layers)):
             raise ConfigError(
@@ -227,14 +278,14 @@ class _Variant(Variant):
 
     def _levels(self) -> Iterator[Splice]:
         """The head's inputs, the comment that names them, and their rows of anchors."""
-        old, row, source = self.old.graph, self.old.graph.detect.row, self.old.source
+        old = self.old.graph
         dropped = {i for i, s in enumerate(self.old.solution.of_levels) if s not in self.strides}
-        inputs = row.value[0]
+        inputs = old.detect.row.value[0]
         if self.added or inputs.plain() != list(old.detect.sources):
             yield Splice(inputs.start, inputs.end, literal(list(self.graph.detect.sources)))
         else:
             yield from remove_items(inputs, dropped)
-        if comment := _LEVELS_IN_COMMENT.search(source.text, row.end, source.line_end(row.end)):
+        if comment := old.levels_in_comment():
             names = (level_name(stride).split("/")[0] for stride in self.strides)
             yield Splice(*comment.span(1), ", ".join(names))
         if rows := old.anchor_rows:
@@ -253,8 +304,9 @@ def _placeholder(layer: Layer) -> Layer:
 
 def _narrower(layer: Layer) -> list[Any] | None:
     """Its arguments at half the channels. None if their meaning is not known."""
-    if layer.module == "Concat":
-        return layer.arguments or [1]
+    # A2C2f needs a multiple of 64 channels, which half of a nano model's are not.
+    if layer.module in ("Concat", "A2C2f"):
+        return layer.arguments
     channels, rest = layer.argument(0), layer.arguments[1:]
     is_simple = is_block_variant(layer) and all(isinstance(value, bool) for value in rest)
     is_known = type(channels) is int and (takes_channels(layer) or is_simple)
@@ -264,15 +316,7 @@ def _narrower(layer: Layer) -> list[Any] | None:
 def _row_text(layer: Layer) -> str:
     sources = [-1 if source == layer.index - 1 else source for source in layer.sources]
     listed = sources if len(sources) > 1 else sources[0]
-    return f"[{listed}, {layer.repeats}, {layer.module}, {_value_text(layer.arguments)}]"
-
-
-def _value_text(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_value_text, value))}]"
-    if isinstance(value, str):
-        return value if value == "None" else repr(value)
-    return "null" if value is None else str(value)
+    return flow_text([listed, layer.repeats, layer.module, layer.arguments])
 
 
 def _meaning(layer: Layer) -> tuple[object, ...]:

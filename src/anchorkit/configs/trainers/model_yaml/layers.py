@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from anchorkit.configs.syntax.tree import MAX_NUMBER, Node
@@ -15,13 +17,16 @@ IMAGE = -1
 _SECOND_IMAGE = -4
 
 MAX_LAYERS = 2000
+# The backbone's row, SPPF, and two blocks of the user's own.
+_MAX_ROWS_WITH_WHOLE_BACKBONE = 4
 
 PLAIN_HEADS = ("Detect", "IDetect", "IAuxDetect")
 STOCK_HEADS = (*PLAIN_HEADS, "Segment", "ISegment", "IBin", "IKeypoint")
 
 # Forks pass `anchors` to these heads only because their parser expects it.
 _ANCHOR_FREE_NAME = re.compile(r"yolox|detectx(?![a-z])|v[689]|anchor_?free", re.IGNORECASE)
-_SCALE_IN_NAME = re.compile(r"yolov?\d+([nsmlx])")
+_LEVELS_IN_COMMENT = re.compile(r"#.*?\((P\d(?:, ?P\d)*)\)")
+_SCALE_IN_NAME = re.compile(r"yolo(?:e-)?v?\d+([nsmlx])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +56,7 @@ class Layer:
         return self.arguments.index(key) if key in self.arguments else usual
 
 
-class Scale(NamedTuple):
+class ModelScale(NamedTuple):
     """`depth` and `width` multiply each layer's repeats and channels. `letter` is as in yolo11n."""
 
     depth: float
@@ -68,10 +73,19 @@ class LayerGraph:
     model: Node
     layers: list[Layer]
     detect: Layer
-    scale: Scale
+    scale: ModelScale
 
     def repeats(self, layer: Layer) -> int:
         return max(round(layer.repeats * self.scale.depth), 1) if layer.repeats > 1 else 1
+
+    def channels(self, listed: float) -> int:
+        """What the scale makes of a row's number of channels."""
+        return ceil(min(listed, self.scale.max_channels) * self.scale.width / 8) * 8
+
+    def levels_in_comment(self) -> re.Match[str] | None:
+        """Group 1 is the `P3, P4, P5` in a comment after the detection layer."""
+        source, end = self.model.source, self.detect.row.end
+        return _LEVELS_IN_COMMENT.search(source.text, end, source.line_end(end))
 
     def classes(self) -> Node:
         return self._detect_argument(self.detect.position_of("nc", 0))
@@ -120,16 +134,22 @@ def parse_layers(model: Node) -> LayerGraph:
     return LayerGraph(model, layers, detect, _scale(model))
 
 
-def _scale(model: Node) -> Scale:
-    scales = model.get("scales")
+def scale_in_name(path: Path) -> str | None:
+    """The letter in a name such as yolo11s-seg.yaml."""
+    found = _SCALE_IN_NAME.search(path.stem)
+    return found[1] if found else None
+
+
+def _scale(model: Node) -> ModelScale:
+    """Ultralytics overwrites a file's `scale:` with its name's letter, or else takes the first."""
+    scales, letter = model.get("scales"), scale_in_name(model.source.path)
     if not (scales and isinstance(scales.value, dict) and scales.value):
-        return Scale(model.number_at("depth_multiple", 1), model.number_at("width_multiple", 1))
-    in_name = _SCALE_IN_NAME.search(model.source.path.stem)
-    stated = (in_name and in_name[1], model.at("scale"))
-    letter = next((key for key in scales.value if key in stated), None)
-    chosen = letter or next(iter(scales.value))
+        depth, width = (model.number_at(f"{key}_multiple", 1) for key in ("depth", "width"))
+        return ModelScale(depth, width, letter=letter)
+    chosen = letter if letter and letter in scales.value else next(iter(scales.value))
     depth, width, max_channels = (scales.need(chosen, i).positive() for i in range(3))
-    return Scale(depth, width, max_channels, chosen, is_guessed=letter is None)
+    is_guessed = chosen != letter and len(scales.value) > 1
+    return ModelScale(depth, width, max_channels, chosen, is_guessed)
 
 
 def _source_nodes(row: Node) -> list[Node]:
@@ -138,9 +158,12 @@ def _source_nodes(row: Node) -> list[Node]:
 
 
 def _extra_outputs(rows: list[Node], n_backbone: int) -> int:
-    """A whole backbone in one row, as from timm, takes a layer number for each of P1 to P5."""
+    """A whole backbone in one row, as from timm, takes a layer number for each of P1 to P5.
+
+    It shows in a head that reads a number which no earlier row has.
+    """
     last = max(item.whole(-MAX_NUMBER) for item in _source_nodes(rows[-1]))
-    return 4 if n_backbone <= 3 and last == len(rows) + 2 else 0
+    return 4 if n_backbone <= _MAX_ROWS_WITH_WHOLE_BACKBONE and last >= len(rows) - 1 else 0
 
 
 def _layer(index: int, row: Node, in_backbone: bool, first_row: Node) -> Layer:

@@ -20,6 +20,7 @@ from anchorkit.configs.trainers.model_yaml.layers import IMAGE, STOCK_HEADS, Lay
 from anchorkit.configs.trainers.model_yaml.modules import (
     grid_sources,
     is_block_variant,
+    is_like_plain_conv,
     is_like_strided_conv,
     is_plain,
     stock_step,
@@ -184,6 +185,7 @@ class _Solver:
         if not self._are_levels_tied_to(IMAGE):
             self._settle_backbone()
         self._check_fusions()
+        self._check_comment()
         if not self.assumptions:
             self.assumptions.append(
                 f"The code of {_names(self.unknown)} is not known. Where the other layers do not "
@@ -250,13 +252,22 @@ class _Solver:
         """Behind a neck that resizes inside its modules, the coarsest level is the backbone's."""
         backbone = [layer.index for layer in self.layers if layer.in_backbone]
         first = self.levels[0]
-        if backbone and not any(self.grids.are_tied(index, first) for index in backbone):
-            if not self.fusions:
-                self._keep_grid([layer for layer in self.single if not layer.in_backbone])
-                return
-            coarsest = max(self.levels, key=lambda level: self.grids.octaves(first, level) or 0)
-            self.grids.link([(backbone[-1], coarsest, 0)])
-            self._assume("the coarsest level has the stride of the backbone's last layer")
+        if not backbone or any(self.grids.are_tied(index, first) for index in backbone):
+            return
+        neck = [layer for layer in self.single if not layer.in_backbone]
+        if not self.fusions:
+            self._keep_grid(neck)
+            return
+        coarsest = max(self.levels, key=lambda level: self.grids.octaves(first, level) or 0)
+        custom = backbone[-1], coarsest, 0
+        plain = [layer for layer in neck if is_plain(layer) and self._step(layer) is None]
+        if_kept = self.grids.copy()
+        for layer in plain:
+            if_kept.link([(layer.sources[0], layer.index, 0)])
+        if not if_kept.link([custom]):
+            raise self._doubt(f"the strides depend on whether {_names(plain)} keeps the grid")
+        self.grids.link([custom])
+        self._assume("the coarsest level has the stride of the backbone's last layer")
 
     def _settle_backbone(self) -> None:
         """Finds how much the modules between the image and the neck shrink the grid."""
@@ -307,8 +318,23 @@ class _Solver:
         else:
             reason = f"the strides depend on {_names(path)}, whose code is not known"
             raise self._doubt(reason, path[0])
+        if not self._do_arguments_allow(path, end - deepest):
+            reason = f"the arguments of {_names(path)} do not lead to stride {2 ** min(end, 64)}"
+            raise self._doubt(f"{reason} ({why})", path[0])
         self._assume(f"the coarsest layer has stride {2 ** min(end, 64)}, {why}")
         return end - deepest
+
+    def _do_arguments_allow(self, path: list[Layer], octaves: int) -> bool:
+        """Whether `path` can shrink the grid so far, if arguments like a convolution's are that.
+
+        A stride of 2 sets no limit: a stem with those arguments often pools as well.
+        """
+        most = sum(0 if is_like_plain_conv(x) else self._most_octaves(x) for x in path)
+        fewest = sum(map(is_like_strided_conv, path))
+        # A first layer that cuts the image into patches: [64, 4, 4], [64, 7, 4] or [64, 4].
+        if not path[0].index and path[0].arguments[1:3][-1:] == [4]:
+            fewest += 2
+        return fewest <= octaves <= most
 
     def _most_octaves(self, layer: Layer) -> int:
         """How far a module may shrink the grid, going by its place and its arguments."""
@@ -330,6 +356,17 @@ class _Solver:
             known = [step for step in steps if step is not None]
             if len(known) == len(steps) and not min(known) <= 0 <= max(known):
                 raise self._doubt(f"the stride of {layer.module} is not known", layer)
+
+    def _check_comment(self) -> None:
+        """A comment that names other levels than P3 to P5 was not left over from a stock file."""
+        comment = self.graph.levels_in_comment()
+        named = sorted(
+            2 ** int(digit) for digit in re.findall(r"\d", comment[1] if comment else "")
+        )
+        found = sorted(self.grids.stride(level) or 0 for level in self.levels)
+        is_guess = self.assumptions and all(found) and len(named) == len(found)
+        if is_guess and named not in (found, [8, 16, 32], [8, 16, 32, 64]):
+            raise self._doubt(f"the comment says {named}, but the layers suggest {_listed(found)}")
 
     def _keep_grid(self, layers: Sequence[Layer]) -> None:
         for layer in layers:
@@ -418,9 +455,12 @@ class _Grids:
 
     def allows(self, links: Iterable[Link]) -> bool:
         """Whether `link` would add them."""
-        trial = _Grids()
-        trial._parents = dict(self._parents)
-        return trial.link(links)
+        return self.copy().link(links)
+
+    def copy(self) -> _Grids:
+        other = _Grids()
+        other._parents = dict(self._parents)
+        return other
 
     def stride(self, layer: int) -> float | None:
         octaves = self.octaves(IMAGE, layer)
