@@ -265,7 +265,7 @@ class _Solver:
         for layer in plain:
             if_kept.link([(layer.sources[0], layer.index, 0)])
         if not if_kept.link([custom]):
-            raise self._doubt(f"the strides depend on whether {_names(plain)} keeps the grid")
+            raise self._doubt(f"the strides depend on {_names(plain)}, whose code is not known")
         self.grids.link([custom])
         self._assume("the coarsest level has the stride of the backbone's last layer")
 
