@@ -28,8 +28,9 @@ def test_published_kinds(case, monkeypatch):
     monkeypatch.chdir(case)
     result = run(*expected["args"], "--json")
     assert result.exit_code in expected["exit"], result.stderr
-    assert all(word in result.stderr for word in expected.get("stderr_has", ()))
-    if result.exit_code == 0:
+    if result.exit_code:
+        assert all(word in result.stderr for word in expected.get("stderr_has", ()))
+    else:
         found = json.loads(result.stdout)
         found |= {"strides": [level["stride"] for level in found["levels"]]}
         found |= {"anchors": [level["anchors"] for level in found["levels"]]}
@@ -89,6 +90,28 @@ def test_a_module_with_a_stride_is_not_assumed_to_keep_the_grid(tmp_path):
         read(
             tmp_path, ("  - [[17, 20, 23]", "  - [-1, 1, Involution, [8, 3, 2]]\n  - [[17, 20, 24]")
         )
+
+
+@pytest.mark.parametrize("comments", [False, True])
+@pytest.mark.parametrize(
+    "stem", ["ODConv, [8, 3, 1]", "PatchEmbed, [8, 4, 4]", "PatchEmbed, [8, 7, 4]", "Patch, [8, 4]"]
+)
+def test_a_first_layer_is_not_read_against_its_own_arguments(tmp_path, stem, comments):
+    with pytest.raises(ConfigError, match=r"yaml:\d+: .*(ODConv|Patch).*model_strides"):
+        read(tmp_path, (STEM, stem), text=model_text(comments=comments))
+
+
+def test_a_comment_that_agrees_with_the_arguments_is_believed(tmp_path):
+    text = model_text(comments=True).replace("P5/32", "P4/16")
+    assert read(tmp_path, (STEM, "ODConv, [8, 3, 1]"), text=text).strides == (4, 8, 16)
+
+
+def test_a_comment_that_names_other_levels_than_the_guess_is_a_doubt(tmp_path):
+    stem = (STEM, "MyStem, [8]")
+    with pytest.raises(ConfigError, match=r"the comment says \[4, 8, 16\]"):
+        read(tmp_path, stem, ("anchors]]", "anchors]]  # Detect(P2, P3, P4)"))
+    left_over = ("anchors]]", "anchors]]  # Detect(P3, P4, P5)")
+    assert read(tmp_path, left_over, text=model_text((4, 8, 16))).strides == (4, 8, 16)
 
 
 def test_a_shallow_model_with_an_attention_block_is_not_taken_for_a_usual_one(tmp_path):

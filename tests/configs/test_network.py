@@ -115,6 +115,7 @@ def test_every_variant_reads_back(tmp_path, style):
         assert_variant_reads_back(config, strides, tmp_path / "out.yaml")
 
 
+@pytest.mark.slow
 def test_every_variant_of_the_stock_configs_reads_back(shared, tmp_path):
     names = "yolov5/yolov5s-seg.yaml", "yolov7/yolov7-tiny.yaml", "darknet/yolov4-tiny-3l.cfg"
     for name in (*names, "darknet/yolov4.cfg"):
@@ -137,9 +138,9 @@ def test_p2_comes_after_all_other_layers(tmp_path):
     text, old = written(model(tmp_path), (4, 8, 16, 32)), model_text()
     assert text[text.index("backbone") :] == old[old.index("backbone") :].replace(
         "  - [[17, 20, 23]",
-        "  - [17, 1, nn.Upsample, [None, 2, 'nearest']]\n"
+        "  - [17, 1, nn.Upsample, [None, 2, nearest]]\n"
         "  - [[-1, 2], 1, Concat, [1]]\n"
-        "  - [-1, 1, C3, [16, False]]  # 26 (P2/4)\n"
+        "  - [-1, 1, C3, [16, false]]  # 26 (P2/4)\n"
         "  - [[26, 17, 20, 23]",
     )
 

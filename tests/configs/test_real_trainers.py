@@ -11,6 +11,7 @@ from configs_support import made_up, saved
 from graph_support import model_text
 
 from anchorkit.configs import apply_edit, plan_edit, read_config
+from anchorkit.detector import Points
 
 # YOLOv5 is AGPL, so it lives in an environment of its own and runs in another process.
 BUILD_YOLOV5 = """
@@ -30,6 +31,24 @@ for model, state in [(model, model.state_dict()) for model in models]:
     macs = thop.profile(model.fuse(), inputs=(torch.zeros(1, 3, 64, 64),), verbose=False)[0]
     print(json.dumps([model.stride.tolist(), sorted(map(int, new)), 2 * macs]))
 """
+# For each file: its strides, reg_max, the layers that lack weights, and its operations at 64 px.
+TRAIN_ULTRALYTICS = """
+import json, sys, torch
+from ultralytics.cfg import get_cfg
+from ultralytics.nn.tasks import DetectionModel
+from ultralytics.utils.torch_utils import get_flops
+old, *models = (DetectionModel(path, verbose=False) for path in sys.argv[1:])
+shapes = {name: tensor.shape for name, tensor in old.state_dict().items()}
+batch = {"img": torch.rand(2, 3, 64, 64), "batch_idx": torch.zeros(1), "cls": torch.zeros(1, 1)}
+for model in models:
+    new = {k.split(".")[1] for k, v in model.state_dict().items() if shapes.get(k) != v.shape}
+    model.args = get_cfg()
+    model.loss(batch | {"bboxes": torch.full((1, 4), 0.5)})[0].sum().backward()
+    found = [model.stride.tolist(), model.model[-1].reg_max, sorted(map(int, new))]
+    print(json.dumps([*found, get_flops(model.eval().fuse(verbose=False), 64) * 1e9]))
+"""
+
+pytestmark = pytest.mark.slow
 
 
 def trainer(program, name):
@@ -95,6 +114,26 @@ def test_yolov5_builds_other_levels_and_only_new_layers_lack_weights(tmp_path):
         [list(strides), new, pytest.approx(config.network.flops((64, 64), strides), rel=0.02)]
         for strides, new in new_layers.items()
     ]
+
+
+@pytest.mark.parametrize(("name", "head"), [("yolov8n", 22), ("yolo11s", 23), ("yolo26n", 23)])
+def test_ultralytics_trains_the_result_and_only_new_layers_lack_weights(tmp_path, name, head):
+    config = read_config(f"{name}.yaml")
+    own = config.detector.anchors
+    new_layers = {
+        own: [],
+        Points(own.strides, 24): [head],
+        own.with_strides((8, 16)): [],
+        own.with_strides((4, 8, 16, 32)): [head + 2, head + 3],
+    }
+    paths = [tmp_path / f"{i}.yaml" for i in range(len(new_layers))]
+    expected = []
+    for (points, new), path in zip(new_layers.items(), paths, strict=True):
+        apply_edit(plan_edit(config, points.levels, output=path))
+        flops = pytest.approx(read_config(path).network.flops((64, 64)), rel=0.002)
+        expected.append([list(points.strides), points.reg_max, new, flops])
+    lines = run_yolov5(TRAIN_ULTRALYTICS, tmp_path, f"{name}.yaml", *paths)
+    assert [json.loads(line) for line in lines if line.startswith("[[")] == expected
 
 
 @pytest.mark.parametrize("stride", [16, 32])

@@ -104,7 +104,16 @@ def test_a_checkpoint():
     config = ak.read_config("best.pt")
     assert (config.strides, config.input_size, config.classes) == ((8, 16), (320, 320), 2)
     assert config.detector.anchors.reg_max == 8
-    assert config.network.flops((64, 64)) == ak.read_config("yolov8s.yaml").network.flops((64, 64))
+    Path("yolov8s-8.yaml").write_text(f"reg_max: 8\n{MODEL}")
+    assert config.network.flops((64, 64)) == ak.read_config("yolov8s-8.yaml").network.flops(
+        (64, 64)
+    )
+    assert ak.read_config(config, hyp="args.yaml").input_size == (640, 640)
+    shown = run("tune", "data.json", "best.pt", "--size", "640", "-o", "m.yaml")
+    assert "yolo train model=m.yaml data=DATA.yaml imgsz=640 pretrained=best.pt" in shown.stdout
+    copy = yaml.safe_load(Path("m.yaml").read_text())
+    assert (copy["scales"], copy["reg_max"] > 16) == ({"s": [0.5, 0.5, 1024]}, True)
+    assert "--output" in run("tune", "data.json", "best.pt", "--size", "640", "--write").stderr
     assert ak.read_config(config, size=96).input_size == (96, 96)
     with pytest.raises(ak.ModelError, match="anchor-free"):
         ak.read_model("best.pt")
@@ -152,8 +161,7 @@ def test_a_batch_size_replaces_the_pipelines_size():
 
 def test_check_counts_the_boxes():
     result = ak.check("data.json", "yolov8.yaml", hyp="args.yaml")
-    assert (result.verdict, result.after, result.evidence) == ("keep", None, None)
-    assert "anchor-free" in result.reason
+    assert (result.verdict, result.evidence) == ("change", None)
     assert "25.0% of the boxes are beyond" in result.reason
     plate, bolt = (group.means for group in result.before.breakdown.by_class)
     assert (plate["out_of_reach"], bolt["no_candidate"]) == (pytest.approx(1 / 3), 0)
@@ -166,25 +174,31 @@ def test_check_counts_the_boxes():
 @pytest.mark.parametrize("config", ["yolov8.yaml", "exp.py"])
 def test_no_output_shows_figures_of_anchors(config):
     shown = run("check", "data.json", config, "-v", "--report", "page.html")
-    assert shown.exit_code == 0
+    assert shown.exit_code == (config == "yolov8.yaml")
     for text in shown.output, Path("page.html").read_text().partition("<body")[2]:
         assert "beyond reach" in text
         assert not re.search(r"\b(IoU|BPR|anchors)\b", re.sub(r"base64,[^\"]*", "", text))
     payload = json.loads(run("check", "data.json", config, "--json").stdout)
     assert payload["levels"][0] == {"stride": 8, "anchors": []}
-    assert payload["before"]["mean_iou"] is payload["after"] is payload["evidence"] is None
+    assert payload["before"]["mean_iou"] is payload["evidence"] is None
 
 
 @pytest.mark.parametrize("path", ["yolov8.yaml", "exp.py"])
 def test_what_needs_anchors_points_to_plan(path):
     config = ak.read_config(path)
-    for call in (
-        lambda: ak.tune("data.json", config),
-        lambda: config.with_levels([ak.Level(stride, [[8, 8]]) for stride in config.strides]),
-        lambda: ak.plan_edit(config, None),
-        lambda: export_anchors(config, "rknn"),
-    ):
-        with pytest.raises(ak.ConfigError, match=r"anchor-free.*`plan`"):
-            call()
+    with pytest.raises(ak.ConfigError, match=r"anchor-free.*`plan`"):
+        export_anchors(config, "rknn")
+    with pytest.raises(ak.ConfigError, match=r"anchor-free|any list of anchors"):
+        config.with_levels([ak.Level(stride, [[8, 8]]) for stride in config.strides])
     shown = run("inspect", path)
     assert (shown.exit_code, "anchor-free" in shown.stderr) == (2, True)
+
+
+def test_only_an_ultralytics_yaml_is_tuned():
+    shown = run("tune", "data.json", "yolov8s.yaml", "--hyp", "args.yaml", "-o", "m.yaml")
+    assert "yolo train model=m.yaml data=DATA.yaml imgsz=640 pretrained=yolov8s.pt" in shown.stdout
+    assert ak.check("data.json", "m.yaml", hyp="args.yaml").verdict == "keep"
+    config = ak.read_config("exp.py")
+    for call in lambda: ak.tune("data.json", config), lambda: ak.plan_edit(config, None):
+        with pytest.raises(ak.ConfigError, match=r"anchor-free.*`plan`"):
+            call()

@@ -24,8 +24,8 @@ from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
 
 _NEW_REG_MAX = (
-    "With another reg_max, the head's branch for boxes is trained anew. Use Ultralytics 8.4 or "
-    "later: earlier versions ignore reg_max: in a YAML."
+    "With the new reg_max, pretrained weights no longer fit the head's branch for boxes. Use "
+    "Ultralytics 8.4 or later: earlier versions ignore reg_max: in a YAML."
 )
 
 

@@ -84,8 +84,8 @@ class _BareName(Origin):
     """A stock model whose layers are not known."""
 
     why_no_file = (
-        "the layers of this stock model are not known. Name its checkpoint, or copy its YAML from "
-        "cfg/models in Ultralytics' package and name that"
+        "the layers of this stock model are not known. Download its checkpoint, or copy its YAML "
+        "from cfg/models in Ultralytics' package, and name that file"
     )
 
 

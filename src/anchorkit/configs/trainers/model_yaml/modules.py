@@ -196,6 +196,15 @@ def _attention(c2: int, n: int, layer: Layer) -> float:
     return 0.75 * n * c2 if layer.module in ("PSA", "C2PSA") else 0
 
 
+def _wide_bottleneck(c1: int, c2: int, _: int, layer: Layer) -> float:
+    """Ultralytics' Bottleneck starts with a 3x3 convolution, where YOLOv5's has a 1x1."""
+    return 9 * (c1 + c2) * c2 / 2
+
+
+def _wide_bottleneck_csp(c1: int, c2: int, n: int, layer: Layer) -> float:
+    return _csp(c1, c2, (4.5 * n + 0.25) * c2**2)
+
+
 def _down_c(c1: int, c2: int, _: int, layer: Layer) -> float:
     return float(c1 * c1 * layer.argument(2, 2) ** 2 + 5 * c1 * c2)
 
@@ -230,11 +239,6 @@ _SINGLE: dict[str, _Cost] = {
     "SPPF": lambda c1, c2, _, x: c1 / 2 * (c1 + (x.argument(2, 3) + 1) * c2),
     "PSA": lambda c1, c2, _, x: _csp(c1, c2, _psa(c2 / 2)),
     "SCDown": lambda c1, c2, _, x: c2 * (c1 * x.argument(2) ** 2 + x.argument(1) ** 2),
-}
-# Ultralytics' Bottleneck starts with a 3x3 convolution, where YOLOv5's has a 1x1.
-_TWO_3X3: dict[str, _Cost] = {
-    "Bottleneck": lambda c1, c2, _, x: 9 * (c1 + c2) * c2 / 2,
-    "BottleneckCSP": lambda c1, c2, n, _: _csp(c1, c2, (4.5 * n + 0.25) * c2**2),
 }
 _FREE = {
     *("nn.Upsample", "nn.MaxPool2d", "nn.AvgPool2d", "nn.ZeroPad2d", "nn.BatchNorm2d"),
@@ -359,6 +363,6 @@ ULTRALYTICS_DIALECT = Dialect(
     box_heads=_BOX_HEADS,
     light_heads=(),
     head_costs=_branched_head,
-    own_costs=_TWO_3X3,
+    own_costs={"Bottleneck": _wide_bottleneck, "BottleneckCSP": _wide_bottleneck_csp},
     size_comment="# made for imgsz=",
 )
