@@ -56,7 +56,8 @@ def folder(tmp_path, monkeypatch):
 
 def test_a_yaml_is_found_by_its_scale():
     small, nano = ak.read_config("yolov8s.yaml"), ak.read_config("yolov8n.yaml")
-    assert (small.strides, small.classes, small.head) == ((8, 16), 2, None)
+    assert (small.strides, small.classes, small.head.flavour) == ((8, 16), 2, "v8")
+    assert (small.head.reg_max, ak.read_config("exp.py").head.flavour) == (16, "yolox")
     assert small.detector.assigner == TaskAligned(widens=True)
     assert small.network.flops((64, 64)) > nano.network.flops((64, 64))
 
@@ -188,7 +189,7 @@ def test_what_needs_anchors_points_to_plan(path):
     config = ak.read_config(path)
     with pytest.raises(ak.ConfigError, match=r"anchor-free.*`plan`"):
         export_anchors(config, "rknn")
-    with pytest.raises(ak.ConfigError, match=r"anchor-free|any list of anchors"):
+    with pytest.raises(ak.ConfigError, match=r"anchor-free|no list of anchors"):
         config.with_levels([ak.Level(stride, [[8, 8]]) for stride in config.strides])
     shown = run("inspect", path)
     assert (shown.exit_code, "anchor-free" in shown.stderr) == (2, True)

@@ -192,7 +192,8 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
     """`edit` is None if there is no file to change."""
     yield from _first_steps(result)
     if edit and edit.changed and not writing:
-        yield "Nothing was written. Add `--write` to change the config, or `-o FILE` for a copy."
+        in_place = "`--write` to change the config, or " * edit.origin.is_saved
+        yield f"Nothing was written. Add {in_place}`-o FILE` for a copy."
     if edit and (result.after or result.config.overrides.size):
         yield from edit.config.trainer.advice
     elif result.planned and result.lines:

@@ -18,7 +18,7 @@ from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, comma_list
 from anchorkit.configs.trainers import ultralytics, yolox
 from anchorkit.configs.trainers.darknet import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
-from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, training_config
+from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, saved_layers, training_config
 from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
 from anchorkit.detector.anchors import consecutive_masks, finest_first
 from anchorkit.detector.augmentation import JitterCrop, RandomMultiScale
@@ -54,10 +54,14 @@ def _with_anchors(model: Model, options: ReadOptions) -> Description:
     if head.flavour == "v4":
         decoding |= {"scale_x_y": [head.scale_x_y[i] for i in order], "new_coords": head.new_coords}
     if head.flavour == "v5":
-        found = training_config(path, YOLOV5, anchors, options)
+        found = training_config(path, YOLOV5, anchors, options, model.layer)
+        found = replace(found, layers=saved_layers(model))
     else:
         found = _as_in_darknet(head, path, anchors)
-    trainer = replace(found.trainer, command=None, advice=())
+    # A head by itself names no file to train from.
+    trainer = replace(
+        found.trainer, advice=(), command=found.trainer.command if path.suffix else None
+    )
     return replace(found, trainer=trainer, head_options=decoding, follow=None)
 
 

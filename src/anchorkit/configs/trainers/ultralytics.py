@@ -43,7 +43,7 @@ from anchorkit.detector.assigners.region import REG_MAX
 from anchorkit.detector.augmentation import Augmentation, Scale
 from anchorkit.detector.detector import Limit
 from anchorkit.errors import ConfigError, argument
-from anchorkit.models import AnchorFreeCheckpoint
+from anchorkit.models import Model
 
 _COMMAND = Command(
     "yolo train model={config} data={data} imgsz={size}",
@@ -129,28 +129,17 @@ def write_graph(graph: LayerGraph, config: Config) -> ConfigText:
     return record_input(parse_yaml(source.spliced(splices)), DIALECT, config.detector.preprocessing)
 
 
-def read_checkpoint(saved: AnchorFreeCheckpoint, options: ReadOptions) -> Description:
-    """Its levels and `reg_max` can be changed in a copy of the YAML that it holds."""
-    run = parse_yaml(ConfigText(saved.path, json.dumps(saved.train_args)))
-    points = Points(saved.strides, saved.reg_max)
+def read_trained(model: Model, options: ReadOptions) -> Description:
+    """The levels and `reg_max` of a checkpoint can be changed in a copy of the YAML in it."""
+    run = parse_yaml(ConfigText(model.path, json.dumps(model.train_args)))
+    points = Points(tuple(sorted(model.strides)), model.require_head().reg_max or 1)
     # A model whose layers cannot be read is still of use.
     with suppress(ConfigError):
-        keys = parse_yaml(ConfigText(saved.path, saved.yaml))
-        # The file's name has nothing to do with its scale, so only that scale is kept.
-        scale = keys.get("scales", str(keys.at("scale")))
-        own = {"nc": saved.classes} | (
-            {"scales": {keys.at("scale"): scale.plain()}} if scale else {}
-        )
-        own |= {"reg_max": saved.reg_max} if saved.reg_max != REG_MAX else {}
-        model = {
-            key: value for key, value in keys.plain().items() if key not in ("scale", "yaml_file")
-        }
-        graph = parse_layers(parse_yaml(ConfigText(saved.path, model_text(model | own))))
-        found = read_graph(graph, replace(options, model_strides=saved.strides), run)
+        graph = parse_layers(parse_yaml(_saved_yaml(model, points.reg_max)))
+        found = read_graph(graph, replace(options, model_strides=points.strides), run)
         if found.layers and found.detector.anchors == points:
             return unsaved(found)
-    found = _describe(saved.path, saved.head, points, options, run)
-    return replace(found, classes=saved.classes)
+    return _describe(model.path, model.layer or "Detect", points, options, run)
 
 
 def read_bare_name(path: Path, options: ReadOptions) -> Description | None:
@@ -184,6 +173,18 @@ def stock_model_of_run(source: ConfigText) -> Path | None:
 def unsaved(found: Description) -> Description:
     """`found`, whose text is in no file of its name."""
     return replace(found, origin=UnsavedFile(**vars(found.origin)))
+
+
+def _saved_yaml(model: Model, reg_max: int) -> ConfigText:
+    """A checkpoint's name says nothing of its scale, so only the scale that it had is kept."""
+    saved = parse_yaml(ConfigText(model.path, model.yaml))
+    keys, letter = saved.plain() | {"nc": model.classes}, str(saved.at("scale"))
+    if scale := saved.at("scales", letter):
+        keys["scales"] = {letter: scale}
+    if reg_max != keys.get("reg_max", REG_MAX):
+        keys["reg_max"] = reg_max
+    kept = {key: value for key, value in keys.items() if key not in ("scale", "yaml_file")}
+    return ConfigText(model.path, model_text(kept))
 
 
 def _require_grid(detect: Layer) -> None:
@@ -265,6 +266,7 @@ def _describe(
         path=path,
         trainer=trainer,
         detector=Detector(points, TaskAligned(widens=True), preprocessing, max_detections=limit),
+        head_options={"flavour": "v8"},
         assumptions=[*assumed, assumed_size(own.size_wh, own.because)],
     )
 

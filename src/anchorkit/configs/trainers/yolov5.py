@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -44,7 +45,8 @@ from anchorkit.detector.assigners.region import FIRST_SIM_OTA
 from anchorkit.detector.assigners.shape import V5_HYP
 from anchorkit.detector.augmentation import Augmentation, Scale
 from anchorkit.detector.detector import Limit
-from anchorkit.errors import Problem, argument
+from anchorkit.errors import ConfigError, Problem, argument
+from anchorkit.models import Model
 
 _V5_COMMAND = Command(
     "python train.py --cfg {config} --data {data} --img {size}",
@@ -193,6 +195,15 @@ def read_name(path: Path, options: ReadOptions) -> Description | None:
     what = f"{beside} at that scale" if beside else "the stock model of that name"
     note = f"There is no file {path}, so this is {what}."
     return replace(found, assumptions=[note, *found.assumptions])
+
+
+def saved_layers(model: Model) -> YamlLayers | None:
+    """From the YAML in a checkpoint. None if it has none, or one that does not fit the model."""
+    with suppress(ConfigError):
+        graph = parse_layers(parse_yaml(ConfigText(model.path, model.yaml)))
+        solution = find_levels(graph, tuple(sorted(model.strides)))
+        return YamlLayers(graph, solution, DIALECT) if solution.of_layers else None
+    return None
 
 
 def training_config(

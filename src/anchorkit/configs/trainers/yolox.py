@@ -60,6 +60,7 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         trainer=YOLOX,
         detector=Detector(Points(strides), SimOTA(), preprocessing),
         classes=classes.whole() if classes else 80,
+        head_options={"flavour": "yolox"},
         assumptions=[assumption],
         follow=partial(_at_input, exp),
     )
