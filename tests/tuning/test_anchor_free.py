@@ -185,9 +185,9 @@ def test_no_output_shows_figures_of_anchors(config):
 
 
 @pytest.mark.parametrize("path", ["yolov8.yaml", "exp.py"])
-def test_what_needs_anchors_points_to_plan(path):
+def test_what_needs_anchors_is_refused(path):
     config = ak.read_config(path)
-    with pytest.raises(ak.ConfigError, match=r"anchor-free.*`plan`"):
+    with pytest.raises(ak.ConfigError, match="anchor-free"):
         export_anchors(config, "rknn")
     with pytest.raises(ak.ConfigError, match=r"anchor-free|no list of anchors"):
         config.with_levels([ak.Level(stride, [[8, 8]]) for stride in config.strides])

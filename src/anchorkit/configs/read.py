@@ -107,7 +107,9 @@ def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
         given = model_of(given, Path(f"the {given.flavour} head"))
     if isinstance(given, Model):
         stated = _describe_model(given, options)
-        return _config(stated, options, replace(asked, size=asked.size or given.input_size))
+        # A checkpoint's `train_args` are read as a run's settings, so a hyp file can replace them.
+        own_wh = None if given.train_args and given.format != "onnx" else given.input_size
+        return _config(stated, options, replace(asked, size=asked.size or own_wh))
     if isinstance(given, TorchModule):
         from anchorkit.configs.trainers.torchvision_live import live_model
 
