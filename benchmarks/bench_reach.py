@@ -20,12 +20,11 @@ import anchorkit as ak
 from anchorkit.detector import Points
 
 IMAGE_WH = 448, 64
-SETTINGS = {
-    **{"imgsz": 448, "rect": True, "scale": 0.0, "translate": 0.0, "mosaic": 0.0},
-    **{"epochs": 10, "batch": 16, "nbs": 16, "optimizer": "AdamW", "lr0": 0.002},
-    **{"warmup_epochs": 0, "val": False, "plots": False, "workers": 0, "amp": False},
-    **{"device": "cpu", "cache": "ram"},
-}
+SETTINGS = yaml.safe_load(
+    """{imgsz: 448, rect: true, scale: 0.0, translate: 0.0, mosaic: 0.0, epochs: 10, batch: 16,
+    nbs: 16, optimizer: AdamW, lr0: 0.002, warmup_epochs: 0, val: false, plots: false, workers: 0,
+    amp: false, device: cpu, cache: ram}"""
+)
 
 
 def write_dataset(folder: Path, n_train: int, n_val: int) -> Path:

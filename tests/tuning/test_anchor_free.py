@@ -116,8 +116,7 @@ def test_a_checkpoint():
     assert (copy["scales"], copy["reg_max"] > 16) == ({"s": [0.5, 0.5, 1024]}, True)
     assert "--output" in run("tune", "data.json", "best.pt", "--size", "640", "--write").stderr
     assert ak.read_config(config, size=96).input_size == (96, 96)
-    with pytest.raises(ak.ModelError, match="anchor-free"):
-        ak.read_model("best.pt")
+    assert ak.read_model("best.pt").head.reg_max == 8
 
     network.yaml["head"] = network.yaml
     torch.save({"model": network}, "best.pt")

@@ -178,9 +178,10 @@ def unsaved(found: Description) -> Description:
 def _saved_yaml(model: Model, reg_max: int) -> ConfigText:
     """A checkpoint's name says nothing of its scale, so only the scale that it had is kept."""
     saved = parse_yaml(ConfigText(model.path, model.yaml))
-    keys, letter = saved.plain() | {"nc": model.classes}, str(saved.at("scale"))
-    if scale := saved.at("scales", letter):
-        keys["scales"] = {letter: scale}
+    keys, scales = saved.plain() | {"nc": model.classes}, saved.get("scales")
+    if scales and scales.entries():
+        letter = str(saved.at("scale") or scales.entries()[0][0])
+        keys["scales"] = {letter: scales.need(letter).plain()}
     if reg_max != keys.get("reg_max", REG_MAX):
         keys["reg_max"] = reg_max
     kept = {key: value for key, value in keys.items() if key not in ("scale", "yaml_file")}

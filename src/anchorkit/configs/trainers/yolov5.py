@@ -94,7 +94,6 @@ YOLOV7 = replace(
 _FORK = replace(
     YOLOV5,
     name="Anchor-free YOLOv5",
-    label_loader=None,
     refit_recall=None,
     order_check=None,
     is_tunable=False,
@@ -286,8 +285,10 @@ def _read_anchor_free(graph: LayerGraph, options: ReadOptions) -> Description:
         return found
     others = set(ultralytics.head_assumptions(head, found.detector.anchors.reg_max))
     assumed = [each for each in found.assumptions if each not in others]
-    found = replace(found, trainer=_FORK, detector=detector, assumptions=assumed, head_options=None)
-    return found.assuming(f"{head} is trained like {like}.")
+    assumed.append(f"{head} is trained like {like}.")
+    # Its head is not Ultralytics', whatever its name, so its cost and its outputs are not known.
+    found = replace(found, layers=None, head_options=None)
+    return replace(found, trainer=_FORK, detector=detector, assumptions=assumed)
 
 
 def _repeated_strides(detect: Layer, strides: list[int]) -> tuple[Problem, ...]:
