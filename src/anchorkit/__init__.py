@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from anchorkit.detector import Detector, Generator, Level
     from anchorkit.detector.assigners.iou import AnchorLabels
     from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, ModelError, Problem
+    from anchorkit.evaluation import Scores, evaluate
     from anchorkit.fitting import Fit, Sweep, fit, mean_iou, ratio_score, sweep, upper_bound
     from anchorkit.head import Detections, Head, Matches
     from anchorkit.models import Model, read_head, read_model
@@ -35,6 +36,7 @@ _EXPORTS = {
     "detector": ["Detector", "Generator", "Level"],
     "detector.assigners.iou": ["AnchorLabels"],
     "errors": ["AnchorkitError", "ConfigError", "DatasetError", "ModelError", "Problem"],
+    "evaluation": ["Scores", "evaluate"],
     "fitting": ["Fit", "Sweep", "fit", "mean_iou", "ratio_score", "sweep", "upper_bound"],
     "head": ["Detections", "Head", "Matches"],
     "models": ["Model", "read_head", "read_model"],
@@ -74,12 +76,14 @@ __all__ = [
     "PlanOption",
     "Problem",
     "Recommendation",
+    "Scores",
     "Sweep",
     "Trainer",
     "TuningResult",
     "Written",
     "apply_edit",
     "check",
+    "evaluate",
     "fit",
     "mean_iou",
     "plan",

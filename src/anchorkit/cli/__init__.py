@@ -14,12 +14,12 @@ from typing import Any
 import click
 
 from anchorkit import __version__
-from anchorkit.cli import demo, detect, fit, inspect, plan, tuning
+from anchorkit.cli import demo, detect, eval, fit, inspect, plan, tuning
 from anchorkit.errors import FLAGS, AnchorkitError
 from anchorkit.report.blocks import as_text
 from anchorkit.report.json import dumps, error_payload
 
-# Status 1 is `check`'s verdict, so nothing else may end with it, as click and Python would.
+# Status 1 is a verdict, so nothing else may end with it, as click and Python would.
 _BAD_INPUT, _BUG, _INTERRUPTED, _PIPE_CLOSED = 2, 70, 130, 141
 
 
@@ -72,11 +72,12 @@ class _Group(click.Group):
         tuning.check,
         tuning.tune,
         fit.command,
+        eval.command,
         inspect.command,
         detect.command,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="Exit status: 0 done, 1 `check` advises a change, 2 bad input.",
+    epilog="Exit status: 0 done, 1 `check` advises a change or --min-map is missed, 2 bad input.",
 )
 @click.version_option(__version__)
 def main() -> None:

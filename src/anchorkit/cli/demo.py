@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import click
 import numpy as np
 
+import anchorkit as ak
 from anchorkit.cli import options
 from anchorkit.errors import AnchorkitError
 
@@ -38,7 +40,7 @@ head:
 @click.command("demo")
 @click.argument("folder", required=False, type=options.PATH)
 def command(folder: Path | None) -> None:
-    """Try plan, check and tune on generated data.
+    """Try plan, check, tune and eval on generated data.
 
     The files go into FOLDER, which must be new or empty, or else into a temporary folder.
     """
@@ -51,6 +53,8 @@ def command(folder: Path | None) -> None:
     _run("plan", labels, model)
     _run("check", labels, model)
     _run("tune", labels, model, "-o", folder / "tuned.yaml", "--report", report)
+    click.echo("These predictions are made up. No model was run.")
+    _run("eval", labels, _write_predictions(labels), "--size", "320")
     click.echo(f"Open the report in a browser: {report.resolve().as_uri()}")
 
 
@@ -73,6 +77,30 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
         (labels / f"{i:03}.xml").write_text(xml, encoding="utf-8")
     model.write_text(_MODEL, encoding="utf-8")
     return labels, model
+
+
+def _write_predictions(labels: Path) -> Path:
+    """COCO's results of a pretended model, which is less sure and less exact on small boxes."""
+    boxes, rng = ak.read_boxes(labels), np.random.default_rng(0)
+    rows = np.tile(np.arange(len(boxes)), 2)
+    centre_xy, wh = np.hsplit(boxes.cxcywh[rows] + rng.normal(0, 3, (len(rows), 4)), 2)
+    scores = rng.beta(wh.prod(axis=1) / 2000, 3).clip(0.001)
+    # The second half are false.
+    centre_xy[len(boxes) :] += wh[len(boxes) :]
+    scores[len(boxes) :] = rng.beta(1, 12, len(boxes))
+    results = [
+        {"image_id": boxes.image_names[image], "category_id": class_id, "bbox": box, "score": score}
+        for image, class_id, box, score in zip(
+            boxes.image_index[rows],
+            boxes.class_id[rows].tolist(),
+            np.hstack([centre_xy - wh / 2, wh]).round(1).tolist(),
+            scores.round(4).tolist(),
+            strict=True,
+        )
+    ]
+    path = labels.with_name("made-up-predictions.json")
+    path.write_text(json.dumps(results), encoding="utf-8")
+    return path
 
 
 def _object(rng: np.random.Generator) -> str:

@@ -27,11 +27,11 @@ def save_report(
     """Writes a result as one HTML page, which has no scripts and works offline.
 
     Args:
-        result: What `plan`, `check`, `tune`, `fit` or `sweep` returned.
+        result: What `plan`, `check`, `tune`, `evaluate`, `fit` or `sweep` returned.
         path: A file name that ends in `.html`.
         title: The page's heading.
         steps: Sentences for the list "What to do".
-        thumbnails: Also show the worst-served boxes. The page then holds parts of your images.
+        thumbnails: Also show the worst boxes. The page then holds parts of your images.
 
     Raises:
         AnchorkitError: If the file has another suffix or cannot be written.
@@ -47,7 +47,7 @@ def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
     """Writes a result's main plot, such as the sizes of the boxes with the anchors over them.
 
     Args:
-        result: What `plan`, `check`, `tune`, `fit` or `sweep` returned.
+        result: What `plan`, `check`, `tune`, `evaluate`, `fit` or `sweep` returned.
         path: A file name that ends in `.png` or `.svg`.
 
     Raises:

@@ -164,9 +164,9 @@ def log_ticks(low: float, high: float) -> list[float]:
     return ticks[:: 1 + len(ticks) // 10]
 
 
-def thumbnail(boxes: Boxes, row: int) -> bytes | None:
+def thumbnail(boxes: Boxes, row: int, content: bytes | None = None) -> bytes | None:
     """A JPEG of one box, outlined, with what is round it. None if its image cannot be opened."""
-    path = boxes.image_path(int(boxes.image_index[row]))
+    path = BytesIO(content) if content else boxes.image_path(int(boxes.image_index[row]))
     if path is None:
         return None
     try:

@@ -8,10 +8,11 @@ from typing import TypeAlias
 from matplotlib.figure import Figure
 
 from anchorkit.detector.anchors import level_name
+from anchorkit.evaluation import Scores
 from anchorkit.fitting import Fit, Sweep
 from anchorkit.geometry.arrays import Floats
 from anchorkit.planning.planner import Plan
-from anchorkit.report import fits, plans, plots, tuning
+from anchorkit.report import fits, plans, plots, scores, tuning
 from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent, problem_blocks
 from anchorkit.report.plots import thumbnail
 from anchorkit.report.tuning import paste_blocks
@@ -19,7 +20,7 @@ from anchorkit.tuning.dataset_fit import DatasetFit
 from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.tuner import TuningResult
 
-Result: TypeAlias = Plan | TuningResult | DatasetFit | Fit | Sweep
+Result: TypeAlias = Plan | Scores | TuningResult | DatasetFit | Fit | Sweep
 
 _MAX_CLASSES = 200
 _PROBLEMS_OF_A_KIND = 20
@@ -32,6 +33,8 @@ def of_result(
 ) -> Iterable[Block]:
     if isinstance(result, TuningResult):
         return _tuning_sections(result, steps, thumbnails)
+    if isinstance(result, Scores):
+        return _scores_sections(result, thumbnails)
     if isinstance(result, Plan):
         lead, *rest = plans.plan_blocks(result)
         note = "The line is the best variant at each cost, and the band is the usual error."
@@ -52,9 +55,23 @@ def main_plot(result: Result) -> Figure:
         return plots.density(result.fit.summary, _fitted_groups(result), unit=_PX)
     if isinstance(result, Plan):
         return plans.trade_off(result)
+    if isinstance(result, Scores):
+        return scores.recall_by_size(result)
     if isinstance(result, Sweep):
         return plots.curve(result)
     return plots.density(result.summary, [("anchors", result.anchors)])
+
+
+def _scores_sections(result: Scores, thumbnails: bool) -> Iterator[Block]:
+    lead, *rest = scores.scores_blocks(result, all_classes=True)
+    note = "A box's size is the root of its area."
+    yield from (
+        lead,
+        Plot("Recall against box size", plots.encoded(main_plot(result)), note),
+        *rest,
+    )
+    yield from scores.missed_galleries(result) if thumbnails else ()
+    yield from problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
 
 
 def _dataset_fit_sections(fitted: DatasetFit, thumbnails: bool) -> Iterator[Block]:

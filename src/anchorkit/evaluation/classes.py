@@ -1,0 +1,141 @@
+"""Finds which of the dataset's classes each of a model's ids stands for."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from anchorkit.datasets import GroundTruth
+from anchorkit.errors import AnchorkitError, Problem, argument
+from anchorkit.evaluation.scoring import MATCH_IOU, OTHER_CLASS, Found, Labels, overlaps
+from anchorkit.geometry.arrays import Ints
+
+_COCO_IDS = sorted({*range(1, 91)} - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_COCO_80 = {coco_id: i for i, coco_id in enumerate(_COCO_IDS)}
+_SHIFTS = {
+    "": lambda i: i,
+    "The predictions' class ids are one too high for this dataset": lambda i: i - 1,
+    "The predictions' class ids are one too low for this dataset": lambda i: i + 1,
+    "The predictions use COCO's 91 ids, and not its 80": _COCO_80.get,
+    "The predictions use COCO's 80 ids, and not its 91": dict(enumerate(_COCO_IDS)).get,
+}
+# Pascal VOC and Darknet have other words for these than COCO.
+_SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
+_MIN_VOTES = 5
+_NAMES_SHOWN = 5
+
+
+def renumber(
+    found: Found, names: Mapping[int, str], truth: GroundTruth, labels: Labels
+) -> tuple[Callable[[Found], Found], list[str], list[Problem]]:
+    """By name where both sides have names, and else by the numbering that the boxes bear out.
+
+    Returns what gives the model's detections the dataset's classes, assumptions, and problems.
+    """
+    ids = np.union1d(found.class_id, [*names, 0])
+    tables, problems = _tables(names, truth)
+    readings = [
+        (np.array([table.get(shift(i), OTHER_CLASS) for i in ids.tolist()], np.intp), reason)
+        for shifted, shift in _SHIFTS.items()
+        for ordered, table in tables.items()
+        for reason in [shifted or ordered]
+    ]
+    voter, true_class = _votes(found, labels)
+    voter = np.searchsorted(ids, voter)
+    agrees = [to_class[voter] == true_class for to_class, _ in readings]
+    is_used = np.isin(ids, found.class_id)
+    n_known = [(to_class[is_used] != OTHER_CLASS).sum() for to_class, _ in readings]
+    best = max(range(len(readings)), key=lambda i: (n_known[i] >= n_known[0], agrees[i].sum()))
+    # A shift must not excuse a model that only confuses two classes.
+    gained, lost = agrees[best] & ~agrees[0], agrees[0] & ~agrees[best]
+    is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1
+    best = best if is_shift and gained.sum() > 3 * lost.sum() else 0
+    to_class, reason = readings[best]
+    problems += _disagreement(ids[voter], true_class, agrees[best].sum(), truth)
+    assumptions = [f"{reason}; the boxes show it, and they were read so."] if best else []
+
+    def to_ours(found: Found) -> Found:
+        at = np.searchsorted(ids, found.class_id).clip(max=len(ids) - 1)
+        return found._replace(
+            class_id=np.where(ids[at] == found.class_id, to_class[at], OTHER_CLASS)
+        )
+
+    return to_ours, assumptions, problems
+
+
+def _tables(
+    names: Mapping[int, str], truth: GroundTruth
+) -> tuple[dict[str, dict[int | None, int]], list[Problem]]:
+    """The ways to read an id, the most likely first, each under the reason to choose it."""
+    n_boxes = np.bincount(truth.class_id, minlength=len(truth.class_names))
+    # Of two classes with one name, as in Roboflow's exports, the one with boxes is meant.
+    ours = {_plain(truth.class_names[i]): i for i in n_boxes.argsort(kind="stable").tolist()}
+    own_ids = {int(key): i for key, i in truth.category_ids.items() if key.isdecimal()}
+    in_order = [own_ids[key] for key in sorted(own_ids)] or range(len(n_boxes))
+    by_order: dict[int | None, int] = dict(enumerate(in_order))
+    by_number = {"": {**own_ids} or by_order, "The predictions count the classes from 0": by_order}
+    if any(all(map(_is_number, side)) for side in (names.values(), truth.class_names)):
+        return by_number, []
+
+    by_name: dict[int | None, int] = {
+        i: ours[_plain(name)] for i, name in names.items() if _plain(name) in ours
+    }
+    lacking = [truth.class_names[i] for i in sorted({*n_boxes.nonzero()[0]} - {*by_name.values()})]
+    if not lacking:
+        return {"": by_name}, []
+    lack = f"the model has no class named {_some(lacking)}"
+    if names.keys() == by_order.keys() and by_name.items() <= by_order.items():
+        message = f"{lack}; it has as many classes as the dataset, so they are matched in order"
+        return {"": by_order}, [Problem("class_names_differ", message)]
+    fix = f"pass {argument('names')} with the dataset's name for each of the model's classes"
+    if not by_name:
+        raise AnchorkitError(f"{lack}. It has {_some([*names.values()])}; {fix}")
+    message = f"{lack}, which count as missed; {fix}, or choose with {argument('classes')}"
+    return {"": by_name}, [Problem("class_names_differ", message)]
+
+
+def _votes(found: Found, labels: Labels) -> tuple[Ints, Ints]:
+    """For each box that is detected, the class of its most confident detection, and its own."""
+    # A few hundred images decide it as well as all.
+    step = 1 + len(labels.scale_xy) // 500
+    found = found.only(found.image % step == 0) if step > 1 else found
+    pairs = overlaps(labels, found)
+    fits = np.flatnonzero((pairs.iou >= MATCH_IOU) & labels.counts[pairs.box])
+    fits = fits[np.argsort(-found.confidence[pairs.detection[fits]], kind="stable")]
+    boxes, first = np.unique(pairs.box[fits], return_index=True)
+    return found.class_id[pairs.detection[fits[first]]], labels.class_id[boxes]
+
+
+def _disagreement(ids: Ints, true_class: Ints, n_agree: int, truth: GroundTruth) -> list[Problem]:
+    """A problem if the ids tell the classes apart well, but not in any numbering that was tried."""
+    usual: dict[int, tuple[int, int]] = {}
+    for (i, class_id), count in Counter(zip(ids, true_class, strict=True)).most_common():
+        usual.setdefault(i, (class_id, count))
+    n_consistent = sum(count for _, count in usual.values())
+    if not usual or (n_agree and n_consistent - n_agree < max(_MIN_VOTES, n_agree / 2)):
+        return []
+    lies_on = [f"id {i} on {truth.class_names[class_id]}" for i, (class_id, _) in usual.items()]
+    message = (
+        f"only {n_agree:,} of {len(ids):,} detected boxes get their class, so the ids may be in "
+        f"another order. They mostly lie so: {_some(lies_on)}. Pass the model's classes as "
+        f"{argument('names')}"
+    )
+    return [Problem("class_ids_differ", message)]
+
+
+def _plain(name: str) -> str:
+    plain = re.sub(r"[\s_-]", "", name.casefold())
+    return _SYNONYMS.get(plain, plain)
+
+
+def _is_number(name: str) -> bool:
+    """What readers and exporters call a class that has no name."""
+    return re.fullmatch(r"(class)?\d+", name) is not None
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+    return ", ".join(names[:_NAMES_SHOWN]) + more
