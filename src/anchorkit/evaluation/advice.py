@@ -115,12 +115,12 @@ def advice_of(evidence: Evidence, missed: Mapping[str, Ints], trials: list[Trial
 def difference_of(runs: Sequence[Run], evidence: Sequence[Evidence]) -> Difference:
     run, other = runs
     gap, half = run.map - other.map, margin(run.errors - other.errors)
-    n_found, where = [each.is_found.sum() for each in evidence], {}
+    where: dict[str, str] = {}
     if abs(gap) > half:
-        step = 1 if gap < 0 else -1
-        where.update(_map_loss(*runs[::step], *evidence[::step]))
-        where.update(_score_loss(*evidence[::step]))
-    elif n_found[0] < 0.9 * n_found[1]:
+        worse, better = (0, 1) if gap < 0 else (1, 0)
+        where.update(_map_loss(runs[worse], runs[better], evidence[worse], evidence[better]))
+        where.update(_score_loss(evidence[worse], evidence[better]))
+    elif evidence[0].is_found.sum() < 0.9 * evidence[1].is_found.sum():
         # The same mAP can hide scores that no longer reach the threshold.
         where.update(_score_loss(*evidence))
     return Difference(gap, gap - half, gap + half, other.map, where)
@@ -176,7 +176,7 @@ def _map_loss(
 
 
 def _factors(run: Run) -> Floats:
-    steps = np.maximum([1, run.precision.recall50, run.map50, run.map], 1e-9)
+    steps = np.maximum([1, np.nanmean(run.precision.recall50), run.map50, run.map], 1e-9)
     return steps[1:] / steps[:-1]
 
 

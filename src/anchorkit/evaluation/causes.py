@@ -71,7 +71,8 @@ class Cause(NamedTuple):
 
 def causes_of(evidence: Evidence) -> dict[str, Ints]:
     """For each cause that the run can show, the rows of its boxes."""
-    is_open, rows = evidence.labels.counts & ~evidence.is_found, {}
+    is_open = evidence.labels.counts & ~evidence.is_found
+    rows: dict[str, Ints] = {}
     for code, cause in CAUSES.items():
         if (explained := cause.explains(evidence, is_open)) is not None:
             rows[code] = np.flatnonzero(is_open & explained)
@@ -86,7 +87,7 @@ def too_small_below_px(labels: Labels, is_found: Bools, among: Bools, small_px: 
         below = side_px < edge_px
         # The smallest boxes alone must not condemn those just below the edge.
         just_below, larger = is_found[below & (side_px >= edge_px / 2)], is_found[~below]
-        if not (_fare_worse(is_found[below], larger, _SURE) and _fare_worse(just_below, larger)):
+        if not (_fare_worse(is_found[below], larger, _SURE) and _fare_worse(just_below, larger, 2)):
             continue
         # A weak class may happen to be small. Only tiny boxes are blamed where that is unknown.
         n_comparable = np.isin(class_id[below], class_id[~below]).sum()

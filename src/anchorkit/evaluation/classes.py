@@ -14,13 +14,14 @@ from anchorkit.evaluation.scoring import MATCH_IOU, OTHER_CLASS, Found, Labels, 
 from anchorkit.geometry.arrays import Ints
 
 _COCO_IDS = sorted({*range(1, 91)} - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
-_COCO_80 = {coco_id: i for i, coco_id in enumerate(_COCO_IDS)}
-_SHIFTS = {
+_TO_91 = dict(enumerate(_COCO_IDS))
+_TO_80 = {coco_id: i for i, coco_id in _TO_91.items()}
+_SHIFTS: dict[str, Callable[[int], int]] = {
     "": lambda i: i,
     "The predictions' class ids are one too high for this dataset": lambda i: i - 1,
     "The predictions' class ids are one too low for this dataset": lambda i: i + 1,
-    "The predictions use COCO's 91 ids, and not its 80": _COCO_80.get,
-    "The predictions use COCO's 80 ids, and not its 91": dict(enumerate(_COCO_IDS)).get,
+    "The predictions use COCO's 91 ids, and not its 80": lambda i: _TO_80.get(i, -1),
+    "The predictions use COCO's 80 ids, and not its 91": lambda i: _TO_91.get(i, -1),
 }
 # Pascal VOC and Darknet have other words for these than COCO.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
@@ -35,7 +36,8 @@ def renumber(
 
     Returns what gives the model's detections the dataset's classes, assumptions, and problems.
     """
-    ids = np.union1d(found.class_id, [*names, 0])
+    used = np.unique(found.class_id)
+    ids = np.union1d(used, [*names, 0])
     tables, problems = _tables(names, truth)
     readings = [
         (np.array([table.get(shift(i), OTHER_CLASS) for i in ids.tolist()], np.intp), reason)
@@ -46,7 +48,7 @@ def renumber(
     voter, true_class = _votes(found, labels)
     voter = np.searchsorted(ids, voter)
     agrees = [to_class[voter] == true_class for to_class, _ in readings]
-    is_used = np.isin(ids, found.class_id)
+    is_used = np.isin(ids, used)
     n_known = [(to_class[is_used] != OTHER_CLASS).sum() for to_class, _ in readings]
     best = max(range(len(readings)), key=lambda i: (n_known[i] >= n_known[0], agrees[i].sum()))
     # A shift must not excuse a model that only confuses two classes.
@@ -68,21 +70,19 @@ def renumber(
 
 def _tables(
     names: Mapping[int, str], truth: GroundTruth
-) -> tuple[dict[str, dict[int | None, int]], list[Problem]]:
+) -> tuple[dict[str, dict[int, int]], list[Problem]]:
     """The ways to read an id, the most likely first, each under the reason to choose it."""
     n_boxes = np.bincount(truth.class_id, minlength=len(truth.class_names))
     # Of two classes with one name, as in Roboflow's exports, the one with boxes is meant.
     ours = {_plain(truth.class_names[i]): i for i in n_boxes.argsort(kind="stable").tolist()}
     own_ids = {int(key): i for key, i in truth.category_ids.items() if key.isdecimal()}
     in_order = [own_ids[key] for key in sorted(own_ids)] or range(len(n_boxes))
-    by_order: dict[int | None, int] = dict(enumerate(in_order))
-    by_number = {"": {**own_ids} or by_order, "The predictions count the classes from 0": by_order}
+    by_order = dict(enumerate(in_order))
+    by_number = {"": own_ids or by_order, "The predictions count the classes from 0": by_order}
     if any(all(map(_is_number, side)) for side in (names.values(), truth.class_names)):
         return by_number, []
 
-    by_name: dict[int | None, int] = {
-        i: ours[_plain(name)] for i, name in names.items() if _plain(name) in ours
-    }
+    by_name = {i: ours[_plain(name)] for i, name in names.items() if _plain(name) in ours}
     lacking = [truth.class_names[i] for i in sorted({*n_boxes.nonzero()[0]} - {*by_name.values()})]
     if not lacking:
         return {"": by_name}, []
@@ -100,7 +100,7 @@ def _tables(
 def _votes(found: Found, labels: Labels) -> tuple[Ints, Ints]:
     """For each box that is detected, the class of its most confident detection, and its own."""
     # A few hundred images decide it as well as all.
-    step = 1 + len(labels.scale_xy) // 500
+    step = 1 + labels.n_images // 500
     found = found.only(found.image % step == 0) if step > 1 else found
     pairs = overlaps(labels, found)
     fits = np.flatnonzero((pairs.iou >= MATCH_IOU) & labels.counts[pairs.box])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -32,6 +32,7 @@ _KEYS_TRIED = 500
 _MAX_FRACTION = 2
 _NAME_FILES = ("classes.txt", "labels.txt")
 _YOLO_LINE = "a class number, cx cy w h as fractions, and a confidence"
+_ROWS = "`Detections`, or rows of x1, y1, x2, y2, confidence and a whole class id"
 _RESULT = "image_id, category_id, a bbox of x, y, width and height, and a score"
 
 
@@ -53,7 +54,7 @@ class _Final:
 
 @dataclass(eq=False)
 class Saved(_Final):
-    """The detections of all images. `found.class_id` is as in the file, and so are `names`' keys."""
+    """The detections of all images. The class ids, also in `names`, are as in the file."""
 
     found: Found
     names: dict[int, str] = field(default_factory=dict)
@@ -67,7 +68,8 @@ class Function(_Final, Predictor):
 
     def predict(self, frame: Frame, thresholds: Thresholds) -> Detections:
         # A copy, since the function may draw on the image or resize it.
-        return _detections(self._function(frame.pixels.copy()))
+        given = _detections(self._function(frame.pixels.copy()))
+        return replace(given, class_id=_checked(Found.joined([given])).class_id)
 
 
 class _Result(Record):
@@ -124,7 +126,7 @@ def listed(images: Sequence[Any], truth: GroundTruth) -> Saved:
             f"there are detections for {len(images):,} images; expected them for each of the "
             f"{truth.n_images:,} in the dataset's `image_names`"
         )
-    return Saved(Found.joined([*map(_detections, images)]))
+    return Saved(_checked(Found.joined([*map(_detections, images)])))
 
 
 def _detections(given: Any) -> Detections:
@@ -135,17 +137,20 @@ def _detections(given: Any) -> Detections:
             columns = [given.xyxy, given.confidence, given.class_id]
         else:
             rows = to_numpy(given) if len(given) else np.empty((0, 6))
-            columns = [rows[:, :4], rows[:, 4], rows[:, 5:].reshape(len(rows))]
-        xyxy, score, class_id = (to_numpy(column).astype(float) for column in columns)
-        xyxy = xyxy.reshape(len(score), 4)
-        if _usable(class_id.reshape(len(score)), (xyxy[:, 2:] - xyxy[:, :2]).T, score).all():
-            return Detections(xyxy, score, class_id.astype(np.intp))
+            columns = [rows[:, :4], rows[:, 4], rows[:, 5:]]
+        xyxy, score, class_id = (np.asarray(to_numpy(column), float) for column in columns)
+        n = len(score)
+        return Detections(xyxy.reshape(n, 4), score.reshape(n), class_id.reshape(n))  # type: ignore[arg-type]
     except (TypeError, ValueError, LookupError):
-        pass
-    raise ModelError(
-        "expected an image's detections as `Detections`, or as rows of x1, y1, x2, y2, confidence "
-        f"and class id; got {reprlib.repr(given)}"
-    )
+        raise ModelError(f"expected {_ROWS}; got {reprlib.repr(given)}") from None
+
+
+def _checked(found: Found) -> Found:
+    if not (usable := _usable(found.class_id, found.xywh.T, found.confidence)).all():
+        _, class_id, (x, y, w, h), score = (column[~usable][0] for column in found)
+        row = ", ".join(f"{value:g}" for value in (x, y, x + w, y + h, score, class_id))
+        raise ModelError(f"expected {_ROWS}; got {row}")
+    return found._replace(class_id=found.class_id.astype(np.intp))
 
 
 def _yolo_folder(folder: Path, truth: GroundTruth) -> Saved:
@@ -177,10 +182,8 @@ def _yolo_folder(folder: Path, truth: GroundTruth) -> Saved:
     problems += _unknown_images(keys, image_of, truth, folder)
     image = image_of[file.astype(np.intp)]
     centre_xy, wh = np.split(np.transpose(cxcywh) * np.tile(truth.image_wh[image], 2), 2, axis=1)
-    xyxy = np.hstack([centre_xy - wh / 2, centre_xy + wh / 2])
-    return Saved(
-        Found(image, class_id.astype(np.intp), xyxy, score).only(image >= 0), {}, [], problems
-    )
+    found = Found(image, class_id.astype(np.intp), np.hstack([centre_xy - wh / 2, wh]), score)
+    return Saved(found.only(image >= 0), problems=problems)
 
 
 def _coco_results(path: Path, truth: GroundTruth) -> Saved:
@@ -207,8 +210,7 @@ def _coco_results(path: Path, truth: GroundTruth) -> Saved:
     is_first = np.array([a != b for a, b in pairwise([None, *written])], bool)
     keys = [written[i] for i in np.flatnonzero(is_first).tolist()]
     key = (np.cumsum(is_first) - 1)[usable]
-    xyxy = np.vstack([xywh[:2], xywh[:2] + xywh[2:]]).T[usable]
-    found = Found(key, class_id[usable].astype(np.intp), xyxy, score[usable])
+    found = Found(key, class_id[usable].astype(np.intp), xywh.T[usable], score[usable])
     image_ids = ids(image_id for image_id, _ in keys)
     listed = {ids([image.id])[0]: image.file_name for image in content.images}
     files = [str(name or listed.get(i) or "") for i, (_, name) in zip(image_ids, keys, strict=True)]
@@ -233,9 +235,10 @@ def _refuse_mostly_bad(problems: Sequence[Problem], n_good: int) -> None:
 
 def _are_corners(found: Found, truth: GroundTruth) -> bool:
     """Whether every "width" is a right edge: beyond the left one, and often out of the image."""
-    low, size = found.xyxy[:, :2], found.xyxy[:, 2:] - found.xyxy[:, :2]
-    is_outside = (found.xyxy[:, 2:] > 1.1 * truth.image_wh[found.image]).any(axis=1)
-    return bool((size >= low).all() and is_outside.sum() > 2 + len(low) / 10)
+    low, size = np.hsplit(found.xywh, 2)
+    if not (size >= low).all():
+        return False
+    return (low + size > 1.1 * truth.image_wh[found.image]).any(axis=1).sum() > 2 + len(low) / 10
 
 
 def _images_of(

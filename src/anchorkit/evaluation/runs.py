@@ -14,7 +14,7 @@ from anchorkit.datasets import Boxes, GroundTruth, read_ground_truth
 from anchorkit.errors import AnchorkitError, DatasetError, ModelError, Problem, argument
 from anchorkit.evaluation.classes import renumber
 from anchorkit.evaluation.predictions import Saved
-from anchorkit.evaluation.scoring import Found, Labels, Precision
+from anchorkit.evaluation.scoring import Found, Labels, Precision, sampling_errors
 from anchorkit.geometry.arrays import Floats
 from anchorkit.head import Detections
 from anchorkit.inference.predictors import Frame, Predictor, Thresholds, in_parallel
@@ -43,24 +43,24 @@ class Run:
 
     @cached_property
     def precision(self) -> Precision:
-        return Precision(self.labels, self.found)
+        return Precision.of(self.labels, self.found)
 
     @property
     def map(self) -> float:
-        return self.precision.map
+        return float(np.nanmean(self.precision.ap[..., 0]))
 
     @property
     def map50(self) -> float:
-        return self.precision.map50
+        return float(np.nanmean(self.precision.ap[0, :, 0]))
 
-    @property
+    @cached_property
     def errors(self) -> Floats:
         """For `margin`. Those of two runs on the same images can be subtracted."""
-        return self.precision.errors
+        return sampling_errors(self.labels, self.found)
 
     @property
     def n_images(self) -> int:
-        return len(self.labels.scale_xy)
+        return self.labels.n_images
 
 
 class Retries(NamedTuple):

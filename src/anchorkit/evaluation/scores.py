@@ -319,14 +319,14 @@ def _scores(
 def _doubts(evidence: Evidence) -> Iterator[Problem]:
     """Why a score may be low through no fault of the network."""
     labels, found, pairs = evidence.labels, evidence.matching.found, evidence.matching.pairs
-    n_found = np.bincount(found.image, minlength=len(labels.scale_xy))
+    n_found = np.bincount(found.image, minlength=labels.n_images)
     n_boxes = np.bincount(labels.image, labels.counts, minlength=len(n_found))
     n_full = ((n_found == n_found.max()) & (n_boxes > n_found)).sum()
     if not len(found.image):
         yield Problem("no_predictions", "there is no detection at all")
     elif evidence.boxes_of(pairs, pairs.iou >= MATCH_IOU).mean() < 0.02:
         cause = "they may be of other images, or in pixels of the input and not of the image"
-        if found.xyxy.max() <= 2:
+        if found.xywh.max() <= 2:
             cause = "they are fractions of the image, where pixels are expected"
         yield Problem("nothing_overlaps", f"hardly any detection lies on a box: {cause}")
     elif n_full and n_found.max() >= _COCO_LIMIT:

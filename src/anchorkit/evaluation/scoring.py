@@ -13,13 +13,12 @@ import numpy as np
 
 from anchorkit.datasets import GroundTruth
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-from anchorkit.geometry.boxes import corners
 from anchorkit.head import Detections
 
 MATCH_IOU = 0.5
 NEAR_IOU = 0.1
 """Below this a detection has nothing to do with a box, as in TIDE."""
-SIZE_EDGES_PX = (0, 8, 16, 32, 64, 128, 1e9)
+SIZE_EDGES_PX: tuple[float, ...] = (0, 8, 16, 32, 64, 128, 1e9)
 OTHER_CLASS = -1
 """The class of a detection that is not scored, because the dataset has no such class."""
 
@@ -32,26 +31,28 @@ class Found(NamedTuple):
 
     image: Ints
     class_id: Ints
-    xyxy: Floats
+    xywh: Floats
+    """The upper left corner and the size."""
     confidence: Floats
 
     @classmethod
     def joined(cls, images: Sequence[Detections]) -> Found:
+        xywh = np.concatenate([each.xyxy for each in images], dtype=float)
+        xywh[:, 2] -= xywh[:, 0]
+        xywh[:, 3] -= xywh[:, 1]
         return cls(
             np.repeat(np.arange(len(images)), [len(each) for each in images]),
-            np.concatenate([each.class_id for each in images]).astype(np.intp, copy=False),
-            np.concatenate([each.xyxy for each in images], dtype=float),
+            np.concatenate([each.class_id for each in images]),
+            xywh,
             np.concatenate([each.confidence for each in images], dtype=float),
         )
 
-    def only(self, rows: Bools | Ints) -> Found:
-        return Found(*(column[rows] for column in self))
+    def only(self, rows: Bools | Ints | slice) -> Found:
+        return Found._make(column[rows] for column in self)
 
     def best(self, limit: int) -> Found:
         """The most confident `limit` of each image."""
-        order = np.lexsort((-self.confidence, self.image))
-        image = self.image[order]
-        return self.only(order[np.arange(len(image)) - np.searchsorted(image, image) < limit])
+        return self.only(_rank(self.image, self.confidence) < limit)
 
     def of_images(self, images: Sequence[int], n_images: int) -> Found:
         """Those of some images, which are numbered anew in the given order."""
@@ -61,13 +62,13 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """The boxes of the scored images, by rising `image`. Corners are in image pixels."""
+    """The boxes of the scored images, by rising `image`, in image pixels."""
 
     row: Ints
     """Each box's place in the dataset."""
     image: Ints
     class_id: Ints
-    xyxy: Floats
+    xywh: Floats
     is_crowd: Bools
     counts: Bools
     """False for crowds and difficult boxes: finding one is neither right nor wrong."""
@@ -78,15 +79,21 @@ class Labels:
     @classmethod
     def of(cls, truth: GroundTruth, images: Sequence[int]) -> Labels:
         row, image = _rows_of(images, truth.image_index, truth.n_images)
-        xyxy = np.hstack(corners(*np.hsplit(truth.cxcywh[row], 2)))
+        centre_xy, wh = np.hsplit(truth.cxcywh[row], 2)
+        xywh = np.hstack([centre_xy - wh / 2, wh])
         flags = truth.crowd[row], ~(truth.crowd | truth.difficult)[row]
         scale_xy = np.ones((len(images), 2))
-        return cls(row, image, truth.class_id[row], xyxy, *flags, truth.class_names, scale_xy)
+        row = np.arange(len(truth))[row]
+        return cls(row, image, truth.class_id[row], xywh, *flags, truth.class_names, scale_xy)
+
+    @property
+    def n_images(self) -> int:
+        return len(self.scale_xy)
 
     @cached_property
     def wh_px(self) -> Floats:
         """In input pixels."""
-        return _xywh(self.xyxy)[:, 2:] * self.scale_xy[self.image]
+        return self.xywh[:, 2:] * self.scale_xy[self.image]
 
     @cached_property
     def side_px(self) -> Floats:
@@ -105,15 +112,14 @@ class Pairs(NamedTuple):
 
 
 def overlaps(labels: Labels, found: Found) -> Pairs:
-    images = np.arange(len(labels.scale_xy) + 1)
+    images = np.arange(labels.n_images + 1)
     spans = (pairwise(np.searchsorted(each.image, images).tolist()) for each in (found, labels))
-    found_xywh, box_xywh = _xywh(found.xyxy), _xywh(labels.xyxy)
     parts = [(images[:0], images[:0], np.zeros(0))]
     for (first, last), (first_box, last_box) in zip(*spans, strict=True):
         boxes = slice(first_box, last_box)
         if first < last and first_box < last_box:
             iou = hotcoco.primitives.bbox_iou(
-                found_xywh[first:last], box_xywh[boxes], labels.is_crowd[boxes]
+                found.xywh[first:last], labels.xywh[boxes], labels.is_crowd[boxes]
             )
             row, column = (iou >= NEAR_IOU).nonzero()
             parts.append((row + first, column + first_box, iou[row, column]))
@@ -144,10 +150,16 @@ class Matching:
         self.labels, self.found = labels, found
         self.pairs = pairs = overlaps(labels, found)
         # hotcoco answers with a Python object for each detection, so it gets only those in doubt.
+        # Where an image has k boxes of a class, each is taken by its k-th detection at the latest.
+        fits = pairs.is_same_class & (pairs.iou >= MATCH_IOU)
+        detection, box = pairs.detection[fits], pairs.box[fits]
+        group = labels.image * len(labels.class_names) + labels.class_id
+        _, group, k = np.unique(group, return_inverse=True, return_counts=True)
+        is_early = _rank(box, found.confidence[detection]) < k[group[box]]
         in_doubt = np.zeros(len(found.image), bool)
-        in_doubt[pairs.detection[pairs.is_same_class & (pairs.iou >= MATCH_IOU)]] = True
+        in_doubt[detection[is_early | ~labels.counts[box]]] = True
         rows = np.flatnonzero(in_doubt)
-        evaluator = _evaluator(labels, found.only(rows), sizes=False, iou=MATCH_IOU)
+        evaluator = _evaluator(labels, found.only(rows), iou=MATCH_IOU)
         answer = evaluator.image_diagnostics(MATCH_IOU, score_thr=np.inf)
         right = rows[np.fromiter(answer["dt_match"], np.intp) - 1]
         self.box_confidence = np.full(len(labels.image), -np.inf)
@@ -170,45 +182,39 @@ class Matching:
         return [np.sort(self.found.confidence[rows]) for rows in (self.is_right, self.is_false)]
 
 
-class Precision:
-    """Average precision, over COCO's ten IoU thresholds. A class without boxes is left out.
+class Precision(NamedTuple):
+    """COCO's results. NaN stands for a class or a size without boxes, which no mean includes."""
 
-    Attributes:
-        ap: (thresholds, classes, 1 + sizes), for all boxes and then between `SIZE_EDGES_PX`. NaN
-            where there are no boxes.
-        recall50: The mean share of a class's boxes that is found at any confidence.
-    """
+    ap: Floats
+    """(10 IoU thresholds, classes, 1 + sizes): of all boxes, then between `SIZE_EDGES_PX`."""
+    recall50: Floats
+    """(classes,) at any confidence."""
 
-    def __init__(self, labels: Labels, found: Found) -> None:
-        self._n_images = len(labels.scale_xy)
-        self._evaluator = _evaluator(labels, found, sizes=True)
-        self._evaluator.accumulate()
-        result = self._evaluator.eval
+    @classmethod
+    def of(cls, labels: Labels, found: Found) -> Precision:
+        evaluator = _evaluator(labels, found, by_size=True)
+        evaluator.accumulate()
+        result = evaluator.eval
         assert result is not None
-        ap = result["precision"][..., 0].mean(axis=1)
-        self.ap = np.where(ap < 0, np.nan, ap)
-        self.map = float(np.nanmean(self.ap[..., 0]))
-        self.map50 = float(np.nanmean(self.ap[0, :, 0]))
-        recall = result["recall"][0, :, 0, 0]
-        self.recall50 = float(recall[recall >= 0].mean())
+        parts = result["precision"][..., 0].mean(axis=1), result["recall"][0, :, 0, 0]
+        return cls(*(np.where(part < 0, np.nan, part) for part in parts))
 
-    @cached_property
-    def errors(self) -> Floats:
-        """Draws of the error that the choice of images puts into `map`, for `margin`.
 
-        Half the gap between two random halves of the images varies as much as the mAP of all of
-        them does. The halves depend only on the number of images, so two models' draws are paired
-        and can be subtracted. hotcoco's own bootstrap counts an image that it draws twice only
-        once, which makes its intervals a quarter too narrow.
-        """
-        rng, halves = np.random.default_rng(0), []
-        for _ in range(_HALVINGS):
-            halves += np.array_split(rng.permutation(self._n_images), 2)
-        slices = {str(i): half.tolist() for i, half in enumerate(halves)}
-        results = self._evaluator.slice_by(slices)
-        # A half without boxes has no mAP, which hotcoco writes as -1.
-        maps = np.array([results[name]["AP"] for name in slices]).clip(0)
-        return (maps[::2] - maps[1::2]) / 2
+def sampling_errors(labels: Labels, found: Found) -> Floats:
+    """Draws of the error that the choice of images puts into mAP.
+
+    Half the gap between two random halves of the images varies as much as the mAP of all of them
+    does. The halves depend only on the number of images, so two models' draws are paired. hotcoco's
+    own bootstrap is not used: on independent images its intervals are a quarter too narrow.
+    """
+    rng, halves = np.random.default_rng(0), []
+    for _ in range(_HALVINGS):
+        halves += np.array_split(rng.permutation(labels.n_images), 2)
+    slices = {str(i): half.tolist() for i, half in enumerate(halves)}
+    results = _evaluator(labels, found).slice_by(slices)
+    # A half without boxes has no mAP, which hotcoco writes as -1.
+    maps = np.array([results[name]["AP"] for name in slices]).clip(0)
+    return (maps[::2] - maps[1::2]) / 2
 
 
 def margin(errors: Floats) -> float:
@@ -217,28 +223,28 @@ def margin(errors: Floats) -> float:
 
 
 def _evaluator(
-    labels: Labels, found: Found, *, sizes: bool, iou: float | None = None
+    labels: Labels, found: Found, *, by_size: bool = False, iou: float | None = None
 ) -> hotcoco.COCOeval:
     """Boxes stay in image pixels, where an IoU of exactly 0.5 is not lost to rounding."""
     truth = hotcoco.COCO.from_arrays(
-        [{"id": image} for image in range(len(labels.scale_xy))],
+        [{"id": image} for image in range(labels.n_images)],
         [{"id": i, "name": str(i)} for i in range(len(labels.class_names))],
         labels.image,
         labels.class_id,
-        _xywh(labels.xyxy),
+        labels.xywh,
         # COCO ignores a box outside the range of areas, which is VOC's rule for a difficult one.
         area=np.where(labels.counts, labels.side_px**2, -1),
         iscrowd=labels.is_crowd,
     )
-    if (found.class_id == OTHER_CLASS).any():
-        found = found.only(found.class_id != OTHER_CLASS)
-    rows = np.column_stack([found.image, _xywh(found.xyxy), found.confidence, found.class_id])
+    rows = np.column_stack([found.image, found.xywh, found.confidence, found.class_id])
+    is_scored = found.class_id != OTHER_CLASS
+    rows = rows if is_scored.all() else rows[is_scored]
     results = truth.load_res(rows)
     ranges = [(0, SIZE_EDGES_PX[-1])]
-    if sizes:
+    if by_size:
         ranges += pairwise(SIZE_EDGES_PX)
-        area = rows[:, 3] * rows[:, 4] * labels.scale_xy.prod(axis=1)[found.image]
-        results.update_anns(ids=np.arange(1, len(rows) + 1), area=area)
+        area = found.xywh[:, 2] * found.xywh[:, 3] * labels.scale_xy.prod(axis=1)[found.image]
+        results.update_anns(ids=np.arange(1, len(rows) + 1), area=area[is_scored])
     evaluator = hotcoco.COCOeval(truth, results, "bbox")
     params = evaluator.params
     params.max_dets = [max(len(rows), 1)]  # not COCO's 100, which would cut dense images
@@ -251,16 +257,20 @@ def _evaluator(
     return evaluator
 
 
-def _rows_of(images: Sequence[int], image: Ints, n_images: int) -> tuple[Ints, Ints]:
+def _rows_of(images: Sequence[int], image: Ints, n_images: int) -> tuple[Ints | slice, Ints]:
     """The rows that lie in `images`, in that order, and each one's position among `images`."""
     position = np.full(n_images, -1)
     position[images] = np.arange(len(images))
     image = position[image]
+    if (np.diff(image, prepend=0) >= 0).all():
+        return slice(None), image
     rows = np.argsort(image, kind="stable")[np.count_nonzero(image < 0) :]
     return rows, image[rows]
 
 
-def _xywh(xyxy: Floats) -> Floats:
-    xywh = xyxy.copy()
-    xywh[:, 2:] -= xyxy[:, :2]
-    return xywh
+def _rank(group: Ints, confidence: Floats) -> Ints:
+    """Each item's place in its group, from 0 for the most confident."""
+    order = np.lexsort((-confidence, group))
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(order)) - np.searchsorted(group[order], group[order])
+    return rank
