@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from faster_coco_eval import COCO, COCOeval_faster
 from image_data import ImageData, as_tensor
 from tiny_net import TinyNet
 
@@ -28,33 +27,14 @@ def predict(model: TinyNet, data: ImageData) -> list[ak.Detections]:
 
 def mean_average_precision(found: list[ak.Detections], data: ImageData) -> tuple[float, float]:
     """mAP50 and mAP50-95, as fractions."""
-    detections = _coco_boxes([np.column_stack([f.class_id, f.xyxy, f.confidence]) for f in found])
-    if not detections:
-        return 0.0, 0.0
-    truth = COCO(
-        {
-            "images": [{"id": image} for image in range(len(data))],
-            "categories": [{"id": i, "name": name} for i, name in enumerate(data.class_names)],
-            "annotations": _coco_boxes([np.insert(rows, 5, 1.0, axis=1) for rows in data.labels]),
-        }
+    labels = np.concatenate(data.labels)
+    low, high = labels[:, 1:3], labels[:, 3:]
+    boxes = ak.Boxes.from_arrays(
+        np.hstack([(low + high) / 2, high - low]),
+        image_wh=np.full((len(data), 2), data.size),
+        image_index=np.repeat(np.arange(len(data)), [len(rows) for rows in data.labels]),
+        class_id=labels[:, 0].astype(int),
+        class_names=data.class_names,
     )
-    evaluator = COCOeval_faster(truth, truth.loadRes(detections), "bbox")
-    evaluator.run()
-    return float(evaluator.stats[1]), float(evaluator.stats[0])
-
-
-def _coco_boxes(images: list[np.ndarray]) -> list[dict]:
-    """From each image's rows of class, x1, y1, x2, y2, score."""
-    rows = [(image, *row) for image, boxes in enumerate(images) for row in boxes.tolist()]
-    return [
-        {
-            "id": number,
-            "image_id": image,
-            "category_id": int(class_id),
-            "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "area": (x2 - x1) * (y2 - y1),
-            "iscrowd": 0,
-            "score": score,
-        }
-        for number, (image, class_id, x1, y1, x2, y2, score) in enumerate(rows, 1)
-    ]
+    scores = ak.evaluate(boxes, found)
+    return scores.map50, scores.map

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 pytest.importorskip("torch", reason="the tests of the example need the `example` extra")
-pytest.importorskip("faster_coco_eval", reason="the tests of the example need the `example` extra")
 
 import torch
 import torch.distributed as dist

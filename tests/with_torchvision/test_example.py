@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("torchvision")
-pytest.importorskip("faster_coco_eval")
 
 import torch
 from PIL import Image

@@ -1,0 +1,117 @@
+"""Files of predictions give the right score or name the cause, never a quiet 0."""
+
+import numpy as np
+import pytest
+from evaluation_support import NAMES, codes, results, scene, write_coco, write_json, write_yolo
+
+import anchorkit as ak
+
+COCO_91 = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+NUMBERINGS = {"from 0": range(80), "from 1": range(1, 81), "91": COCO_91}
+BOXES = scene(8)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_coco(tmp_path / "val.json", BOXES)
+
+
+@pytest.fixture
+def score(data, tmp_path):
+    return lambda found, **more: ak.evaluate(data, write_json(tmp_path / "r.json", found), **more)
+
+
+@pytest.mark.parametrize("ours", NUMBERINGS)
+@pytest.mark.parametrize("theirs", NUMBERINGS)
+def test_any_numbering_of_classes_gives_the_right_score(ours, theirs, tmp_path):
+    boxes, names = scene(8, classes=80), [f"kind {i}" for i in range(80)]
+    boxes[::2, 1] = 0  # as with COCO's people, most boxes have an id that shifts agree on
+    data = write_coco(tmp_path / "val.json", boxes, NUMBERINGS[ours], names=names)
+    found = results(boxes, category_ids=NUMBERINGS[theirs])
+    scores = ak.evaluate(data, write_json(tmp_path / "r.json", found))
+    assert scores.map == 1
+    assert ("boxes show it" in " ".join(scores.assumptions)) == (ours != theirs)
+
+
+def test_another_order_of_classes_is_named_and_names_mend_it(score, tmp_path):
+    found = results(BOXES, category_ids=(3, 2, 1))
+    (problem,) = score(found).problems
+    assert problem.code == "class_ids_differ" and "id 3 on ant" in problem.message
+    (tmp_path / "names.txt").write_text("Cat\nbee\nant\n")
+    assert score(found, names=tmp_path / "names.txt").map == 1
+    assert score([{**r, "category_name": NAMES[3 - r["category_id"]]} for r in found]).map == 1
+
+
+def test_names_that_do_not_match(score, tmp_path):
+    def named(*names):
+        (tmp_path / "names.txt").write_text("\n".join(names))
+        return score(results(BOXES, category_ids=(0, 1, 2)), names=tmp_path / "names.txt")
+
+    typo, lacking = named("ant", "bees", "cat"), named("ant", "bee", "dog", "eel")
+    assert codes(typo) == codes(lacking) == ["class_names_differ"]
+    assert (typo.map, lacking.map) == pytest.approx((1, 2 / 3))
+    with pytest.raises(ak.AnchorkitError, match="no class named ant, bee, cat"):
+        named("car", "bus")
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda i: {"image_id": 100 + i},
+        lambda i: {"image_id": f"{100 + i:06}"},
+        lambda i: {"image_id": 7 - i, "file_name": f"C:\\data\\{100 + i:06}.JPG"},
+        lambda i: {"image_id": float(i)},
+    ],
+)
+def test_images_are_found_by_id_stem_or_file(key, score):
+    assert score([{**row, **key(row["image_id"])} for row in results(BOXES)]).map == 1
+
+
+def test_stems_that_are_also_other_images_ids(tmp_path):
+    boxes = BOXES.copy()
+    boxes[:, 2] += boxes[:, 0] // 2 * 2
+    data = write_coco(tmp_path / "val.json", boxes, image_ids=range(107, 99, -1))
+    for image_ids in range(100, 108), range(107, 99, -1):
+        found = write_json(tmp_path / "r.json", results(boxes, image_ids=image_ids))
+        assert ak.evaluate(data, found).map == 1
+
+
+def test_image_ids_that_are_shifted_by_one(score):
+    assert score(results(BOXES, image_ids=range(1, 9))).map == 1
+
+
+def test_predictions_for_other_images(score):
+    with pytest.raises(ak.AnchorkitError, match="such as 500"):
+        score(results(BOXES, image_ids=range(500, 508)))
+    scores = score(results(BOXES) + results(BOXES[:1], image_ids=[500]))
+    assert (scores.map, codes(scores)) == (1, ["unknown_image"])
+
+
+def test_boxes_in_another_form_are_named(score):
+    corners = np.hstack([BOXES[:, :4], BOXES[:, 2:4] + BOXES[:, 4:]])
+    assert "corners" in str(score(results(corners)).problems)
+    assert "fractions" in str(score(results(BOXES / [1, 1, 320, 320, 320, 320])).problems)
+
+
+def test_a_bad_detection_is_dropped_and_mostly_bad_ones_are_refused(score, data):
+    good = results(BOXES)
+    bad = [{**good[0], "score": float("nan")}, {**good[0], "bbox": [1, 2]}, {"image_id": []}]
+    scores = score(good + bad)
+    assert (scores.map, codes(scores)) == (1, ["bad_row"] * 3)
+    for content in bad, {"a": 1}, [1, 2]:
+        with pytest.raises(ak.AnchorkitError, match=r"r\.json"):
+            score(content)
+    with pytest.raises(ak.AnchorkitError, match="score"):
+        ak.evaluate(data, data)
+
+
+def test_a_folder_of_yolo_text(data, tmp_path):
+    folder = write_yolo(tmp_path / "run" / "labels", BOXES, 0.9)
+    (folder / "classes.txt").write_text("ant\nbee\ncat\n")
+    with (folder / "000100.txt").open("a") as file:
+        file.write("0 0.5 0.5 oops 0.1 0.9\n")
+    scores = ak.evaluate(data, folder.parent)
+    assert scores.map == 1
+    assert [(problem.code, problem.line) for problem in scores.problems] == [("bad_row", 17)]
+    with pytest.raises(ak.AnchorkitError, match="save_conf"):
+        ak.evaluate(data, write_yolo(tmp_path / "plain", BOXES))
