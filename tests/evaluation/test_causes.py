@@ -44,7 +44,7 @@ def test_not_seen():
     scores = ak.evaluate(DATA, as_found(BOXES[~SOME]))
     assert causes(scores) == {"not_seen": 64}
     assert scores.missed["not_seen"].tolist() == np.flatnonzero(SOME).tolist()
-    assert "Nothing here points to geometry" in scores.advice[-1]
+    assert "Nothing points to geometry for 64" in scores.advice[-1]
 
 
 @pytest.mark.parametrize(("size", "edge_px"), [(SIDE, 16), (SIDE // 2, 8)])
@@ -99,8 +99,7 @@ def test_lost_in_nms_and_the_threshold_that_mends_it(tmp_path):
     boxes = np.vstack([boxes, boxes[:5] + np.array([0, 0, 8, 0, 0, 0])])  # an IoU of 0.76
     scores = on_board(tmp_path, boxes, boxes)
     assert causes(scores) == {"lost_in_nms": 5}
-    (trial,) = scores.trials
-    assert (trial.setting, trial.value, trial.f1) == ("nms_thresh", 0.8, 1)
+    assert "`nms_thresh=0.8` raises F1 from 92.8% to 100.0%" in scores.advice[0]
     assert on_board(tmp_path, boxes, boxes, nms_thresh=0.8).recall == 1
     # A neighbour's own box is no sign that this one was seen.
     assert causes(on_board(tmp_path, boxes, boxes[:-5])) == {"not_seen": 5}

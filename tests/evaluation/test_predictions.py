@@ -67,17 +67,15 @@ def test_images_are_found_by_id_stem_or_file(key, score):
     assert score([{**row, **key(row["image_id"])} for row in results(BOXES)]).map == 1
 
 
-def test_stems_that_are_also_other_images_ids(tmp_path):
-    boxes = BOXES.copy()
-    boxes[:, 2] += boxes[:, 0] // 2 * 2
-    data = write_coco(tmp_path / "val.json", boxes, image_ids=range(107, 99, -1))
-    for image_ids in range(100, 108), range(107, 99, -1):
-        found = write_json(tmp_path / "r.json", results(boxes, image_ids=image_ids))
+def test_stems_that_are_one_above_the_ids(tmp_path):
+    data = write_coco(tmp_path / "val.json", BOXES, image_ids=range(99, 107))
+    for image_ids in range(100, 108), range(99, 107):
+        found = write_json(tmp_path / "r.json", results(BOXES, image_ids=image_ids))
         assert ak.evaluate(data, found).map == 1
 
 
-def test_image_ids_that_are_shifted_by_one(score):
-    assert score(results(BOXES, image_ids=range(1, 9))).map == 1
+def test_image_ids_that_are_shifted_by_one_are_named(score):
+    assert "may be shifted" in str(score(results(BOXES, image_ids=range(1, 9))).problems)
 
 
 def test_predictions_for_other_images(score):
@@ -95,13 +93,13 @@ def test_boxes_in_another_form_are_named(score):
 
 def test_a_bad_detection_is_dropped_and_mostly_bad_ones_are_refused(score, data):
     good = results(BOXES)
-    bad = [{**good[0], "score": float("nan")}, {**good[0], "bbox": [1, 2]}, {"image_id": []}]
+    bad = [{**good[0], "score": float("nan")}, {**good[0], "bbox": [1, 2]}, {"image_id": 1}]
     scores = score(good + bad)
     assert (scores.map, codes(scores)) == (1, ["bad_row"] * 3)
     for content in bad, {"a": 1}, [1, 2]:
         with pytest.raises(ak.AnchorkitError, match=r"r\.json"):
             score(content)
-    with pytest.raises(ak.AnchorkitError, match="score"):
+    with pytest.raises(ak.AnchorkitError, match="COCO's results"):
         ak.evaluate(data, data)
 
 

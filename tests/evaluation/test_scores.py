@@ -46,8 +46,8 @@ def test_sizes_are_in_input_pixels_and_each_box_has_one():
     boxes = scene(1)[:4]
     boxes[:, 4:] = [[16], [32], [32], [70]]
     scores = ak.evaluate(as_boxes(boxes), as_found(boxes[1:], n_images=1), size=SIDE // 2)
-    rows = [(size.min_px, size.boxes, size.recall, size.ap) for size in scores.by_size]
-    assert rows == [(8, 1, 0, 0), (16, 2, 1, 1), (32, 1, 1, 1)]
+    rows = [(size.name, size.boxes, size.recall, size.ap) for size in scores.by_size]
+    assert rows == [("8-16", 1, 0, 0), ("16-32", 2, 1, 1), ("32-64", 1, 1, 1)]
 
 
 def test_an_image_without_boxes_counts(tmp_path):

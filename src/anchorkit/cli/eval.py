@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,8 @@ def command(
     from anchorkit.report.blocks import Text
     from anchorkit.report.scores import scores_blocks, scores_payload
 
+    if min_map is not None and math.isnan(min_map):
+        raise click.BadParameter("expected a number from 0 to 1", param_hint="--min-map")
     if not data:
         raise ak.AnchorkitError(f"expected DATA and then MODEL, but there is only {model}")
     with progress("Scoring") as update:

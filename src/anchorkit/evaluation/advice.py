@@ -1,42 +1,29 @@
-"""What to do about the misses, and where the gap between two models sits."""
+"""What the numbers mean: what to do, what looks wrong, and where two models differ."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from anchorkit.errors import argument
-from anchorkit.evaluation.causes import TINY_PX, Evidence, too_small_below_px
-from anchorkit.evaluation.runs import NO_LIMIT, Run
-from anchorkit.evaluation.scoring import Matching, Rates, margin
-from anchorkit.geometry.arrays import Floats, Ints
+from anchorkit.errors import Problem, argument
+from anchorkit.evaluation.causes import TINY_PX, Evidence
+from anchorkit.evaluation.runs import NMS_TRIED, Run
+from anchorkit.evaluation.scoring import MATCH_IOU, OTHER_CLASS, Matching, Rates, margin
+from anchorkit.geometry.arrays import Ints
 
 _MIN_GAIN = 0.005
+_COCO_LIMIT = 100
 _FEW_SCORES = 16
-_MIN_SHARE = 1 / 3
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A setting that was tried on the same outputs, with all others as they were, and gained."""
-
-    setting: str
-    value: float
-    precision: float
-    recall: float
-    f1: float
 
 
 @dataclass(frozen=True)
 class Difference:
-    """This model's mAP less the other's, with a paired 95% interval over the choice of images.
+    """This model's mAP less `other_map`, with a paired 95% interval over the choice of images.
 
-    Attributes:
-        other_map: The other model's mAP.
-        where: A sentence for each place where the worse model loses. The keys are `scores`,
-            `coordinates`, `small_boxes` and `class`.
+    `where` has a sentence for each place where the worse model loses: `scores`, `coordinates`,
+    `small_boxes` or `class`.
     """
 
     map: float
@@ -46,139 +33,143 @@ class Difference:
     where: dict[str, str]
 
 
-def trials_of(run: Run, evidence: Evidence) -> list[Trial]:
-    """The best value of each cheap setting, if it raises F1. The largest gain is first."""
-    now = evidence.matching.rates(evidence.conf_thresh)
-    confidences = [percent / 100 for percent in range(1, 100)]
-    tried: dict[str, dict[float, Rates]] = {
-        # Of equally good thresholds, the nearest to the present one is taken.
-        "conf_thresh": {
-            value: evidence.matching.rates(value)
-            for value in sorted(confidences, key=lambda value: abs(value - evidence.conf_thresh))
-        },
-        "nms_thresh": {
-            value: Matching(evidence.labels, found).rates(evidence.conf_thresh)
-            for (value, limit), found in run.retried.items()
-            if limit < NO_LIMIT
-        },
-    }
-    if unlimited := evidence.unlimited:
-        needed = int(np.bincount(unlimited.found.image).max(initial=0))
-        tried["max_det"] = {-(-needed // 100) * 100: unlimited.rates(evidence.conf_thresh)}
-    trials = [
-        Trial(setting, value, *rates, rates.f1)
-        for setting, values in tried.items()
-        for value, rates in sorted(values.items(), key=lambda item: -item[1].f1)[:1]
-        if rates.f1 >= now.f1 + _MIN_GAIN
-    ]
-    return sorted(trials, key=lambda trial: -trial.f1)
-
-
-def advice_of(evidence: Evidence, missed: Mapping[str, Ints], trials: list[Trial]) -> Iterator[str]:
-    now, side_px = evidence.matching.rates(evidence.conf_thresh), evidence.labels.side_px
-    for trial in trials:
-        yield (
-            f"`{argument(trial.setting, trial.value)}` raises F1 from {now.f1:.1%} to "
-            f"{trial.f1:.1%} on these images: precision {trial.precision:.1%}, recall "
-            f"{trial.recall:.1%}."
-        )
-    small, beyond = missed["too_small"], missed.get("out_of_reach", ())
+def advice_of(evidence: Evidence, missed: Mapping[str, Ints]) -> Iterator[str]:
+    now, labels = evidence.matching.rates(evidence.conf_thresh), evidence.run.labels
+    for setting, rates in sorted(_trials(evidence), key=lambda trial: -trial[1].f1):
+        if rates.f1 >= now.f1 + _MIN_GAIN:
+            yield (
+                f"`{setting}` raises F1 from {now.f1:.1%} to {rates.f1:.1%} on these images: "
+                f"precision {rates.precision:.1%}, recall {rates.recall:.1%}."
+            )
+    small, n_beyond = missed["too_small"], len(missed.get("out_of_reach", ()))
+    side_px, is_found = labels.side_px[labels.counts], evidence.is_found[labels.counts]
     if len(small):
-        edge_px = 2 ** np.floor(np.log2(side_px[small].max()) + 1)
-        below, counts, is_found = side_px < edge_px, evidence.labels.counts, evidence.is_found
+        edge_px = 2 ** np.floor(np.log2(labels.side_px[small].max()) + 1)
         yield (
-            f"Recall is {is_found[counts & below].mean():.0%} under {edge_px:.0f} px, and "
-            f"{is_found[counts & ~below].mean():.0%} above. `anchorkit plan` weighs a larger "
+            f"Recall is {is_found[side_px < edge_px].mean():.0%} under {edge_px:g} px, and "
+            f"{is_found[side_px >= edge_px].mean():.0%} above. `anchorkit plan` weighs a larger "
             "input, a finer level and tiles against their cost."
         )
-    if len(beyond):
+    if n_beyond:
         yield (
-            f"{len(beyond):,} missed boxes have a size that the head cannot predict. "
-            "`anchorkit tune` fits the anchors or the reach to your data; then train again."
+            "The head cannot predict the size of some missed boxes. `anchorkit tune` fits the "
+            "anchors or the reach to your data; then train again."
         )
-    rest = np.concatenate([missed[c] for c in ("low_score", "wrong_class", "poor_box", "not_seen")])
-    if len(small) or len(beyond) or not len(rest):
-        if len(rest) > len(small) + len(beyond):
-            yield f"Geometry does not explain the other {len(rest):,}: they need data or training."
-    elif (side_px[evidence.labels.counts] < TINY_PX).mean() > 0.8:
+    n_rest = sum(len(missed[each]) for each in ("low_score", "wrong_class", "poor_box", "not_seen"))
+    if n_rest and not len(small) and (side_px < TINY_PX).mean() > 0.8:
         yield (
             f"Most boxes are under {TINY_PX} px, so too few are larger to show whether size is the "
             "cause. `anchorkit plan` estimates what a larger input would gain."
         )
-    else:
+    elif n_rest > len(small) + n_beyond:
         yield (
-            "Nothing here points to geometry: small boxes are not missed clearly more often than "
-            "large ones of their class. Look at the labels, the data and the training."
+            f"Nothing points to geometry for {n_rest:,} of the misses. Look at the labels, the "
+            "data and the training."
         )
 
 
-def difference_of(runs: Sequence[Run], evidence: Sequence[Evidence]) -> Difference:
-    run, other = runs
-    gap, half = run.map - other.map, margin(run.errors - other.errors)
+def _trials(evidence: Evidence) -> Iterator[tuple[str, Rates]]:
+    """The value with the best F1 for each cheap setting, tried alone on the same outputs."""
+    run, conf_thresh = evidence.run, evidence.conf_thresh
+    # Of equally good thresholds, the nearest to the present one is taken.
+    confidences = sorted((i / 100 for i in range(1, 100)), key=lambda c: abs(c - conf_thresh))
+    best = max(confidences, key=lambda each: evidence.matching.rates(each).f1)
+    yield argument("conf_thresh", best), evidence.matching.rates(best)
+    if "all" in run.retried:
+        rates = {t: Matching(run.labels, run.retried[t]).rates(conf_thresh) for t in NMS_TRIED}
+        best = max(rates, key=lambda each: rates[each].f1)
+        yield argument("nms_thresh", best), rates[best]
+    if unlimited := evidence.unlimited:
+        needed = int(np.bincount(unlimited.found.image).max(initial=0))
+        yield argument("max_det", needed + -needed % 100), unlimited.rates(conf_thresh)
+
+
+def doubts_of(evidence: Evidence) -> Iterator[Problem]:
+    """Why a score may be low through no fault of the network."""
+    labels, found, pairs = evidence.run.labels, evidence.run.found, evidence.matching.pairs
+    n_found = np.bincount(found.image, minlength=labels.n_images)
+    n_boxes = np.bincount(labels.image[labels.counts], minlength=labels.n_images)
+    n_silent = np.count_nonzero(n_boxes[n_found == 0])
+    if n_silent > np.count_nonzero(n_boxes) / 2:
+        yield Problem("no_predictions", f"{n_silent:,} images have boxes, but no detection")
+    is_hit = evidence.boxes_of(pairs.box[pairs.iou >= MATCH_IOU])[n_found[labels.image] > 0]
+    if is_hit.sum() < len(is_hit) / 10 and not (is_hit.sum() > len(found.image) / 10):
+        cause = "their image ids may be shifted, or they are in pixels of the input, not the image"
+        if found.xywh.max() <= 2:
+            cause = "they are fractions of the image, where pixels are expected"
+        elif (found.xywh[:, 2:] >= found.xywh[:, :2]).all():
+            cause = "they look like two corners, where x, y, width and height are expected"
+        yield Problem("nothing_overlaps", f"hardly any detection lies on a box: {cause}")
+    if (limit := n_found.max()) >= _COCO_LIMIT and n_boxes[n_found == limit].max() > limit:
+        message = (
+            f"detections stop at {limit:,} for an image, but one has {n_boxes.max():,} boxes; "
+            f"raise {argument('max_det')}, or the limit where the predictions are made"
+        )
+        yield Problem("detections_capped", message)
+
+
+def remarks_on(run: Run) -> Iterator[str]:
+    """Why another tool's mAP may differ."""
+    image, class_id, _, confidence = run.found
+    if len(image) and (lowest := confidence.min()) >= 0.05:
+        yield f"No confidence is below {lowest:.2f}. mAP is usually higher with all down to 0.001."
+    groups = (image * len(run.labels.class_names) + class_id)[class_id != OTHER_CLASS]
+    if not run.retried and np.unique(groups, return_counts=True)[1].max(initial=0) > _COCO_LIMIT:
+        yield "All detections count; pycocotools takes only 100 of a class from an image."
+
+
+def difference_of(own: Evidence, other: Evidence) -> Difference:
+    gap, half = own.run.map - other.run.map, margin(own.run.errors - other.run.errors)
     where: dict[str, str] = {}
     if abs(gap) > half:
-        worse, better = (0, 1) if gap < 0 else (1, 0)
-        where.update(_map_loss(runs[worse], runs[better], evidence[worse], evidence[better]))
-        where.update(_score_loss(evidence[worse], evidence[better]))
-    elif evidence[0].is_found.sum() < 0.9 * evidence[1].is_found.sum():
+        worse, better = (own, other) if gap < 0 else (other, own)
+        where = dict([*_map_loss(worse, better), *_score_loss(worse, better)])
+    elif own.is_found.sum() < 0.9 * other.is_found.sum():
         # The same mAP can hide scores that no longer reach the threshold.
-        where.update(_score_loss(*evidence))
-    return Difference(gap, gap - half, gap + half, other.map, where)
+        where = dict(_score_loss(own, other))
+    return Difference(gap, gap - half, gap + half, other.run.map, where)
 
 
 def _score_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
-    levels, usual = (np.unique(each.matching.found.confidence) for each in (worse, better))
-    mine, theirs = worse.matching.box_confidence, better.matching.box_confidence
-    both = better.is_found & np.isfinite(mine)
-    if 0 < len(levels) <= min(_FEW_SCORES, len(usual) / 4, len(worse.is_confident) / 4):
+    levels, usual = (len(np.unique(each.run.found.confidence)) for each in (worse, better))
+    both = better.is_found & np.isfinite(worse.matching.box_confidence)
+    after, before = (each.matching.box_confidence[both] for each in (worse, better))
+    if 0 < levels <= min(_FEW_SCORES, usual / 4, len(worse.run.found.image) / 4):
         sentence = (
-            f"Its scores take only {len(levels)} value{'s' * (len(levels) > 1)}, the lowest "
-            f"{levels[0]:.2f}, as when they are quantised in one tensor with the coordinates. Keep "
-            "the layers after the last convolutions in float, or give the scores their own output."
+            f"Its scores take only {levels} value{'s' * (levels > 1)}, as when they are quantised "
+            "in one tensor with the coordinates. Keep the layers after the last convolutions in "
+            "float, or give the scores an output of their own."
         )
         yield "scores", sentence
-    elif both.any() and np.median(mine[both]) < 0.8 * np.median(theirs[both]):
-        before, after = np.median(theirs[both]), np.median(mine[both])
-        yield "scores", f"Its scores on the same boxes are lower: {after:.2f} against {before:.2f}."
+    elif both.any() and after.mean() < 0.8 * before.mean():
+        means = f"{after.mean():.2f} against {before.mean():.2f}"
+        yield "scores", f"Its scores on the same boxes are lower: {means}."
 
 
-def _map_loss(
-    worse: Run, better: Run, mine: Evidence, theirs: Evidence
-) -> Iterator[tuple[str, str]]:
+def _map_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
     # mAP is the product of three shares: of boxes seen, of their ranking, and of their tightness.
-    kept = _factors(worse) / _factors(better)
-    _, ranking, tightness = np.log(kept) / np.log(kept.prod())
-    is_lost = theirs.is_found & ~mine.is_found
-    n_near = (is_lost & mine.near_spare(mine.matching.pairs.is_same_class)).sum()
-    if tightness >= _MIN_SHARE or n_near > max(is_lost.sum() / 2, theirs.is_found.sum() / 20):
-        sentence = (
-            f"Its boxes fit less well: AP at an IoU of 0.75 is {_ap75(worse):.1%} against "
-            f"{_ap75(better):.1%}. Check the resizing, the anchors and the coordinates' precision."
+    steps = [[1, each.share_seen, each.run.map50, each.run.map] for each in (worse, better)]
+    lost = np.diff(np.subtract(*np.log(np.maximum(steps, 1e-9))))
+    _, is_ranking, is_tightness = lost < lost.sum() / 3
+    is_lost = better.is_found & ~worse.is_found
+    n_near = (is_lost & worse.near_spare(worse.matching.pairs.is_same_class)).sum()
+    if is_tightness or n_near > max(is_lost.sum() / 2, better.is_found.sum() / 20):
+        at_75 = "{:.1%} against {:.1%}".format(
+            *(np.nanmean(e.run.ap[5, :, 0]) for e in (worse, better))
         )
-        yield "coordinates", sentence
-    elif ranking >= _MIN_SHARE:
-        yield "scores", "It finds the boxes, but ranks more false detections above them."
+        yield "coordinates", f"Its boxes fit less well: AP at an IoU of 0.75 is {at_75}."
+    elif is_ranking:
+        yield "scores", "It finds the boxes, but its scores rank more false detections above them."
 
-    labels, among = worse.labels, theirs.is_found
-    edge_px = too_small_below_px(labels, mine.is_found, among, mine.small_px)
-    n_small = (is_lost & (labels.side_px < edge_px)).sum()
-    if n_small > is_lost.sum() / 2:
-        sentence = f"Of {is_lost.sum():,} boxes that only it misses, {n_small:,} are small"
-        yield "small_boxes", f"{sentence}: under {edge_px:.0f} px."
+    edge_px = worse.too_small_below_px(better.is_found)
+    if (n_small := (is_lost & (worse.run.labels.side_px < edge_px)).sum()) > is_lost.sum() / 2:
+        counts = f"Of {is_lost.sum():,} boxes that only it misses, {n_small:,}"
+        yield "small_boxes", f"{counts} are small: under {edge_px:g} px."
 
-    ap, other_ap = (run.precision.ap[..., 0].mean(axis=0) for run in (worse, better))
+    ap, other_ap = (each.run.ap[..., 0].mean(axis=0) for each in (worse, better))
     loss = other_ap - ap
     worst, n_others = np.nanargmax(loss), np.isfinite(loss).sum() - 1
     rest = np.nansum(loss) - loss[worst]
     if n_others and loss[worst] > max(rest / 2, 3 * rest / n_others):
-        sentence = f"{ap[worst]:.1%} against {other_ap[worst]:.1%}"
-        yield "class", f"It loses most on {labels.class_names[worst]}: AP is {sentence}."
-
-
-def _factors(run: Run) -> Floats:
-    steps = np.maximum([1, np.nanmean(run.precision.recall50), run.map50, run.map], 1e-9)
-    return steps[1:] / steps[:-1]
-
-
-def _ap75(run: Run) -> float:
-    return float(np.nanmean(run.precision.ap[5, :, 0]))
+        aps = f"AP is {ap[worst]:.1%} against {other_ap[worst]:.1%}"
+        yield "class", f"It loses most on the class {worse.run.labels.class_names[worst]}: {aps}."

@@ -56,7 +56,7 @@ def renumber(
     is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1
     best = best if is_shift and gained.sum() > 3 * lost.sum() else 0
     to_class, reason = readings[best]
-    problems += _disagreement(ids[voter], true_class, agrees[best].sum(), truth)
+    problems = problems or _disagreement(ids[voter], true_class, agrees[best].sum(), truth)
     assumptions = [f"{reason}; the boxes show it, and they were read so."] if best else []
 
     def to_ours(found: Found) -> Found:

@@ -19,6 +19,7 @@ MATCH_IOU = 0.5
 NEAR_IOU = 0.1
 """Below this a detection has nothing to do with a box, as in TIDE."""
 SIZE_EDGES_PX: tuple[float, ...] = (0, 8, 16, 32, 64, 128, 1e9)
+SIZE_NAMES = ("0-8", "8-16", "16-32", "32-64", "64-128", "128+")
 OTHER_CLASS = -1
 """The class of a detection that is not scored, because the dataset has no such class."""
 
@@ -75,6 +76,8 @@ class Labels:
     class_names: tuple[str, ...]
     scale_xy: Floats
     """(n_images, 2) input pixels to one image pixel."""
+    usual_side_px: float
+    """The median of the images' long sides."""
 
     @classmethod
     def of(cls, truth: GroundTruth, images: Sequence[int]) -> Labels:
@@ -82,9 +85,9 @@ class Labels:
         centre_xy, wh = np.hsplit(truth.cxcywh[row], 2)
         xywh = np.hstack([centre_xy - wh / 2, wh])
         flags = truth.crowd[row], ~(truth.crowd | truth.difficult)[row]
-        scale_xy = np.ones((len(images), 2))
+        sizes = np.ones((len(images), 2)), float(np.median(truth.image_wh.max(axis=1)))
         row = np.arange(len(truth))[row]
-        return cls(row, image, truth.class_id[row], xywh, *flags, truth.class_names, scale_xy)
+        return cls(row, image, truth.class_id[row], xywh, *flags, truth.class_names, *sizes)
 
     @property
     def n_images(self) -> int:
@@ -182,22 +185,14 @@ class Matching:
         return [np.sort(self.found.confidence[rows]) for rows in (self.is_right, self.is_false)]
 
 
-class Precision(NamedTuple):
-    """COCO's results. NaN stands for a class or a size without boxes, which no mean includes."""
-
-    ap: Floats
-    """(10 IoU thresholds, classes, 1 + sizes): of all boxes, then between `SIZE_EDGES_PX`."""
-    recall50: Floats
-    """(classes,) at any confidence."""
-
-    @classmethod
-    def of(cls, labels: Labels, found: Found) -> Precision:
-        evaluator = _evaluator(labels, found, by_size=True)
-        evaluator.accumulate()
-        result = evaluator.eval
-        assert result is not None
-        parts = result["precision"][..., 0].mean(axis=1), result["recall"][0, :, 0, 0]
-        return cls(*(np.where(part < 0, np.nan, part) for part in parts))
+def average_precisions(labels: Labels, found: Found) -> Floats:
+    """(10 IoU thresholds, classes, all sizes and then each). NaN where there is no box."""
+    evaluator = _evaluator(labels, found, by_size=True)
+    evaluator.accumulate()
+    assert evaluator.eval
+    # Rounded, since COCO's guard against 0 / 0 leaves a perfect score just short of 1.
+    ap = evaluator.eval["precision"][..., 0].mean(axis=1).round(12)
+    return np.where(ap < 0, np.nan, ap)
 
 
 def sampling_errors(labels: Labels, found: Found) -> Floats:

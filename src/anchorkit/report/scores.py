@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, fields
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anchorkit.evaluation import Difference, Scores, SizeScore
+from anchorkit.evaluation import Difference, Scores
 from anchorkit.evaluation.causes import CAUSES
+from anchorkit.evaluation.scoring import SIZE_NAMES
 from anchorkit.report.blocks import Block, Gallery, Points, Table, Text, counted, name, percent
 from anchorkit.report.json import Payload
 
@@ -67,7 +67,7 @@ def _points(fraction: float) -> str:
 def _misses(scores: Scores) -> Table:
     n_missed, n_false = sum(scores.misses.values()), sum(scores.false_detections.values())
     rows = [
-        [CAUSES[cause].words, f"{count:,}", f"{count / n_missed:.0%}"]
+        [CAUSES[cause][0], f"{count:,}", f"{count / n_missed:.0%}"]
         for cause, count in sorted(scores.misses.items(), key=lambda item: -item[1])
         if count
     ]
@@ -88,11 +88,7 @@ def _sizes(scores: Scores) -> Table:
         ["recall", *(percent(size.recall) for size in sizes)],
         ["AP", *(percent(size.ap) for size in sizes)],
     ]
-    return Table("", [f"size ({_unit(scores)})", *map(_range, sizes)], rows)
-
-
-def _range(size: SizeScore) -> str:
-    return f"{size.min_px:g}-{size.max_px:g}" if size.max_px else f"{size.min_px:g}+"
+    return Table("", [f"size ({_unit(scores)})", *(size.name for size in sizes)], rows)
 
 
 def _unit(scores: Scores) -> str:
@@ -110,9 +106,7 @@ def _classes(scores: Scores, limit: int | None) -> Table:
 
 
 def scores_payload(scores: Scores) -> Payload:
-    payload = {field.name: getattr(scores, field.name) for field in fields(scores)}
-    del payload["truth"], payload["missed"]
-    return {**payload, "by_size": [*map(asdict, scores.by_size)]}
+    return {key: value for key, value in vars(scores).items() if key not in ("truth", "missed")}
 
 
 def recall_by_size(scores: Scores) -> Figure:
@@ -123,7 +117,7 @@ def recall_by_size(scores: Scores) -> Figure:
     figure = Figure(figsize=(WIDTH_IN, 0.72 * WIDTH_IN))
     axes = new_axes(figure, (0.13, 0.15, 0.84, 0.74), f"box size ({_unit(scores)})", "%")
     # Each size is an octave, and the two open ends are drawn as one.
-    x = np.log2([size.min_px or 4 for size in scores.by_size]) + 0.5
+    x = [SIZE_NAMES.index(size.name) + 2.5 for size in scores.by_size]
     recall, ap, boxes = np.array([(s.recall, s.ap, s.boxes) for s in scores.by_size]).T
     share = boxes / boxes.sum()
     axes.bar(x, 100 * share, width=0.96, color=GREY, alpha=0.25, label="share of boxes")
@@ -155,4 +149,4 @@ def missed_galleries(scores: Scores) -> Iterator[Gallery]:
         ]
         if len(rows):
             note = f"{len(images)} of {len(rows):,}." if images else "No image could be opened."
-            yield Gallery(f"Missed: {CAUSES[cause].words}", images, note)
+            yield Gallery(f"Missed: {CAUSES[cause][0]}", images, note)
