@@ -60,7 +60,8 @@ def write_coco(path, boxes, category_ids=(1, 2, 3), image_ids=None, names=NAMES,
         for i, row in enumerate(results(boxes, None, category_ids, image_ids))
     ]
     categories = [{"id": i, "name": name} for i, name in zip(category_ids, names, strict=True)]
-    return write_json(path, dict(images=images, annotations=annotations, categories=categories))
+    content = {"images": images, "annotations": annotations, "categories": categories}
+    return write_json(path, content)
 
 
 def results(boxes, scores=0.9, category_ids=(1, 2, 3), image_ids=range(1000)):

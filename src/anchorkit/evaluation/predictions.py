@@ -171,7 +171,7 @@ def _usable(found: Found) -> Bools:
 
 
 def _by_name(files: Iterable[str], truth: GroundTruth) -> Ints:
-    """The image whose path has the longest ending in common with each, or -1 for none or several."""
+    """For each, the image whose path shares its longest ending, or -1 for none or several."""
     owner: dict[str, int] = {}
     for i, name in enumerate(truth.image_names):
         for ending in _endings(name):

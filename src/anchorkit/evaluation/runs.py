@@ -118,7 +118,8 @@ def measure(
     outcomes: dict[int, Any] = dict.fromkeys(images)
     files = truth.read_images(images) if needs_pixels else [(i, b"") for i in images if live]
     results = in_parallel(on_image, files) if in_threads else map(on_image, files)
-    for done, (image, outcomes[image]) in enumerate(results, 1):
+    for done, (image, outcome) in enumerate(results, 1):
+        outcomes[image] = outcome
         if progress:
             progress(done, len(images))
     left_out = [each for each in outcomes.values() if isinstance(each, Problem)]
