@@ -11,7 +11,7 @@ from anchorkit.inference.predictors import open_predictor
 
 BOXES = scene()
 DATA = as_boxes(BOXES)
-SCORES = np.random.default_rng(0).uniform(0.3, 1, len(BOXES))
+SCORES = np.random.default_rng(1).uniform(0.3, 1, len(BOXES))
 GOOD = as_found(BOXES, SCORES)
 
 

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from anchorkit.datasets import GroundTruth
-from anchorkit.datasets.parsing.fields import Fields
-from anchorkit.datasets.parsing.json_files import Record, attributes_of, decode, tuples
-from anchorkit.datasets.parsing.numbers import ids
+from anchorkit.datasets.fields import Fields
+from anchorkit.datasets.formats.json_files import Record, attributes_of, decode, tuples
+from anchorkit.datasets.parsing import ids
 from anchorkit.errors import AnchorkitError, DatasetError, ModelError, Problem, argument
 from anchorkit.evaluation.scoring import Found
 from anchorkit.files import IMAGE_SUFFIXES
@@ -72,7 +72,7 @@ class Final(Predictor):
             fields = Fields([file.read_bytes() for file in files[start : start + _FILES_AT_ONCE]])
             is_good = fields.count == 6
             values = fields.columns(is_good, 0, 6)
-            part = Found(fields.file[is_good] + start, values[0], values[1:5].T, values[5])  # type: ignore[arg-type]
+            part = Found(fields.file[is_good] + start, values[0], values[1:5].T, values[5])
             is_good[is_good] = usable = _usable(part) & (values[1:5] < 2).all(axis=0)
             parts.append(part.only(usable))
             for _, reason, file, line in fields.problems(is_good, _LINE):
@@ -152,7 +152,7 @@ def _detections(given: Any) -> Detections:
             columns = [rows[:, :4], rows[:, 4], rows[:, 5:]]
         # Copies, since a runtime may write the next image's outputs into the same memory.
         xyxy, score, class_id = (np.array(to_numpy(column), float) for column in columns)
-        return Detections(xyxy.reshape(len(score), 4), score.ravel(), class_id.reshape(len(score)))  # type: ignore[arg-type]
+        return Detections(xyxy.reshape(len(score), 4), score.ravel(), class_id.reshape(len(score)))
     except (TypeError, ValueError, LookupError):
         raise ModelError(f"expected {_ROWS}; got {reprlib.repr(given)}") from None
 

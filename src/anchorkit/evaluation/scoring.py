@@ -235,7 +235,7 @@ def _evaluator(
     is_scored = found.class_id != OTHER_CLASS
     rows = rows if is_scored.all() else rows[is_scored]
     results = truth.load_res(rows)
-    ranges = [(0, SIZE_EDGES_PX[-1])]
+    ranges = [(0.0, SIZE_EDGES_PX[-1])]
     if by_size:
         ranges += pairwise(SIZE_EDGES_PX)
         area = found.xywh[:, 2] * found.xywh[:, 3] * labels.scale_xy.prod(axis=1)[found.image]
