@@ -15,7 +15,7 @@ from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, argument, require_choice, require_type
 from anchorkit.fitting.classic import k_means
 from anchorkit.fitting.scoring import IOU, OBJECTIVES, coverage, shortened
-from anchorkit.fitting.search import ONWARD, ROUGH, THOROUGH, AnchorSearch, SearchBudget
+from anchorkit.fitting.search import ONWARD, ROUGH, THOROUGH, AnchorSearch, Stage
 from anchorkit.fitting.sizes import (
     MAX_ANCHORS,
     Sizes,
@@ -107,11 +107,11 @@ class Fitter:
         max_k: int,
         method: Method,
         objective: ObjectiveName,
-        budget: SearchBudget = THOROUGH,
+        stages: Sequence[Stage] = THOROUGH,
     ) -> None:
         require_choice("method", method, get_args(Method))
         require_choice("objective", objective, get_args(ObjectiveName))
-        self._sizes, self._max_k, self._budget = sizes, max_k, budget
+        self._sizes, self._max_k, self._stages = sizes, max_k, stages
         self._method, self._objective_name = method, objective
         self._objective = OBJECTIVES[objective]
         self.summary = binned(sizes)
@@ -128,7 +128,7 @@ class Fitter:
 
     @cached_property
     def _search(self) -> AnchorSearch:
-        return AnchorSearch(self.summary, self._max_k, self._objective, self._budget)
+        return AnchorSearch(self.summary, self._max_k, self._objective, self._stages)
 
     def anchors(self, k: int, seed: int, start_wh: Floats | None = None) -> Floats:
         """(k, 2) anchors, unsorted. A search builds on `start_wh`, of fewer than k."""

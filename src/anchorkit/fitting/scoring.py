@@ -1,4 +1,4 @@
-"""The scores that anchors are fitted for, and which way each one rises."""
+"""The scores that anchors are fitted for: their slopes and exact values, and rounding by them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,13 @@ from anchorkit.geometry.boxes import shape_iou, shape_ratio
 
 # Box-anchor pairs per NumPy call: enough to hide the call's overhead, few enough to stay in cache.
 BLOCK_PAIRS = 1 << 16
+# YOLOv5's stock anchor_t is 4: a box further than that from every anchor is not trained.
+RATIO_CUTOFF = 0.25
+_CUTOFF_BLUR = 0.02
+# Rounding may cost the last digit of a score that is shown to four places.
+_FREE_LOSS, _MAX_DECIMALS = 1e-4, 12
+_MAX_SNAP_PLACES = 4
+_DOWN_OR_UP = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])[:, None]
 
 
 @dataclass(frozen=True)
@@ -61,11 +68,6 @@ def _iou_slopes(box_wh: Floats, anchor_wh: Floats, iou: Floats) -> tuple[Floats,
     union_term = anchor_area / (anchor_area + w * h)
     scale = iou * (1 + iou)
     return scale * ((anchor_w < w) - union_term), scale * ((anchor_h < h) - union_term)
-
-
-# YOLOv5's stock anchor_t is 4: a box further than that from every anchor is not trained.
-RATIO_CUTOFF = 0.25
-_CUTOFF_BLUR = 0.02
 
 
 def _ratio_slopes(box_wh: Floats, anchor_wh: Floats, ratio: Floats) -> tuple[Floats, Floats]:
@@ -160,28 +162,40 @@ def _nearest(
         yield *objective.nearest(wh, anchor_wh), weights
 
 
-# The last digit of a score shown to four places.
-FREE_LOSS = 1e-4
-_MAX_DECIMALS = 12
-_DOWN_OR_UP = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])[:, None]
-
-
 def shortened(sizes: Sizes, anchor_wh: Floats, objective: Objective) -> Floats:
     """The anchors to the fewest decimals that keep their score and keep them apart."""
-    needed = coverage(sizes, anchor_wh, objective).score - FREE_LOSS
-    for decimals in range(_MAX_DECIMALS):
-        rounded_wh = _best_rounding(sizes, anchor_wh, objective, 10.0**decimals)
+    needed = coverage(sizes, anchor_wh, objective).score - _FREE_LOSS
+    for steps in 10.0 ** np.arange(_MAX_DECIMALS):
+        options_wh = np.maximum(np.floor(anchor_wh * steps) + _DOWN_OR_UP, 1) / steps
+        rounded_wh = _best_options(sizes, anchor_wh, options_wh, objective)
         are_apart = len(set(map(tuple, rounded_wh.tolist()))) == len(anchor_wh)
         if are_apart and coverage(sizes, rounded_wh, objective).score >= needed:
             return rounded_wh
     return anchor_wh
 
 
-def _best_rounding(sizes: Sizes, anchor_wh: Floats, objective: Objective, steps: float) -> Floats:
-    """Each side down or up to a multiple of 1 / `steps`, whichever suits the anchor's own boxes."""
+def snapped(sizes: Sizes, anchor_wh: Floats, objective: Objective) -> Floats:
+    """The anchors, each moved to a nearby width and height of a box if that scores as well.
+
+    The peaks of IoU lie there. A climb only comes near them, and with few boxes they are far apart.
+    """
+    each_way = int(np.clip(np.sqrt(BLOCK_PAIRS / len(sizes)) / 2, 1, _MAX_SNAP_PLACES))
+    places = np.arange(-each_way, each_way)[:, None]
+    widths, heights = (
+        sides.take(sides.searchsorted(own) + places, mode="clip")
+        for sides, own in zip(map(np.unique, sizes.wh.T), anchor_wh.T, strict=True)
+    )
+    options_wh = np.stack(np.broadcast_arrays(widths[:, None], heights), axis=3)
+    options_wh = np.vstack([*options_wh, anchor_wh[None]])
+    return _best_options(sizes, anchor_wh, options_wh, objective)
+
+
+def _best_options(
+    sizes: Sizes, anchor_wh: Floats, options_wh: Floats, objective: Objective
+) -> Floats:
+    """For each anchor, the first of its (options, k, 2) that suits its own boxes best."""
     k = len(anchor_wh)
     _, anchor = objective.nearest(sizes.wh, anchor_wh)
-    options_wh = np.maximum(np.floor(anchor_wh * steps) + _DOWN_OR_UP, 1) / steps
-    scores = objective.score(objective.similarity(sizes.wh, options_wh[:, anchor])) * sizes.weights
-    best = np.argmax([np.bincount(anchor, option, k) for option in scores], axis=0)
+    scores = objective.score(objective.similarity(sizes.wh, options_wh.take(anchor, axis=1)))
+    best = np.argmax([np.bincount(anchor, option * sizes.weights, k) for option in scores], axis=0)
     return options_wh[best, np.arange(k)]
