@@ -4,26 +4,22 @@ import numpy as np
 import pytest
 import torch
 
-from anchorkit.nn import cpu
+from anchorkit.nn import batch, darknet, v5
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture(
-    params=["cpu", "cpu-as-if-large", "cpu-fixed-shapes", pytest.param("cuda", marks=needs_gpu)]
-)
+@pytest.fixture(params=["cpu", "cpu-fixed-shapes", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
     """With fixed shapes, the CPU runs the very operations that a GPU runs."""
-    if request.param == "cpu-as-if-large":
-        monkeypatch.setattr(cpu, "_THREADS_FROM_ELEMENTS", 1)
-        monkeypatch.setattr(cpu, "_HUGE_PAGES_FROM_BYTES", 1)
     if request.param == "cpu-fixed-shapes":
         fix_shapes(monkeypatch)
     return request.param.partition("-")[0]
 
 
 def fix_shapes(monkeypatch):
-    monkeypatch.setattr(cpu, "is_eager_cpu", lambda tensor: False)
+    for module in batch, darknet, v5:
+        monkeypatch.setattr(module, "is_eager_cpu", lambda tensor: False)
 
 
 def leaves(arrays, device="cpu", dtype=torch.float32):

@@ -7,12 +7,9 @@ import torch
 from layer_support import every_golden, golden, sorted_rows
 from layer_support_torch import assert_golden_loss, evaluate, leaves
 
-from anchorkit.head.encode import match_table
 from anchorkit.head.spec import make_grid, slot_counts
 from anchorkit.nn import YoloLoss
-from anchorkit.nn.darknet import assign_v2, assign_v3
-from anchorkit.nn.loss import make_batch
-from anchorkit.nn.matched import collect_matches
+from anchorkit.nn.batch import collect_matches
 
 
 @every_golden
@@ -28,14 +25,12 @@ def test_matches_and_ignored_slots(name, device):
     outputs = leaves(case.raw, device)
     targets = torch.tensor([*case["targets"].tolist(), [-1.0] * 6], device=device)
     grid = make_grid(case.head, case.input_wh, like=targets)
-    batch, _ = make_batch(case.head, outputs, targets, grid)
+    batch, _ = criterion._batch(outputs, targets, grid, is_early=False)
     if case.head.flavour == "v5":
-        matched = collect_matches(batch, *match_table(criterion.rule, batch.targets, grid))
+        matched = collect_matches(batch, *batch.match_table())
         ignored = torch.zeros_like(matched.positive)
-    elif case.head.flavour == "v2":
-        matched, ignored = assign_v2(batch, criterion.settings, prior=False)
     else:
-        matched, ignored = assign_v3(batch, criterion.settings, criterion.rule)
+        matched, ignored = criterion.settings.assign(batch)
 
     level, image, anchor, row, column, target = case["assign"].T
     starts = np.cumsum([0, *slot_counts(case.head, case.input_wh)])

@@ -15,8 +15,8 @@ from models_support import write_yaml
 
 from anchorkit import AnchorkitError, Head, read_config
 from anchorkit.geometry.boxes import BoxPairs, corners
-from anchorkit.nn import YoloLoss, overlaps
-from anchorkit.nn.hyperparameters import DARKNET_IOU_GAIN, MAX_IOU_WEIGHT
+from anchorkit.nn import YoloLoss, darknet
+from anchorkit.nn.darknet import DARKNET_IOU_GAIN, MAX_IOU_WEIGHT
 
 each_flavour = pytest.mark.parametrize(
     "name", ["v2_stock_voc", "v3_stock", "v4_stock_ciou", "v4_ciou_new_coords", "v5_stock"]
@@ -51,7 +51,7 @@ def test_skipping_work_on_the_cpu_changes_nothing(kind, thresh, seed):
     want = evaluate(criterion, outputs, targets)
     with pytest.MonkeyPatch.context() as patch:
         fix_shapes(patch)
-        patch.setattr(overlaps, "_PAIRS_AT_ONCE", 5000)
+        patch.setattr(darknet, "_PAIRS_AT_ONCE", 5000)
         assert_same_result(evaluate(criterion, outputs, targets), want)
 
 
@@ -80,6 +80,13 @@ def test_huge_logits_stay_finite(name, device):
         numbers, grads = evaluate(YoloLoss(case.head, **options), outputs, case["targets"])
         assert np.isfinite(numbers).all()
         assert all(np.isfinite(grad).all() for grad in grads)
+
+
+@each_flavour
+def test_a_diverged_model_gives_nan_and_no_warning(name, device):
+    case = golden(name)
+    outputs = leaves([raw * np.float32("nan") for raw in case.raw], device)
+    assert YoloLoss(case.head)(outputs, case["targets"]).total.isnan()
 
 
 @each_flavour

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
 
-from anchorkit.errors import AnchorkitError
-from anchorkit.geometry.arrays import Array, namespace, numbers, to_numpy
-from anchorkit.head import BestShape, Head, Ratio, ShapeAssigner
+from anchorkit.errors import AnchorkitError, ConfigError, require_choice
+from anchorkit.geometry.arrays import number, numbers, per_level, to_numpy
+from anchorkit.geometry.boxes import IouKind
+from anchorkit.head import Head
 from anchorkit.head.encode import (
     PADDING,
     check_target_shape,
@@ -21,18 +23,9 @@ from anchorkit.head.encode import (
     valid_fields,
 )
 from anchorkit.head.spec import Grid, check_channels, input_size_of, make_grid
-from anchorkit.nn import cpu
-from anchorkit.nn.batch import LossBatch
-from anchorkit.nn.darknet import v2_parts, v3_parts, v4_parts
-from anchorkit.nn.hyperparameters import (
-    LossConfig,
-    V2Settings,
-    V4Settings,
-    V5Settings,
-    checked_settings,
-    config_settings,
-)
-from anchorkit.nn.v5 import v5_parts
+from anchorkit.nn.batch import FlavourLoss, LossBatch
+from anchorkit.nn.darknet import MSE_IOU_NORMALIZER, V2Loss, V3Loss, V4Loss
+from anchorkit.nn.v5 import V5Loss
 
 PRIOR_IMAGES = 12_800
 """Until it has seen this many images, v2 pulls every unmatched box towards its anchor."""
@@ -40,6 +33,24 @@ PRIOR_IMAGES = 12_800
 MIN_TORCH_TO_COMPILE = "2.4"
 
 _MIN_COMPILED_ROWS = 64
+_FLAVOURS: dict[str, type[FlavourLoss]] = {"v2": V2Loss, "v3": V3Loss, "v4": V4Loss, "v5": V5Loss}
+_WITHOUT_EFFECT = ("cls_normalizer", "max_delta")
+_NO_LOSS = (
+    "this loss is only for YOLO models v2 to v5 whose anchors and classes are known; train others "
+    "with their own framework's loss"
+)
+
+
+class LossConfig(Protocol):
+    """What `YoloLoss.from_config` reads. `anchorkit.read_config` returns one."""
+
+    @property
+    def head(self) -> Head | None: ...
+    @property
+    def loss_settings(self) -> Mapping[str, Any]: ...
+    @property
+    def input_size(self) -> tuple[int, int]: ...
+    def with_classes(self, classes: int) -> LossConfig: ...
 
 
 class Loss(NamedTuple):
@@ -100,12 +111,8 @@ class YoloLoss(torch.nn.Module):
                 f"{torch.__version__}; upgrade torch, or leave compile off"
             )
         self.head = head
-        self.settings = checked_settings(head, settings)
-        self.rule: ShapeAssigner = BestShape()
-        if isinstance(self.settings, V4Settings):
-            self.rule = BestShape(self.settings.iou_thresh)
-        if isinstance(self.settings, V5Settings):
-            self.rule = Ratio(self.settings.anchor_t)
+        self.settings = _checked_settings(head, settings)
+        self.rule = self.settings.make_rule()
         self.compiled, self.distributed = compile, distributed
         # Never evicted: a CUDA graph that the caller captured reads these by address.
         self._grids: dict[tuple[torch.device, tuple[int, int]], Grid] = {}
@@ -135,8 +142,16 @@ class YoloLoss(torch.nn.Module):
             >>> YoloLoss.from_config(ak.read_config("demo/model.yaml"), classes=2).head.classes
             2
         """
-        head, settings = config_settings(config, classes)
-        return cls(head, **{**settings, **overrides})
+        if not hasattr(config, "loss_settings"):
+            raise AnchorkitError(
+                f"config is a {type(config).__name__}; expected the result of read_config"
+            )
+        head = (config if classes is None else config.with_classes(classes)).head
+        if head is None or head.flavour not in _FLAVOURS:
+            raise ConfigError(_NO_LOSS)
+        settings = {k: v for k, v in config.loss_settings.items() if k not in _WITHOUT_EFFECT}
+        settings |= _FLAVOURS[head.flavour].converted(settings, head, config.input_size)
+        return cls(head, **settings | overrides)
 
     def forward(self, outputs: Sequence[Tensor], targets: Any, seen: int = PRIOR_IMAGES) -> Loss:
         """The loss of one batch, on the outputs' device.
@@ -189,44 +204,63 @@ class YoloLoss(torch.nn.Module):
                 self._grids[key] = make_grid(self.head, input_wh, like=output)
         return self._grids[key]
 
-    def _terms(self, outputs: list[Tensor], targets: Tensor, grid: Grid, prior: bool) -> Tensor:
+    def _terms(self, outputs: list[Tensor], targets: Tensor, grid: Grid, is_early: bool) -> Tensor:
         """The five fields of `Loss`."""
-        batch, valid = make_batch(self.head, outputs, targets, grid)
-        settings, rule = self.settings, self.rule
-        if isinstance(settings, V2Settings):
-            parts = v2_parts(batch, settings, prior)
-        elif isinstance(settings, V5Settings):
-            parts = v5_parts(batch, settings, rule, self.distributed)
-        elif isinstance(settings, V4Settings):
-            parts = v4_parts(batch, settings, rule)
-        else:
-            parts = v3_parts(batch, settings)
-        box, obj, cls, iou = parts
+        batch, valid = self._batch(outputs, targets, grid, is_early)
+        box, obj, cls, iou = self.settings.parts(batch)
         return torch.stack([box + obj + cls, box, obj, cls, iou]) * torch.where(valid, 1, math.nan)
 
+    def _batch(
+        self, outputs: list[Tensor], targets: Tensor, grid: Grid, is_early: bool
+    ) -> tuple[LossBatch, Tensor]:
+        """The batch, and whether every row of `targets` is in range or is padding."""
+        head = self.head
+        image_fits, class_fits, box_fits = valid_fields(targets, head.classes, len(outputs[0]))
+        fits = image_fits & class_fits & box_fits
+        real = is_real(targets) & fits
+        levels = [
+            raw.reshape(raw.shape[0], len(mask), 5 + head.classes, -1)
+            if raw.ndim == 4
+            else raw.flatten(2, 3).mT
+            for raw, mask in zip(outputs, head.masks, strict=True)
+        ]
+        input_wh = input_size_of(head, [raw.shape[2:4] for raw in outputs])
+        safe = torch.where(real[:, None], targets, 0.5)
+        batch = LossBatch(
+            head, self.rule, grid, input_wh, levels, safe, real, is_early, self.distributed
+        )
+        return batch, (fits | (targets[:, 0] == PADDING)).all()
 
-def make_batch(
-    head: Head, outputs: Sequence[Tensor], targets: Tensor, grid: Grid
-) -> tuple[LossBatch, Tensor]:
-    """The batch, and whether every row of `targets` is in range or is padding."""
-    targets, real, valid = cpu.run_in_numpy(_safe_rows, targets, head.classes, len(outputs[0]))
-    levels = [
-        raw.reshape(raw.shape[0], len(mask), 5 + head.classes, -1)
-        if raw.ndim == 4
-        else raw.flatten(2, 3).mT
-        for raw, mask in zip(outputs, head.masks, strict=True)
-    ]
-    input_wh = input_size_of(head, [raw.shape[2:4] for raw in outputs])
-    return LossBatch(head, grid, input_wh, levels, targets, real), valid.all()
+
+def _checked_settings(head: Head, given: Mapping[str, Any]) -> FlavourLoss:
+    """The flavour's stock settings, changed by `given`."""
+    if head.flavour not in _FLAVOURS:
+        raise AnchorkitError(_NO_LOSS)
+    names = [field.name for field in fields(_FLAVOURS[head.flavour])]
+    for name in given:
+        if name not in names:
+            raise AnchorkitError(
+                f"the {head.flavour} loss has no setting {name!r}; it takes {', '.join(names)}"
+            )
+    if "obj_normalizer" in names:
+        given = {"obj_normalizer": 1.0, **given}
+    if given.get("iou_loss") == "mse":
+        given = {"iou_normalizer": MSE_IOU_NORMALIZER, **given}
+    return _FLAVOURS[head.flavour](**{name: _checked(name, x, head) for name, x in given.items()})
 
 
-def _safe_rows(targets: Array, classes: int, n_images: int) -> tuple[Array, Array, Array]:
-    """Targets with a dummy box in rows that are not real, which are real, and which are valid."""
-    image_fits, class_fits, box_fits = valid_fields(targets, classes, n_images)
-    fits = image_fits & class_fits & box_fits
-    real = is_real(targets) & fits
-    safe = namespace(targets).where(real[:, None], targets, 0.5)
-    return safe, real, fits | (targets[:, 0] == PADDING)
+def _checked(name: str, value: Any, head: Head) -> Any:
+    if name == "iou_loss":
+        require_choice(name, value, ("mse", *get_args(IouKind)))
+        return value
+    if name in ("bias_match", "rescore"):
+        require_choice(name, value, (False, True))
+        return bool(value)
+    if name == "obj_normalizer":
+        return per_level(name, value, len(head.strides))
+    if name in ("label_smooth_eps", "label_smoothing"):
+        return number(name, value, high=1)
+    return number(name, value)
 
 
 @cache
