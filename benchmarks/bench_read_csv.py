@@ -1,4 +1,4 @@
-"""Long CSV files beside `pandas.read_csv`, as whole processes."""
+"""Long CSV files as whole processes. The aim is 1.5 million rows in 5 s."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,9 +10,6 @@ from timing import print_table, process_cost
 
 # Labels in fractions need a size to become pixels.
 READ = "import sys, anchorkit as ak; ak.read_boxes(sys.argv[1], image_size=1024).wh"
-# pandas stops at a bad row by default.
-PANDAS = "import sys, pandas; pandas.read_csv(sys.argv[1], sep=sys.argv[2], decimal=sys.argv[3], "
-PANDAS += "on_bad_lines='skip')"
 
 TENSORFLOW = "filename,width,height,class,xmin,ymin,xmax,ymax\n"
 OPEN_IMAGES = "ImageID,Source,LabelName,Confidence,XMin,XMax,YMin,YMax,IsOccluded,IsTruncated,"
@@ -89,20 +86,16 @@ def write(path: Path, kind: str, n_rows: int) -> None:
 
 
 def measure(setting: Setting, kind: str, n_rows: int) -> list[str]:
-    path, beside = setting.scratch / "boxes.csv", ["-", "-"]
+    path = setting.scratch / "boxes.csv"
     write(path, kind, n_rows)
     ours_s, ours_mb = process_cost([sys.executable, "-c", READ, path], 2)
-    if setting.peers:
-        marks = ";," if ";" in KINDS[kind][0] else ",."
-        peer_s, peer_mb = process_cost([setting.peers, "-c", PANDAS, path, *marks], 2)
-        beside = [f"{peer_s:.2f} s ({peer_s / ours_s:.1f}x)", f"{peer_mb:,.0f} MB"]
     path.unlink()
-    return [kind, f"{n_rows:,}", f"{ours_s:.2f} s", f"{ours_mb:,.0f} MB", *beside]
+    return [kind, f"{n_rows:,}", f"{ours_s:.2f} s", f"{ours_mb:,.0f} MB"]
 
 
 def long_csv(setting: Setting) -> None:
     files = [("TensorFlow", 150_000), ("TensorFlow", 15_000_000), *((k, 1_500_000) for k in KINDS)]
-    header = ["File", "Rows", "anchorkit", "Memory", "`pandas.read_csv`", "Memory"]
+    header = ["File", "Rows", "Time", "Memory"]
     print_table("Long CSV files, whole process", header, [measure(setting, *f) for f in files])
 
 

@@ -126,6 +126,32 @@ def test_exif_orientation(tmp_path, kind, orientation):
     assert read_boxes(tmp_path).wh.tolist() == [[10, 20] if orientation in (6, 8) else [20, 10]]
 
 
+def image_file(kind, mode="RGB", **options):
+    Image.new(mode, (20, 10)).save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+ODD_IMAGES = {
+    "progressive": image_file("JPEG", progressive=True),
+    "cmyk": image_file("JPEG", "CMYK"),
+    "a long colour profile": image_file("JPEG", icc_profile=b"x" * 200_000),
+    "damaged exif": image_file("JPEG", exif=b"Exif\0\0II*\0\xff\xff\xff\x7f"),
+    "junk between segments": image_file("JPEG").replace(b"\xff\xdb", b"\0\0\xff\xff\xdb", 1),
+    "pixels cut off": image_file("JPEG")[:-4],
+    "16-bit png": image_file("PNG", "I;16"),
+    "float tiff": image_file("TIFF", "F"),
+    "lossless webp": image_file("WEBP", lossless=True),
+    "bmp": image_file("BMP"),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_IMAGES)
+@pytest.mark.filterwarnings("error")
+def test_odd_headers_give_their_size_whatever_the_suffix(tmp_path, kind):
+    save(tmp_path / "a.jpg", ODD_IMAGES[kind])
+    assert read_boxes(save(tmp_path / "a.txt", "0 0.5 0.5 1 1")).wh.tolist() == [[20, 10]]
+
+
 def test_an_aerial_image_of_very_many_pixels(tmp_path):
     save(tmp_path / "a.ppm", b"P5 30000 20000 255\n")
     save(tmp_path / "a.txt", "0 0.5 0.5 0.01 0.01")
@@ -193,6 +219,7 @@ def test_masked_boxes_are_left_out():
     assert (boxes.wh.tolist(), boxes.n_images, boxes.problems) == ([[2, 2], [6, 6]], 2, ())
 
 
+@pytest.mark.slow
 def test_tensors_that_need_gradients():
     torch = pytest.importorskip("torch")
     cxcywh = torch.tensor([[5.0, 5, 2, 4]], requires_grad=True, dtype=torch.bfloat16)

@@ -258,6 +258,9 @@ def test_strict_and_mostly_unusable(tmp_path):
         ("cut.json", {}, "cut.json: not valid JSON"),
         ("empty.xml", {}, "empty.xml: the file is empty"),
         ("model.yaml", {}, "model.yaml: it has no train entry"),
+        ("empty.yaml", {}, "empty.yaml: the file is empty"),
+        ("best.pt", {}, "best.pt: it is not text; expected a folder"),
+        ("a.txt", {"classes": "dog"}, "there are 0$"),
         ("bad.zip", {}, "bad.zip: the archive is damaged"),
         ("bad.tar.gz", {}, "bad.tar.gz: the archive is damaged"),
     ],
@@ -265,6 +268,7 @@ def test_strict_and_mostly_unusable(tmp_path):
 def test_bad_input(tmp_path, monkeypatch, path, options, message):
     files = {"a.txt": BOX, "notes.txt": "hello", "cut.json": '{"info": {', "empty.xml": ""}
     files |= {"model.yaml": "nc: 3", "bad.zip": "PK", "bad.tar.gz": b"\x1f\x8b\x08"}
+    files |= {"empty.yaml": "# nothing\n", "best.pt": b"PK\3\4" + bytes(range(256))}
     monkeypatch.chdir(lay_out(tmp_path, files))
     with pytest.raises(DatasetError, match=message):
         read_boxes(path, **options)

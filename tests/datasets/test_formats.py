@@ -152,5 +152,6 @@ def fuzz(kind, folder, rounds, seed=0):
 
 
 @every_kind
+@pytest.mark.slow
 def test_damaged_files_raise_only_our_own_errors(kind, tmp_path):
     assert fuzz(kind, tmp_path, 60) > 0

@@ -8,6 +8,8 @@ import pytest
 
 from anchorkit.datasets import read_boxes
 
+pytestmark = pytest.mark.slow
+
 DROPPED = {"not_a_number", "zero_area", "outside_image", "duplicate"}
 
 

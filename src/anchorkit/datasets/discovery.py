@@ -23,7 +23,7 @@ from anchorkit.datasets.rows import LabelBatch
 from anchorkit.datasets.sources import DESCRIPTION_SUFFIXES, LabelSource, description_files
 from anchorkit.datasets.trees import Tree, WalkError, absolute, join, walk
 from anchorkit.errors import DatasetError, argument
-from anchorkit.files import IMAGE_SUFFIXES, LABEL_BYTES
+from anchorkit.files import IMAGE_SUFFIXES, LABEL_BYTES, encoding_of
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _COCO_RESULTS = rb'(?s)\s*\[\s*\{(?=.*"image_id").*"bbox"'
@@ -64,9 +64,13 @@ def find_sources(
     format = None if forced and not forced.per_image else recognise(tree, path)
     if format is None and suffix_of(path) in (".csv", ".tsv"):
         format = BY_NAME["csv"]
+    head = tree.head(path, 65_536)
     # A detector's results are read when asked for, and never taken for labels in a folder.
-    if format is None and re.match(_COCO_RESULTS, tree.head(path, 65_536)):
+    if format is None and re.match(_COCO_RESULTS, head):
         format = BY_NAME["coco"]
+    if format is None and b"\0" in head and encoding_of(head) is None:
+        expected = "a folder, a label file, a data.yaml, or a zip or tar archive"
+        raise DatasetError(f"{tree.shown(path)}: it is not text; expected {expected}")
     own = naming.split_in(name) or naming.split_in(posixpath.basename(folder))
     in_contents = own is None and any(f and f.may_name_splits for f in (forced, format))
     if choice.wanted and not in_contents:
@@ -105,7 +109,8 @@ def _in_folder(
         raise DatasetError(f"{message}. {_why_unknown(tree, min(unrecognised, key=_label_rank))}")
     if packed := [name for name in tree.listing(path).files if name.lower().endswith(_ARCHIVES)]:
         raise DatasetError(f"{message}; to read the archive {min(packed)} in it, pass that file")
-    raise DatasetError(f"{message} in it; expected XML, JSON, CSV or text label files with boxes")
+    expected = forced.suffixes if forced else "XML, JSON, CSV or text"
+    raise DatasetError(f"{message} in it; expected {expected} label files with boxes")
 
 
 def unrecognised_note(paths: list[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
@@ -150,18 +151,24 @@ def file_wh(tree: Tree, path: str) -> tuple[int, int] | str:
 
 def header_wh(file: IO[bytes]) -> tuple[int, int]:
     """Width and height as a viewer shows the image, with its EXIF orientation applied."""
-    try:
-        image = _open(file)
-        tags = getattr(image, "tag_v2", None)  # whether a TIFF's `size` is turned varies by release
-        width, height = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]) if tags else image.size
-    except DatasetError:
-        raise
-    except Exception as error:  # Pillow's plugins raise many kinds on a damaged file
-        raise DatasetError(f"damaged header: {error}") from None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about damaged EXIF
+        try:
+            image = _open(file)
+            # Whether a TIFF's `size` is turned varies by release.
+            tags = getattr(image, "tag_v2", None)
+            width, height = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]) if tags else image.size
+        except Exception as error:  # Pillow's plugins raise many kinds on a damaged file
+            raise DatasetError(f"no readable header: {error}") from None
+        # Viewers, too, show an image with damaged EXIF as it is stored.
+        with suppress(Exception):
+            # Without EXIF in its header, `getexif` would decode a whole PNG to look for some.
+            exif = tags or (image.getexif() if "exif" in image.info else {})
+            if exif.get(_ORIENTATION) in _ON_ITS_SIDE:
+                width, height = height, width
     if not (0 < width <= MAX_SIDE_PX and 0 < height <= MAX_SIDE_PX):
         raise DatasetError(f"damaged header: {width} x {height} pixels")
-    orientation = tags.get(_ORIENTATION) if tags else _orientation(image.info.get("exif"))
-    return (height, width) if orientation in _ON_ITS_SIDE else (width, height)
+    return width, height
 
 
 def _open(file: IO[bytes]) -> ImageFile:
@@ -177,19 +184,3 @@ def _open(file: IO[bytes]) -> ImageFile:
             if factory and accepts and accepts(prefix) is True:
                 return factory(file, "")
     raise DatasetError("not an image of a known kind")
-
-
-def _orientation(exif_bytes: bytes | None) -> object:
-    """From the header's own EXIF block: `getexif` would decode a whole PNG to look for more."""
-    if not exif_bytes:
-        return None
-    from PIL import Image
-
-    exif = Image.Exif()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            exif.load(exif_bytes)
-            return exif.get(_ORIENTATION)
-        except Exception:  # viewers, too, show an image with damaged EXIF as it is stored
-            return None

@@ -53,7 +53,8 @@ class Description:
         shown = self._tree.shown(self._path)
         if not self.splits:
             raise DatasetError(
-                f"{shown}: it has no train entry; add one, or pass the labels folder"
+                f"{shown}: it has no train entry, so it describes no dataset; expected a "
+                "data.yaml that names the images, or the labels folder"
             )
         chosen, notes = choice.among(self.splits, shown)
         training = [w for s in self.splits if naming.is_training(s) for w in self.splits[s]]

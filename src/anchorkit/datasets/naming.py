@@ -77,7 +77,7 @@ class SplitChoice:
         if wanted is None and not any(map(self.suits, named)):
             note += ", which names no training split"
         if others:
-            how = f"{argument('split')} chooses, {argument('split', ALL)} reads all"
+            how = f"choose with {argument('split')}, or read all with {argument('split', ALL)}"
             note += f"; left out: {', '.join(others)} ({how})"
         return chosen, [f"{note}."]
 

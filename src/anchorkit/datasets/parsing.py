@@ -10,6 +10,8 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import repeat
 from typing import IO, Any, Literal, TypeAlias
 
 import numpy as np
@@ -75,10 +77,11 @@ def check_entities(xml: bytes) -> None:
 
 def numbers(values: Sequence[Any]) -> Floats:
     """One float for each text or number; NaN for what is neither."""
-    try:
-        return np.fromiter(map(float, values), np.float64, len(values))
-    except (TypeError, ValueError, OverflowError):
-        return np.fromiter(map(number, values), np.float64, len(values))
+    # Each reading is slower than the one before, and understands more.
+    for texts in (values, map(str.replace, values, repeat(","), repeat("."))):
+        with suppress(TypeError, ValueError, OverflowError):
+            return np.fromiter(map(float, texts), np.float64, len(values))
+    return np.fromiter(map(number, values), np.float64, len(values))
 
 
 def columns(*values: Sequence[Any]) -> Floats:

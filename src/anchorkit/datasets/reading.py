@@ -266,8 +266,8 @@ class _Reader:
         images.measure(needed, self._default_wh, self._progress)
         if count := np.count_nonzero(needed & ~images.has_size()):
             self._notes.append(
-                f"The size of {count:,} images is unknown, so their boxes were not clipped at the "
-                f"right and bottom; {argument('image_size')} gives it."
+                f"The size of {count:,} of {len(images):,} images is unknown, so their boxes were "
+                f"not clipped at the right and bottom; {argument('image_size')} gives it."
             )
         start = 0
         for part in kept:  # each alone: one export among several may be the wrong one

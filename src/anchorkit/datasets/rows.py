@@ -118,7 +118,9 @@ class Classes(NamedTuple):
             ]
             if not matches:
                 number_of = {name: number for number, name in numbers.items()}
-                there = [f"{number_of.get(name, '')} {name}".strip() for name in self.names]
+                there = [
+                    n if number_of.get(n, n) == n else f"{number_of[n]} {n}" for n in self.names
+                ]
                 shown = ", ".join(there[:_CLASSES_LISTED]) + ", ..." * (
                     len(there) > _CLASSES_LISTED
                 )

@@ -257,7 +257,10 @@ def _parse_yaml(data: bytes) -> dict[str, Any]:
         _check_limits(yaml.parse(text, loader))
         values = yaml.load(text, loader)  # the base loader builds no Python objects from tags
     except yaml.YAMLError as error:
-        raise DatasetError(f"not valid YAML: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise DatasetError(f"not valid YAML: {reason}") from None
+    if values is None:
+        raise DatasetError("the file is empty")
     if not isinstance(values, dict):
         raise DatasetError("expected YAML with keys such as train and names")
     return {key.strip().lower(): value for key, value in values.items()}

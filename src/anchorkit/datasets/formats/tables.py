@@ -22,7 +22,7 @@ from anchorkit.errors import DatasetError
 from anchorkit.files import CSV_CELL_CHARACTERS, DOCUMENT_BYTES, IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats, Ints
 
-_ROWS_AT_ONCE = 2_000
+_ROWS_AT_ONCE = 1_000
 """Only so many rows are held as text, so memory grows with the boxes and not with the file."""
 _NOT_IMAGES = {"", "total", "totals", "grand total", "sum", "average", "filename", "imageid"}
 """In a row of totals, or in the header of a second table pasted below the first."""
@@ -201,7 +201,8 @@ class _Marks:
     def numbers(self, cells: Sequence[Sequence[str]], lines: Sequence[int]) -> Floats:
         """The values in some columns, whose marks it notes."""
         for column in cells:
-            for mark in [mark for mark in self._undecided if mark in "".join(column)]:
+            text = "".join(column)
+            for mark in [mark for mark in self._undecided if mark in text]:
                 self._watch(mark, zip(lines, map(str.strip, column), strict=True))
         return columns(*cells)
 
