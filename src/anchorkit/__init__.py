@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from anchorkit.detector.assigners.iou import AnchorLabels
     from anchorkit.errors import AnchorkitError, ConfigError, DatasetError, ModelError, Problem
     from anchorkit.evaluation import Scores, evaluate
+    from anchorkit.export.tiles import TiledDataset, cut_tiles
     from anchorkit.fitting import Fit, Sweep, fit, mean_iou, ratio_score, sweep, upper_bound
+    from anchorkit.geometry.tiles import Tiling
     from anchorkit.head import Detections, Head, Matches
+    from anchorkit.inference.tiling import merge_tiles
     from anchorkit.models import Model, read_head, read_model
     from anchorkit.planning.planner import Plan, PlanOption, plan
     from anchorkit.report.page import save_plot, save_report
@@ -38,6 +41,9 @@ _EXPORTS = {
     "errors": ["AnchorkitError", "ConfigError", "DatasetError", "ModelError", "Problem"],
     "evaluation": ["Scores", "evaluate"],
     "fitting": ["Fit", "Sweep", "fit", "mean_iou", "ratio_score", "sweep", "upper_bound"],
+    "export.tiles": ["TiledDataset", "cut_tiles"],
+    "geometry.tiles": ["Tiling"],
+    "inference.tiling": ["merge_tiles"],
     "head": ["Detections", "Head", "Matches"],
     "models": ["Model", "read_head", "read_model"],
     "report.page": ["save_plot", "save_report"],
@@ -78,14 +84,18 @@ __all__ = [
     "Recommendation",
     "Scores",
     "Sweep",
+    "TiledDataset",
+    "Tiling",
     "Trainer",
     "TuningResult",
     "Written",
     "apply_edit",
     "check",
+    "cut_tiles",
     "evaluate",
     "fit",
     "mean_iou",
+    "merge_tiles",
     "plan",
     "plan_edit",
     "ratio_score",

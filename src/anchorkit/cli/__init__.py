@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from anchorkit import __version__
-from anchorkit.cli import demo, detect, eval, fit, inspect, plan, tuning
+from anchorkit.cli import demo, detect, eval, fit, inspect, plan, tile, tuning
 from anchorkit.errors import FLAGS, AnchorkitError
 from anchorkit.report.blocks import as_text
 from anchorkit.report.json import dumps, error_payload
@@ -71,6 +71,7 @@ class _Group(click.Group):
         plan.command,
         tuning.check,
         tuning.tune,
+        tile.command,
         fit.command,
         eval.command,
         inspect.command,

@@ -66,6 +66,7 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
     metavar="SCALE,ZERO_POINT",
     help="For integer outputs: once for all, or once for each in their order.",
 )
+@options.tiling(help="Run on tiles of this size in image pixels, and merge the boxes.")
 @options.as_json
 def command(paths: tuple[Path, ...], as_json: bool, **settings: Any) -> None:
     """Run an ONNX model on images, or decode outputs saved on a board.

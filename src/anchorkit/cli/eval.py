@@ -47,6 +47,7 @@ def _as_in(other: click.Command, *names: str) -> list[click.Parameter]:
 @click.option("--split", metavar="NAME", help="Split to score, or all.  [default: validation]")
 @click.option("-v", "--verbose", is_flag=True, help="Show every class.")
 @click.option("--thumbnails", is_flag=True, help="Show missed boxes in the --report.")
+@options.tiling(help="Run on tiles of this size in image pixels, and merge the boxes.")
 @options.outputs
 def command(
     data: tuple[Path, ...],

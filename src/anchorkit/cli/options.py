@@ -122,3 +122,12 @@ outputs = _together(
     ),
     as_json,
 )
+
+
+def tiling(**tile: Any) -> Decorator:
+    """The arguments are those of the option `--tile`."""
+    return _together(
+        click.option("--tile", metavar="N|WxH", **tile),
+        click.option("--overlap", default=0.2, show_default=True, help="Of neighbouring tiles."),
+        click.option("--whole/--no-whole", default=True, help="The whole image, beside its tiles."),
+    )

@@ -22,7 +22,7 @@ from anchorkit.geometry.placement import Resize
 
 WIDE_ASSUMPTION = "Images are wider than tall: the augmentation treats the two sides differently."
 OTA_ASSUMPTION = "OTA picks its positives among the ratio rule's matches. Here they all count."
-_OLD_CONFIG = "To run weights that were trained with the old anchors, you need the old config."
+_OLD_CONFIG = "To run weights that were trained before this change, you need the old config."
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Origin:
     how_to_tune: ClassVar[str] = "with the trainer's config to see the change, and `--write` it"
     """The end of the sentence "Run `anchorkit tune` ..."."""
     after_tuning: ClassVar[tuple[str, ...]] = (
-        "To write these anchors, name the trainer's config in place of the model.",
+        "To write this change, name the trainer's config in place of the model.",
         _OLD_CONFIG,
     )
     """What to tell a user who got new anchors."""

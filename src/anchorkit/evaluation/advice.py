@@ -55,6 +55,8 @@ def advice_of(evidence: Evidence, missed: Mapping[str, Ints]) -> Iterator[str]:
             "The head cannot predict the size of some missed boxes. `anchorkit tune` fits the "
             "anchors or the reach to your data; then train again."
         )
+    if len(missed.get("cut_by_tiles", ())):
+        yield f"Some missed boxes fit into no tile. Try a larger {argument('overlap')} or tile."
     n_rest = sum(len(missed[each]) for each in ("low_score", "wrong_class", "poor_box", "not_seen"))
     if n_rest and not len(small) and (side_px < TINY_PX).mean() > 0.8:
         yield (

@@ -95,15 +95,28 @@ def _lost_in_nms(evidence: Evidence, _is_open: Bools) -> Bools | None:
     return evidence.boxes_of(pairs.box[iou == best_iou[pairs.detection]]) & has_neighbour
 
 
-def _out_of_reach(evidence: Evidence, is_open: Bools) -> Bools | None:
-    if not evidence.run.predictor.strides:
+def _cut_by_tiles(evidence: Evidence, is_open: Bools) -> Bools | None:
+    """No tile holds the box, and either a part of it was found or such boxes fare worse."""
+    if (tiling := evidence.run.predictor.tiling) is None:
         return None
-    is_beyond, is_found = (
-        ~evidence.run.predictor.reaches(evidence.run.labels.wh_px),
-        evidence.is_found,
-    )
+    labels = evidence.run.labels
+    xyxy = labels.xywh + np.pad(labels.xywh[:, :2], [(0, 0), (2, 0)])
+    is_cut = ~tiling.holds(xyxy, labels.image_wh[labels.image])
+    has_part = evidence.near_spare(evidence.matching.pairs.is_same_class)
+    return (is_cut & has_part) | _blamed(is_cut, evidence, is_open)
+
+
+def _out_of_reach(evidence: Evidence, is_open: Bools) -> Bools | None:
+    predictor = evidence.run.predictor
+    if not predictor.strides:
+        return None
+    return _blamed(~predictor.reaches(evidence.run.labels.wh_px), evidence, is_open)
+
+
+def _blamed(is_beyond: Bools, evidence: Evidence, is_open: Bools) -> Bools:
+    """The boxes beyond a known limit, if they fare worse. That takes less proof than for size."""
+    is_found = evidence.is_found
     beyond, within = (is_found[(is_open | is_found) & side] for side in (is_beyond, ~is_beyond))
-    # The head is known not to reach them, so less proof is needed than for small boxes.
     return is_beyond & (not within.any() or _fare_worse(beyond, within, 0))
 
 
@@ -123,6 +136,7 @@ def _wrong_class(evidence: Evidence, _is_open: Bools) -> Bools:
 CAUSES: dict[str, tuple[str, Callable[[Evidence, Bools], Bools | None]]] = {
     "over_limit": ("over the limit of detections", _over_limit),
     "lost_in_nms": ("lost in NMS to a neighbour", _lost_in_nms),
+    "cut_by_tiles": ("cut by the tiles", _cut_by_tiles),
     "out_of_reach": ("beyond the anchors' or the head's reach", _out_of_reach),
     "too_small": ("too small for this input", _too_small),
     "low_score": (

@@ -40,6 +40,7 @@ class Final(Predictor):
 
     def __init__(self, given: Any, truth: GroundTruth) -> None:
         self.names: dict[int, str] = {}
+        self.needs_pixels = callable(given)
         if callable(given):
             self._function = given
         elif isinstance(given, Path):

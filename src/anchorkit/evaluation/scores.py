@@ -22,8 +22,11 @@ from anchorkit.evaluation.runs import COCO_RULE, Progress, measure, read_truth
 from anchorkit.evaluation.scoring import OTHER_CLASS, SIZE_EDGES_PX, SIZE_NAMES
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.geometry.placement import Size, size_wh
+from anchorkit.geometry.tiles import OVERLAP, Tiling
 from anchorkit.inference.decoder import DecodeOptions
+from anchorkit.inference.images import large_images
 from anchorkit.inference.predictors import PathLike, Predictor, open_predictor
+from anchorkit.inference.tiling import Tiled
 
 ModelLike: TypeAlias = PathLike | Predictor | Callable[[Any], Any] | Sequence[Any]
 
@@ -77,6 +80,7 @@ class Scores(Displayable):
     missed: dict[str, Ints] = field(repr=False)
 
 
+@large_images()
 def evaluate(
     data: Boxes | PathLike | Iterable[PathLike],
     model: ModelLike,
@@ -86,6 +90,9 @@ def evaluate(
     nms_thresh: float | None = None,
     max_det: int | None = None,
     size: Size | None = None,
+    tile: Size | None = None,
+    overlap: float = OVERLAP,
+    whole: bool = True,
     progress: Progress | None = None,
     **options: Any,
 ) -> Scores:
@@ -102,6 +109,7 @@ def evaluate(
         nms_thresh: By default 0.7.
         max_det: The limit for each image. By default 300 for a model, and none for predictions.
         size: The input size. For predictions and functions it only says what theirs was.
+        tile: As for `detect_files`, and so are `overlap` and `whole`.
         progress: Called with the number of finished images and their total.
         **options: `split`, `classes`, `format` and `image_size` of `read_boxes`, and `config`,
             `names`, `resize`, `layout`, `activated` and `quantization` of `detect_files`.
@@ -131,6 +139,8 @@ def evaluate(
     predictors = [_opened(each, truth, size, options) for each in models]
     if nms_thresh is not None and all(isinstance(each, Final) for each in predictors):
         raise AnchorkitError(f"NMS is done already, so {argument('nms_thresh')} cannot apply")
+    if tile is not None:
+        predictors = [Tiled(each, Tiling.checked(tile, overlap, whole)) for each in predictors]
     given: dict[str, Any] = {"nms_thresh": nms_thresh, "max_det": max_det}
     runs = measure(
         truth,

@@ -76,8 +76,7 @@ class Labels:
     class_names: tuple[str, ...]
     scale_xy: Floats
     """(n_images, 2) input pixels to one image pixel."""
-    usual_side_px: float
-    """The median of the images' long sides."""
+    image_wh: Ints
 
     @classmethod
     def of(cls, truth: GroundTruth, images: Sequence[int]) -> Labels:
@@ -85,13 +84,18 @@ class Labels:
         centre_xy, wh = np.hsplit(truth.cxcywh[row], 2)
         xywh = np.hstack([centre_xy - wh / 2, wh])
         flags = truth.crowd[row], ~(truth.crowd | truth.difficult)[row]
-        sizes = np.ones((len(images), 2)), float(np.median(truth.image_wh.max(axis=1)))
+        sizes = np.ones((len(images), 2)), truth.image_wh[list(images)]
         row = np.arange(len(truth))[row]
         return cls(row, image, truth.class_id[row], xywh, *flags, truth.class_names, *sizes)
 
     @property
     def n_images(self) -> int:
         return len(self.scale_xy)
+
+    @property
+    def usual_side_px(self) -> float:
+        """The median of the images' long sides."""
+        return float(np.median(self.image_wh.max(axis=1)))
 
     @cached_property
     def wh_px(self) -> Floats:

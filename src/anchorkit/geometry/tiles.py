@@ -7,10 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorkit.geometry.arrays import Bools, Floats, Ints
+from anchorkit.errors import AnchorkitError, argument
+from anchorkit.geometry.arrays import Bools, Floats, Ints, number
+from anchorkit.geometry.placement import Size, size_wh
 
 # Labels in whole pixels often end exactly on a tile's edge. Rounding must not push them over it.
 _EDGE_PX = 1e-6
+_MIN_SIDE_PX, _MAX_OVERLAP = 32, 0.9
+_MAX_TILES = 100_000
+
+OVERLAP = 0.2
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,15 @@ class Tiling:
     overlap: float
     whole_image: bool = False
 
+    @classmethod
+    def checked(cls, tile: Size, overlap: float, whole_image: bool) -> Tiling:
+        """From a caller's arguments. Smaller tiles or steps would be too many to be meant."""
+        if min(tile_wh := size_wh(tile, "tile")) < _MIN_SIDE_PX:
+            raise AnchorkitError(
+                f"{argument('tile')} is {tile}; expected {_MIN_SIDE_PX} px or more"
+            )
+        return cls(tile_wh, number("overlap", overlap, high=_MAX_OVERLAP), whole_image)
+
     @property
     def sahi(self) -> dict[str, int | float | bool]:
         """The arguments for SAHI's `get_sliced_prediction`."""
@@ -44,6 +59,11 @@ class Tiling:
     def windows(self, image_wh: tuple[int, int]) -> Ints:
         """(n, 4) the corners of an image's tiles, row by row. The whole image is not among them."""
         columns, rows = self.counts(image_wh)
+        if columns * rows > _MAX_TILES:
+            raise AnchorkitError(
+                f"an image of {image_wh[0]}x{image_wh[1]} would have over {_MAX_TILES:,} tiles; "
+                f"use a larger {argument('tile')} or less {argument('overlap')}"
+            )
         row, column = np.divmod(np.arange(columns * rows), columns)
         return np.hstack(self._window(np.column_stack([column, row]), image_wh)).astype(np.int64)
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import colorsys
 import io
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from anchorkit.errors import AnchorkitError, argument
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.geometry.placement import Placement
 from anchorkit.head import Detections
+
+MAX_PIXELS = 1 << 30
+"""Also the limit of OpenCV, which the trainers read images with."""
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "WEBP", ".bmp": "BMP"}
 _GOLDEN_TURN = 0.381966  # keeps any number of hues far apart
@@ -72,15 +77,30 @@ def image_paths(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
-def _upright(source: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
+def opened(source: Path | IO[bytes] | bytes) -> ImageFile.ImageFile:
+    """Only the header is read so far."""
     # Some of Pillow's other readers run outside programs.
     by_suffix = Image.registered_extensions()
     formats = sorted({by_suffix.get(suffix, "") for suffix in IMAGE_SUFFIXES} & Image.OPEN.keys())
-    with Image.open(
-        io.BytesIO(source) if isinstance(source, bytes) else source, "r", formats
-    ) as image:
+    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", formats)
+
+
+@contextmanager
+def large_images() -> Iterator[None]:
+    """Lets Pillow open up to `MAX_PIXELS`. It warns above its limit, and refuses at twice that."""
+    own, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = own
+
+
+def _upright(source: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    with opened(source) as image:
         return ImageOps.exif_transpose(image)
 
 

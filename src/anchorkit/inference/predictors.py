@@ -19,6 +19,7 @@ import numpy as np
 from anchorkit.errors import AnchorkitError, ModelError, Problem, argument
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.placement import Placement, Size, size_wh
+from anchorkit.geometry.tiles import Tiling
 from anchorkit.head import Detections
 from anchorkit.head.decode import Candidates, DetectSettings, find_candidates
 from anchorkit.head.outputs import Outputs
@@ -55,6 +56,7 @@ class Predictor(ABC):
         classes: Their number, if it is known.
         input_wh: The size that images are resized into, if it is known.
         strides: Finest first, or empty if they are not known.
+        tiling: How it cuts images, if it does.
         is_dynamic: Whether `at_size` changes the real input, and so the time for an image.
         has_candidates: Whether it has `candidates`.
         needs_pixels: Whether it opens a frame whose size is known.
@@ -65,6 +67,7 @@ class Predictor(ABC):
     classes: int | None = None
     input_wh: tuple[int, int] | None = None
     strides: tuple[int, ...] = ()
+    tiling: Tiling | None = None
     is_dynamic = False
     has_candidates = False
     needs_pixels = True

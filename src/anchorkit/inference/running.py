@@ -11,14 +11,23 @@ from typing import Any, TypeAlias
 
 from anchorkit.errors import AnchorkitError, Problem, argument, require_type
 from anchorkit.geometry.placement import Resize, Size, size_wh
+from anchorkit.geometry.tiles import OVERLAP, Tiling
 from anchorkit.head import Detections
 from anchorkit.head.coding import Activated
 from anchorkit.head.outputs import Quantization
 from anchorkit.head.spec import OutputLayout
 from anchorkit.inference.decoder import DecodeOptions
-from anchorkit.inference.images import Frame, drawing_paths, image_paths, save_drawing
-from anchorkit.inference.predictors import Export, PathLike, SavedBatch, Thresholds, in_parallel
+from anchorkit.inference.images import Frame, drawing_paths, image_paths, large_images, save_drawing
+from anchorkit.inference.predictors import (
+    Export,
+    PathLike,
+    Predictor,
+    SavedBatch,
+    Thresholds,
+    in_parallel,
+)
 from anchorkit.inference.runtimes import is_dump
+from anchorkit.inference.tiling import Tiled
 
 Progress: TypeAlias = Callable[[int, int], None]
 
@@ -65,6 +74,7 @@ class DetectionRun:
     drawn: tuple[Path, ...] = ()
 
 
+@large_images()
 def detect_files(
     source: PathLike | Sequence[PathLike],
     images: PathLike | Sequence[PathLike] = (),
@@ -79,6 +89,9 @@ def detect_files(
     quantization: Quantization | None = None,
     conf_thresh: float | None = None,
     nms_thresh: float | None = None,
+    tile: Size | None = None,
+    overlap: float = OVERLAP,
+    whole: bool = True,
     progress: Progress | None = None,
 ) -> DetectionRun:
     """Runs an ONNX export with its trainer's preprocessing, or decodes saved outputs.
@@ -95,6 +108,8 @@ def detect_files(
         layout: As for `Head.detect`. By default it is found from the outputs' shapes.
         activated: As for `Head.detect`. By default it is found from the outputs' values.
         quantization: As for `Head.detect`, and so are `conf_thresh` and `nms_thresh`.
+        tile: Run on tiles of this size, and merge their boxes. `overlap` is as for `cut_tiles`.
+        whole: With `tile`, also run once on the whole image.
         progress: Called with the number of finished images and their total.
 
     Returns:
@@ -120,15 +135,16 @@ def detect_files(
     size = None if size is None else size_wh(size)
     options = DecodeOptions(config, names, size, resize, layout, activated, quantization)
     thresholds = Thresholds(conf_thresh, nms_thresh)
-    predictor: SavedBatch | Export
-    if is_saved:
-        predictor = SavedBatch(sources, options)
+    predictor = (
+        SavedBatch(sources, options) if is_saved else Export(sources[0], options, as_trainer=True)
+    )
+    runner = predictor if tile is None else Tiled(predictor, Tiling.checked(tile, overlap, whole))
+    if isinstance(predictor, SavedBatch):
         sizes = [Frame(str(path)).wh for path in paths]
         rows = zip_longest(paths, sizes, predictor.detections(sizes, thresholds))
         found = list(starmap(ImageDetections, rows))
     else:
-        predictor = Export(sources[0], options, as_trainer=True)
-        found = _from_export(predictor, paths, thresholds, progress)
+        found = _from_export(predictor, runner, paths, thresholds, progress)
     class_names = predictor.class_names or tuple(map(str, range(predictor.head.classes)))
     for image, each, target in zip(paths, found, drawn, strict=False):
         save_drawing(image, each.detections, class_names, target)
@@ -153,7 +169,11 @@ def _paths(name: str, given: Any) -> list[Path]:
 
 
 def _from_export(
-    export: Export, paths: list[Path], thresholds: Thresholds, progress: Progress | None
+    export: Export,
+    runner: Predictor,
+    paths: list[Path],
+    thresholds: Thresholds,
+    progress: Progress | None,
 ) -> list[ImageDetections]:
     if not paths:
         raise AnchorkitError(f"{export.model.path}: pass at least one image to run it on")
@@ -164,9 +184,12 @@ def _from_export(
             f"{fixed_wh[0]}x{fixed_wh[1]}"
         )
 
+    if thresholds.conf_thresh is None:
+        thresholds = thresholds._replace(conf_thresh=export.head.traits.conf_thresh)
+
     def detect(path: Path) -> ImageDetections:
         frame = Frame(str(path))
-        return ImageDetections(path, frame.wh, export.predict(frame, thresholds))
+        return ImageDetections(path, frame.wh, runner.predict(frame, thresholds))
 
     found = []
     for each in in_parallel(detect, paths):

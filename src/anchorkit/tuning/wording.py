@@ -116,7 +116,7 @@ def expectation(job: Job, outcome: Outcome) -> Expectation:
     if repair.problems and not ground.calls_for_change:
         return Expectation("Only that problem is fixed.")
     if ground is Ground.NOT_FITTED:
-        return Expectation("Only the input size and the levels change these shares: see `plan`.")
+        return Expectation("`plan` weighs other input sizes and levels.")
     if outcome.search.evidence is None and not ground.calls_for_change:
         return Expectation("What new anchors would gain is not known.")
     bpr, trainer = job.evaluated(old).bpr, job.config.trainer

@@ -1,0 +1,387 @@
+"""`cut_tiles`: a dataset cut into tiles, in a form that a trainer takes as it is."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path, PureWindowsPath
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import yaml
+from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin
+
+from anchorkit.datasets import GroundTruth, read_ground_truth
+from anchorkit.datasets.cleaning import refuse_problems
+from anchorkit.errors import AnchorkitError, DatasetError, Problem, argument, require_choice
+from anchorkit.geometry.arrays import Bools, Floats, Ints
+from anchorkit.geometry.boxes import corners
+from anchorkit.geometry.placement import Size
+from anchorkit.geometry.tiles import OVERLAP, Tiling
+from anchorkit.inference.images import MAX_PIXELS, large_images, opened
+from anchorkit.inference.predictors import PathLike, in_parallel
+from anchorkit.inference.running import Progress
+
+# SAHI and Ultralytics' own crops both keep a box of which a tenth is left, and trainers drop sides
+# under 2 px. A tile with only such slivers is not written, so they teach little as background.
+_MIN_SHARE_LEFT, _MIN_SIDE_PX = 0.1, 2
+_EMPTY_PER_FULL_TILE = 0.1
+_HELD_OUT = 0.2
+_JPEG_QUALITY = 95
+_MAX_STEM_CHARS = 48
+_COCO_FILE = "annotations/instances_{}.json"
+_DRAFT = ".anchorkit-partial"
+
+
+@dataclass(frozen=True)
+class TiledDataset:
+    """What `cut_tiles` wrote.
+
+    Attributes:
+        data: The file to give the trainer: `data.yaml`, or the training split's COCO JSON.
+        validation: The same for the validation split.
+        splits: For each split, its numbers of `images` (of the source), `tiles`, `empty_tiles`,
+            `whole_images` and `boxes`.
+        not_held: The number of the source's boxes that no tile holds whole.
+    """
+
+    data: Path
+    validation: Path
+    tiling: Tiling
+    splits: dict[str, dict[str, int]]
+    not_held: int
+    assumptions: tuple[str, ...]
+    problems: tuple[Problem, ...]
+
+
+class _Piece(NamedTuple):
+    """An image to write. `rows` are its boxes in the ground truth, and `xyxy` their parts in it."""
+
+    name: str
+    window: tuple[int, int, int, int]
+    rows: Ints
+    xyxy: Floats
+    is_whole: bool
+
+    @property
+    def wh(self) -> tuple[int, int]:
+        return self.window[2] - self.window[0], self.window[3] - self.window[1]
+
+
+class _Split:
+    """Some images of a ground truth, and the pieces that they become."""
+
+    def __init__(self, truth: GroundTruth, images: Iterable[int], tiling: Tiling | None) -> None:
+        self.truth, self.images, self.tiling = truth, sorted(images), tiling
+        self.written: list[_Piece] = []
+        self.xyxy = np.hstack(corners(*np.hsplit(truth.cxcywh, 2)))
+        ends = np.bincount(truth.image_index, minlength=truth.n_images).cumsum()
+        self._rows_of = np.split(np.argsort(truth.image_index, kind="stable"), ends[:-1])
+        self._rng, self._empty_due = np.random.default_rng(0), 1.0
+
+    def pieces(self, image: int, stem: str) -> list[_Piece]:
+        (w, h), rows = self.truth.image_wh[image].tolist(), self._rows_of[image]
+        whole = _Piece(stem, (0, 0, w, h), rows, self.xyxy[rows], True)
+        if self.tiling is None or len(windows := self.tiling.windows((w, h))) == 1:
+            return [whole]
+        full, empty = [], []
+        for x1, y1, x2, y2 in windows.tolist():
+            part = whole.xyxy.clip([x1, y1] * 2, [x2, y2] * 2) - [x1, y1] * 2
+            is_kept = _is_enough(part, whole.xyxy, (x2 - x1) * (y2 - y1))
+            piece = _Piece(
+                f"{stem}.{x1}_{y1}", (x1, y1, x2, y2), rows[is_kept], part[is_kept], False
+            )
+            if (is_kept & ~self.truth.crowd[rows]).any():
+                full.append(piece)
+            elif not _sides(part).prod(axis=1).any():
+                empty.append(piece)
+        # An image without boxes is there as background, so it gives a tile too.
+        self._empty_due += _EMPTY_PER_FULL_TILE * len(full) + (len(rows) == 0)
+        chosen = self._rng.permutation(len(empty))[: int(self._empty_due)]
+        self._empty_due -= len(chosen)
+        return [*full, *(empty[i] for i in chosen), *[whole] * self.tiling.whole_image]
+
+    def labels(self, piece: _Piece) -> Iterator[tuple[str, bool, Floats]]:
+        """The class name of each box, whether it is a crowd, and its corners."""
+        names = (self.truth.class_names[i] for i in self.truth.class_id[piece.rows])
+        return zip(names, self.truth.crowd[piece.rows].tolist(), piece.xyxy, strict=True)
+
+    def counts(self) -> dict[str, int]:
+        tiles = [piece for piece in self.written if not piece.is_whole]
+        return {
+            "images": len(self.images),
+            "tiles": len(tiles),
+            "empty_tiles": sum(len(piece.rows) == 0 for piece in tiles),
+            "whole_images": len(self.written) - len(tiles),
+            "boxes": sum(len(piece.rows) for piece in self.written),
+        }
+
+
+def cut_tiles(
+    data: PathLike | Iterable[PathLike],
+    folder: PathLike,
+    *,
+    tile: Size = 640,
+    overlap: float = OVERLAP,
+    whole: bool = True,
+    cut_val: bool = False,
+    form: Literal["yolo", "coco"] = "yolo",
+    split: str | None = None,
+    classes: Iterable[str | int] | None = None,
+    strict: bool = False,
+    progress: Progress | None = None,
+    **reading: Any,
+) -> TiledDataset:
+    """Cuts the training images of a dataset into tiles, and writes them with their labels.
+
+    Args:
+        data: The paths that `read_boxes` takes. If they have no validation split, a fifth of the
+            images become one.
+        folder: A new or empty folder, outside the dataset's.
+        tile: A tile's side, or its width and height, in pixels of the image.
+        overlap: The share of a tile that its neighbour also covers.
+        whole: Also keep each training image whole, for boxes that are larger than a tile.
+        cut_val: Cut the validation images too. By default they stay whole.
+        form: `"yolo"` for folders with a `data.yaml`, or `"coco"` for COCO's JSON.
+        split: The split to train on. It and the other options are those of `read_boxes`.
+
+    Raises:
+        AnchorkitError: If the dataset cannot be read, an image is too large or would lose bits, or
+            the folder cannot be used. Nothing is left in the folder then.
+
+    Example:
+        >>> ak.cut_tiles("data.yaml", "tiled", tile=640).data  # doctest: +SKIP
+        PosixPath('tiled/data.yaml')
+    """
+    require_choice("form", form, _WRITERS)
+    tiling, folder = Tiling.checked(tile, overlap, whole), Path(folder)
+    given = [data] if isinstance(data, str | os.PathLike) else list(data)
+
+    def read(**choice: Any) -> GroundTruth:
+        truth = read_ground_truth(given, progress=progress, **choice, **reading)
+        return (truth if classes is None else truth.only_classes(classes)).sized_for(None, progress)
+
+    train, val = read(split=split, for_training=True), read()
+    # The reader's note on the splits that it left out would count the validation split among them.
+    assumptions = [line for line in train.assumptions if argument("split") not in line]
+    if len(train.splits) > 2:
+        assumptions.append("Only the training and the validation split were written.")
+    train_images = {*range(train.n_images)}
+    if val.held_out and not train.held_out and split != "all":
+        val_images = {*range(val.n_images)}
+    else:
+        n_held_out = min(math.ceil(_HELD_OUT * train.n_images), train.n_images - 1)
+        val, val_images = (
+            train,
+            {*np.random.default_rng(0).permutation(train.n_images)[:n_held_out]},
+        )
+        assumptions.append(f"No images are set aside for validation, so {n_held_out:,} now are.")
+        train_images -= val_images
+    splits = {"train": _Split(train, train_images, tiling)}
+    if val_images:
+        splits["val"] = _Split(val, val_images, tiling if cut_val else None)
+
+    _check_outside(folder, given, splits.values())
+    problems = list(dict.fromkeys([*train.problems, *val.problems]))
+    with _draft(folder) as draft, large_images():
+        problems += _write_images(splits, draft, progress)
+        if not splits["train"].written:
+            raise DatasetError(f"no image can be cut. The last problem: {problems[-1]}")
+        if strict:
+            refuse_problems(problems)
+        names = list(dict.fromkeys([*train.class_names, *val.class_names]))
+        write, file = _WRITERS[form]
+        write(splits, names, draft, folder.resolve())
+    is_cut = ~tiling.holds(splits["train"].xyxy, train.image_wh[train.image_index]) & ~train.crowd
+    return TiledDataset(
+        data=folder / file.format("train"),
+        validation=folder / file.format([*splits][-1]),
+        tiling=tiling,
+        splits={name: each.counts() for name, each in splits.items()},
+        not_held=int(np.isin(train.image_index[is_cut], list(train_images)).sum()),
+        assumptions=tuple(assumptions),
+        problems=tuple(problems),
+    )
+
+
+def _sides(xyxy: Floats) -> Floats:
+    return xyxy[:, 2:] - xyxy[:, :2]
+
+
+def _is_enough(part: Floats, xyxy: Floats, tile_area: int) -> Bools:
+    """Whether a tile keeps the part of each box. A huge box is measured against the tile."""
+    least_area = _MIN_SHARE_LEFT * _sides(xyxy).prod(axis=1).clip(max=tile_area)
+    least_wh = _sides(xyxy).clip(max=_MIN_SIDE_PX) * (1 - 1e-6)
+    return (_sides(part).prod(axis=1) >= least_area) & (_sides(part) >= least_wh).all(axis=1)
+
+
+def _check_outside(folder: Path, given: Iterable[PathLike], splits: Iterable[_Split]) -> None:
+    """Trainers search a dataset's folders in depth, so the tiles would become part of it."""
+    paths = (each.truth.image_path(i) for each in splits for i in each.images)
+    for source in {*map(Path, given), *(path.parent for path in paths if path)}:
+        if folder.resolve().is_relative_to(source.resolve()):
+            raise AnchorkitError(f"{folder} is inside the dataset, {source}; name another folder")
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """A hidden folder, whose contents appear in `folder` only once all are written."""
+    draft, is_new = folder / _DRAFT, not folder.exists()
+    if not is_new and (folder.is_file() or {*os.listdir(folder)} - {_DRAFT}):
+        raise AnchorkitError(f"{folder} is not empty; name a new folder")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        # What a trainer is given comes last: data.yaml, or the annotations.
+        for path in sorted(draft.iterdir(), key=lambda path: path.name < "images"):
+            path.rename(folder / path.name)
+        draft.rmdir()
+    except BaseException as error:
+        shutil.rmtree(folder if is_new else draft, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise AnchorkitError(f"{folder}: cannot be written: {error.strerror}") from None
+        raise
+
+
+def _write_images(
+    splits: dict[str, _Split], draft: Path, progress: Progress | None
+) -> list[Problem]:
+    problems: list[Problem] = []
+    stems: set[str] = set()
+
+    def jobs() -> Iterator[tuple[_Split, int, bytes, list[_Piece], Path]]:
+        for name, split in splits.items():
+            (place := draft / "images" / name).mkdir(parents=True)
+            for i, file in split.truth.read_images(split.images):
+                if isinstance(file, Problem):
+                    problems.append(file)
+                    continue
+                stem = _new_stem(split.truth.image_names[i], stems)
+                yield split, i, file, split.pieces(i, stem), place
+
+    total = sum(len(split.images) for split in splits.values())
+    for done, (split, pieces) in enumerate(in_parallel(lambda job: _cut(*job), jobs()), 1):
+        if isinstance(pieces, Problem):
+            problems.append(pieces)
+        else:
+            split.written += pieces
+        if progress:
+            progress(done, total)
+    return problems
+
+
+def _new_stem(name: str, taken: set[str]) -> str:
+    """Without dots or slashes, so it stays in its folder and is never the name of a tile."""
+    stem = re.sub(r"[^\w-]", "_", PureWindowsPath(name).stem)[:_MAX_STEM_CHARS] or "image"
+    numbered = (f"{stem}-{n}" for n in count(len(taken)))
+    stem = next(each for each in chain([stem], numbered) if each.casefold() not in taken)
+    taken.add(stem.casefold())
+    return stem
+
+
+def _cut(
+    split: _Split, i: int, file: bytes, pieces: list[_Piece], place: Path
+) -> tuple[_Split, list[_Piece] | Problem]:
+    """Writes the pieces of one image, and gives them with their file names."""
+    name, labelled_wh = split.truth.image_names[i], tuple(split.truth.image_wh[i])
+    try:
+        image: Image.Image = (header := opened(file))
+        _check_depth(header, name)
+        is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
+        sampling = JpegImagePlugin.get_sampling(image) if is_jpeg else -1
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        is_copied = image.format in ("JPEG", "PNG") and orientation == 1
+        if not (is_copied and all(piece.is_whole for piece in pieces)):
+            image = _as_labelled(image, labelled_wh, orientation)
+    except Image.DecompressionBombError:
+        raise DatasetError(f"{name}: over {MAX_PIXELS:,} pixels; split the image first") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        return split, Problem("unreadable_file", f"not an image that can be read ({error})", name)
+    if image.size != labelled_wh:
+        sizes = "the labels are for {}x{}, but the image is {}x{}".format(*labelled_wh, *image.size)
+        return split, Problem("size_mismatch", f"{sizes}; it was left out", name)
+    pieces = [each._replace(name=each.name + (".jpg" if is_jpeg else ".png")) for each in pieces]
+    for piece in pieces:
+        if piece.is_whole and is_copied:
+            (place / piece.name).write_bytes(file)
+        else:
+            # Each format takes its own options. PNG's higher levels cost far more than they save.
+            image.crop(piece.window).save(
+                place / piece.name, quality=_JPEG_QUALITY, subsampling=sampling, compress_level=1
+            )
+    return split, pieces
+
+
+def _as_labelled(image: Image.Image, labelled_wh: tuple[int, ...], orientation: int) -> Image.Image:
+    """Upright, unless the labels' size shows that their tool ignored the EXIF orientation."""
+    image.load()
+    if not (orientation > 4 and image.size == labelled_wh != labelled_wh[::-1]):
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):
+        return image if image.mode == "I;16" else Image.fromarray(np.asarray(image, np.uint16))
+    return image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else image.convert("RGB")
+
+
+def _check_depth(image: ImageFile.ImageFile, name: str) -> None:
+    """Pillow opens 16-bit colour as 8 bits without a word, and PNG has no 32 bits."""
+    decoder, stored = (image.tile[0][0], str(image.tile[0][3])) if image.tile else ("", "")
+    is_deep = re.search(r", (?!255)\d{3,}" if "ppm" in decoder else ";16[BLN]", stored)
+    is_wide = image.mode == "F" or re.search(";(32|16[BLN]?S)", stored)
+    if is_wide or (is_deep and not image.mode.startswith("I")):
+        raise DatasetError(
+            f"{name}: tiles can have 8 bits a channel, or 16 in greyscale, and this image has "
+            "more; convert the images first"
+        )
+
+
+def _write_yolo(splits: dict[str, _Split], names: list[str], draft: Path, home: Path) -> None:
+    """The format has no crowds, so they are left out."""
+    ids = {name: i for i, name in enumerate(names)}
+    for split_name, split in splits.items():
+        (place := draft / "labels" / split_name).mkdir(parents=True)
+        for piece in split.written:
+            rows = (
+                "{} {:.8f} {:.8f} {:.8f} {:.8f}\n".format(
+                    ids[name],
+                    *np.r_[(xyxy[:2] + xyxy[2:]) / 2, xyxy[2:] - xyxy[:2]] / (piece.wh * 2),
+                )
+                for name, is_crowd, xyxy in split.labels(piece)
+                if not is_crowd
+            )
+            (place / piece.name).with_suffix(".txt").write_text("".join(rows), "utf-8")
+    # YOLOv5 and v7 would take a relative path from their own folder. Trainers insist on a val.
+    paths = {
+        key: str(home / "images" / (key if key in splits else "train")) for key in ("train", "val")
+    }
+    description = yaml.safe_dump({**paths, "nc": len(names), "names": names}, sort_keys=False)
+    (draft / "data.yaml").write_text(description, "utf-8")
+
+
+def _write_coco(splits: dict[str, _Split], names: list[str], draft: Path, home: Path) -> None:
+    own = {names[i]: int(n) for n, i in splits["train"].truth.category_ids.items() if n.isdecimal()}
+    ids = own if len(own) == len(names) else {name: i for i, name in enumerate(names, 1)}
+    (draft / "annotations").mkdir()
+    for split_name, split in splits.items():
+        images, boxes = [], list[dict[str, Any]]()
+        for image_id, piece in enumerate(split.written, 1):
+            w, h = piece.wh
+            images.append({"id": image_id, "file_name": piece.name, "width": w, "height": h})
+            for name, is_crowd, xyxy in split.labels(piece):
+                bbox = np.r_[xyxy[:2], xyxy[2:] - xyxy[:2]].round(4).tolist()
+                box = {"id": len(boxes) + 1, "image_id": image_id, "category_id": ids[name]}
+                boxes.append(box | {"bbox": bbox, "area": bbox[2] * bbox[3], "iscrowd": +is_crowd})
+        categories = [{"id": ids[name], "name": name} for name in names]
+        # pycocotools needs the key info to score results.
+        whole = {"info": {}, "images": images, "annotations": boxes, "categories": categories}
+        (draft / _COCO_FILE.format(split_name)).write_text(json.dumps(whole), "utf-8")
+
+
+_WRITERS = {"yolo": (_write_yolo, "data.yaml"), "coco": (_write_coco, _COCO_FILE)}
