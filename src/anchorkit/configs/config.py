@@ -287,10 +287,13 @@ def _holding_points(anchors: Points, config: Config) -> Config:
 def _holding_list(anchors: AnchorList, config: Config) -> Config:
     """A trainer limits a list's counts, and may round it or change its order."""
     trainer, old = config.trainer, config.detector.anchors
-    if trainer.fixed_counts and anchors.counts != old.counts:
-        raise _wrong_counts(config, anchors, f"exactly {old.counts}")
-    if trainer.equal_counts and len(set(anchors.counts)) > 1:
-        raise _wrong_counts(config, anchors, "the same number on each")
+    breaks_masks = trainer.fixed_counts and anchors.counts != old.counts
+    if breaks_masks or (trainer.equal_counts and len(set(anchors.counts)) > 1):
+        needed = f"exactly {old.counts}" if breaks_masks else "the same number on each"
+        raise ConfigError(
+            f"{config.path}: the levels have {anchors.counts} anchors; {trainer.name} needs "
+            + needed
+        )
     is_sound = len(old.wh_px) == len(old.used) == sum(old.counts)
     if is_sound and anchors.levels == old.levels:
         anchors = replace(old, are_placeholders=False)
@@ -303,13 +306,6 @@ def _holding_list(anchors: AnchorList, config: Config) -> Config:
         *order_problems(anchors.levels, config.input_size, partial(Problem, path=str(config.path))),
     )
     return replace(config, detector=config.detector.with_anchors(anchors), problems=problems)
-
-
-def _wrong_counts(config: Config, anchors: AnchorList, needed: str) -> ConfigError:
-    return ConfigError(
-        f"{config.path}: the levels have {anchors.counts} anchors; {config.trainer.name} needs "
-        f"{needed}"
-    )
 
 
 def _per_level(settings: dict[str, Any], picks: list[int]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from anchorkit.configs.config import Config
 from anchorkit.configs.description import ConfigFile, Description, Overrides, ReadOptions
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import TORCHVISION, is_config, module_for, refusal
-from anchorkit.errors import ConfigError, argument, require_choice, require_type
+from anchorkit.errors import ConfigError, ModelError, argument, require_choice, require_type
 from anchorkit.geometry.arrays import whole_number
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
@@ -105,8 +105,12 @@ def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
         return _read_again(given, options, asked)
     if isinstance(given, Head):
         given = model_of(given, Path(f"the {given.flavour} head"))
+    elif isinstance(given, str | PathLike) and os.path.lexists(given) and looks_like_model(given):
+        given = read_model(given)
     if isinstance(given, Model):
-        stated = _describe_model(given, options)
+        from anchorkit.configs.trainers import trained_model
+
+        stated = trained_model.read_model(given, options)
         # A checkpoint's `train_args` are read as a run's settings, so a hyp file can replace them.
         own_wh = None if given.train_args and given.format != "onnx" else given.input_size
         return _config(stated, options, replace(asked, size=asked.size or own_wh))
@@ -114,14 +118,7 @@ def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
         from anchorkit.configs.trainers.torchvision_live import live_model
 
         return _config(live_model(given), options, asked)
-    if names_builder(given):
-        from anchorkit.configs.trainers.torchvision import stock_model
-
-        return _config(stock_model(os.fspath(given)), options, asked)
-    found = _describe_path(Path(given), options)
-    if isinstance(found, Model):
-        return _read(found, options, asked)
-    return _config(found, options, asked)
+    return _config(_describe_path(given, options), options, asked)
 
 
 def _read_again(config: Config, options: ReadOptions, asked: Overrides) -> Config:
@@ -133,10 +130,10 @@ def _read_again(config: Config, options: ReadOptions, asked: Overrides) -> Confi
         stated = config.stated
     elif (file := config.origin.file) and file.is_saved:
         stated = _describe_text(file.source, options)
-    elif config.head and config.origin.is_trained and not os.path.isfile(config.path):
-        stated = _describe_model(model_of(config.head, config.path), options)
     else:
-        stated = _read(config.path, options, Overrides()).stated
+        head = config.origin.is_trained and not os.path.isfile(config.path) and config.head
+        given = model_of(head, config.path) if head else config.path
+        stated = _read(given, options, Overrides()).stated
     again = replace(_config(stated, options, asked), classes=config.classes)
     # SSD's anchors can be fractions of the input, which may now have another size.
     anchors = config.detector.anchors.with_input_size(again.input_size)
@@ -147,16 +144,20 @@ def _over(old: _Given, new: _Given) -> _Given:
     return replace(old, **{name: value for name, value in vars(new).items() if value})
 
 
-def _describe_path(path: Path, options: ReadOptions) -> Description | Model:
+def _describe_path(path: str | PathLike[str], options: ReadOptions) -> Description:
+    if names_builder(path):
+        from anchorkit.configs.trainers.torchvision import stock_model
+
+        return stock_model(os.fspath(path))
     if not os.path.lexists(path):
         from anchorkit.configs.trainers.yolov5 import read_name
 
-        if stock := read_name(path, options):
+        if stock := read_name(Path(path), options):
             return stock
-    if not looks_like_model(path):
-        source = ConfigText.read(path)
-        return _describe_run(source, options) or _describe_text(source, options)
-    return read_model(path)
+        if looks_like_model(path):
+            raise ModelError(f"{path}: No such file or directory")
+    source = ConfigText.read(Path(path))
+    return _describe_run(source, options) or _describe_text(source, options)
 
 
 def _describe_run(source: ConfigText, options: ReadOptions) -> Description | None:
@@ -178,12 +179,6 @@ def _describe_run(source: ConfigText, options: ReadOptions) -> Description | Non
 def _describe_text(source: ConfigText, options: ReadOptions) -> Description:
     stated = module_for(source).read(source, options)
     return replace(stated, origin=stated.origin.file or ConfigFile(source))
-
-
-def _describe_model(model: Model, options: ReadOptions) -> Description:
-    from anchorkit.configs.trainers import trained_model
-
-    return trained_model.read_model(model, options)
 
 
 def _config(stated: Description, options: ReadOptions, asked: Overrides) -> Config:
