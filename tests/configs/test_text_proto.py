@@ -58,6 +58,7 @@ def test_the_last_value_counts():
         ("m { a:", 1, "the end of the file"),
         pytest.param("m {" * 100_000, 1, "64 levels deep", id="deep"),
         pytest.param("m: [{" * 100_000, 1, "64 levels deep", id="deep lists"),
+        pytest.param("a:1 " * 250_000, 1, "200,000 tokens", id="long", marks=pytest.mark.slow),
     ],
 )
 def test_faults_name_their_line(text, line, cause):

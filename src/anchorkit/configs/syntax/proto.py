@@ -20,7 +20,7 @@ from lark import Lark, Token, Tree, UnexpectedInput
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, literal, rewrite
 from anchorkit.errors import ConfigError
-from anchorkit.files import MAX_DEPTH
+from anchorkit.files import MAX_DEPTH, MAX_VALUES
 
 _GRAMMAR = r"""
 start: field*
@@ -145,7 +145,7 @@ def _parser() -> Lark:
 
 
 def _syntax_tree(source: ConfigText) -> Tree[Token]:
-    """Token by token, to refuse deep nesting at once, and to name a bracket that stays open."""
+    """Token by token, to refuse a huge text early, and to name a bracket that stays open."""
 
     def error(offset: int, cause: str) -> ConfigError:
         place = f"{source.path}:{source.line(offset)}"
@@ -153,13 +153,15 @@ def _syntax_tree(source: ConfigText) -> Tree[Token]:
 
     parser: Any = _parser().parse_interactive(source.printable)
     opened: list[Any] = []
-    last = ""
+    last: Any = ""
     try:
-        for last in parser.iter_parse():
+        for count, last in enumerate(parser.iter_parse()):
             opened = [*opened, last.start_pos] if last in ("{", "<") else opened
             opened = opened[:-1] if last in ("}", ">") else opened
-            if len(opened) > MAX_DEPTH:
-                raise error(opened[-1], f"nested over {MAX_DEPTH} levels deep")
+            if count > MAX_VALUES or len(opened) > MAX_DEPTH:
+                raise error(
+                    last.start_pos, f"over {MAX_VALUES:,} tokens or {MAX_DEPTH} levels deep"
+                )
         if opened and "NAME" in parser.accepts():
             raise error(opened[-1], "this bracket is never closed")
         return parser.feed_eof(Token("$END", "", len(source.text)))
