@@ -82,7 +82,7 @@ class Graph:
         def add(*inputs, n_outputs=1, **attributes):
             outputs = [f"{op_type}{len(self.nodes)}_{i}" for i in range(n_outputs)]
             names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-            self.nodes.append(helper.make_node(op_type, names, outputs, **attributes))
+            self.nodes.append(helper.make_node(op_type, names, outputs, outputs[0], **attributes))
             return outputs[0] if n_outputs == 1 else outputs
 
         return add
@@ -95,8 +95,10 @@ class Graph:
         self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
         return self.constants[-1].name
 
-    def save(self, path, input_shape, outputs, names=None, input_dtype=None, **options):
-        """`outputs` maps each name to its number of axes."""
+    def save(
+        self, path, input_shape, outputs, names=None, input_dtype=None, metadata=(), **options
+    ):
+        """`outputs` maps each name to its number of axes, or to its shape."""
         import onnx
         from onnx import helper
 
@@ -105,11 +107,13 @@ class Graph:
             return helper.make_tensor_value_info(name, kind, shape)
 
         inputs = [info("images", input_dtype or self.dtype, input_shape)]
-        results = [info(name, self.dtype, [None] * rank) for name, rank in outputs.items()]
+        results = [
+            info(name, self.dtype, [None] * axes if isinstance(axes, int) else axes)
+            for name, axes in outputs.items()
+        ]
         graph = helper.make_graph(self.nodes, "detector", inputs, results, self.constants)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
-        if names is not None:
-            helper.set_model_props(model, {"names": str(names)})
+        helper.set_model_props(model, dict(metadata) if names is None else {"names": str(names)})
         onnx.save(model, path, **options)
         return path
 
@@ -178,3 +182,83 @@ def write_onnx(
         outputs = {decoded(graph, levels, style, batch): 3}
     shape = ["n", 3, "h", "w"] if free else [batch, 3, *INPUT_WH[::-1]]
     return graph.save(path, shape, outputs, **options)
+
+
+ULTRALYTICS = {
+    "task": "detect",
+    "stride": "16",
+    "imgsz": "[64, 96]",
+    "names": "{0: 'cat', 1: 'dog'}",
+}
+
+
+def split_convolutions(graph, box_bias, n_scores, red=(0, 1.0)):
+    """For each level a box that is constant, then scores. The last ones fire in a red cell.
+
+    `red` is the channel of the input that is red, and its highest value.
+    """
+    levels = []
+    for stride in STRIDES:
+        parts = []
+        for bias in (box_bias, *(np.full(n, -10.0) for n in n_scores)):
+            weight = np.zeros((len(bias), 3, stride, stride))
+            if parts and stride == STRIDES[0]:
+                gain = 20 / stride**2 / red[1]
+                weight[-1, red[0]], weight[-1, 1] = gain, -gain
+            parts.append(graph.Conv("images", weight, np.array(bias), strides=[stride] * 2))
+        levels.append(parts)
+    return levels
+
+
+def cells():
+    """(2, slots) the column and row of each slot, and (slots,) its stride."""
+    grids = [np.indices((INPUT_WH[1] // s, INPUT_WH[0] // s), float)[::-1] for s in STRIDES]
+    strides = [np.full(grid[0].size, float(s)) for grid, s in zip(grids, STRIDES, strict=True)]
+    return np.hstack([grid.reshape(2, -1) for grid in grids]), np.hstack(strides)
+
+
+V8_BOX = [64, 24, 112, 72]  # from (44, 28) in the input: 1.5 cells left and right, 1 up and 2 down
+
+
+def write_v8(path, style="rows", metadata=ULTRALYTICS, reg_max=16, free=False):
+    """`style` is `rows`, `final`, `split` or `joined`."""
+    graph, bins = Graph(), np.full((4, reg_max), -30.0)
+    bins[[0, 0, 1, 2, 2, 3], np.minimum([1, 2, 1, 1, 2, 2], reg_max - 1)] = 0
+    levels = split_convolutions(graph, bins.ravel() if reg_max > 1 else [1.5, 1, 1.5, 2], [CLASSES])
+    if style == "split":
+        outputs = dict.fromkeys([part for level in levels for part in level], 4)
+    elif style == "joined":
+        outputs = dict.fromkeys([graph.Concat(*level, axis=1) for level in levels], 4)
+    else:
+        box, scores = (
+            graph.Concat(*(graph.Reshape(part, [0, 0, -1]) for part in parts), axis=2)
+            for parts in zip(*levels, strict=True)
+        )
+        if reg_max > 1:
+            box = graph.Transpose(graph.Reshape(box, [1, 4, reg_max, -1]), perm=[0, 2, 1, 3])
+            weight = np.arange(float(reg_max)).reshape(1, -1, 1, 1)
+            box = graph.Reshape(graph.Conv(graph.Softmax(box, axis=1), weight), [1, 4, -1])
+        (cell, stride), scores = cells(), graph.Sigmoid(scores)
+        before, after = graph.Split(box, [2, 2], axis=1, n_outputs=2)
+        low, high = graph.Sub(cell + 0.5, before), graph.Add(cell + 0.5, after)
+        if style == "rows":
+            box = graph.Concat(graph.Div(graph.Add(low, high), 2.0), graph.Sub(high, low), axis=1)
+            outputs = {graph.Concat(graph.Mul(box, stride), scores, axis=1): 3}
+        else:
+            best = graph.ReduceMax(scores, axes=[1])
+            class_id = graph.Cast(graph.ArgMax(scores, axis=1), to=1)
+            box = graph.Mul(graph.Concat(low, high, axis=1), stride)
+            rows = graph.Transpose(graph.Concat(box, best, class_id, axis=1), perm=[0, 2, 1])
+            _, order = graph.TopK(graph.Reshape(best, [-1]), [20], n_outputs=2)
+            outputs = {graph.Gather(rows, order, axis=1): [1, 20, 6]}
+    shape = ["n", 3, "h", "w"] if free else [1, 3, *INPUT_WH[::-1]]
+    return graph.save(path, shape, outputs, metadata=metadata)
+
+
+def write_yolox(path):
+    """As YOLOX exports: no metadata, and boxes that are not decoded. They are 2 by 1 cells."""
+    graph = Graph()
+    levels = split_convolutions(graph, [0.5, 0.25, np.log(2), 0], [1, CLASSES], red=(2, 255))
+    joined = [graph.Concat(box, *map(graph.Sigmoid, scores), axis=1) for box, *scores in levels]
+    rows = graph.Concat(*(graph.Reshape(level, [0, 0, -1]) for level in joined), axis=2)
+    return graph.save(path, [1, 3, *INPUT_WH[::-1]], {graph.Transpose(rows, perm=[0, 2, 1]): 3})

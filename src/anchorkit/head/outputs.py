@@ -160,11 +160,11 @@ def read_outputs(
     pairs = quantization_pairs(arrays, quantization)
     for fit in fits:
         found = _viewed(head, arrays, pairs, fit, activated)
-        if len(fits) == 1 or not found.n_images or _values_fit(found):
+        if len(fits) == 1 or not found.n_images or _values_fit(head, found):
             break
     if found.layout == "rows" and input_wh:
         check_row_count(head, found)
-    if found.is_final and layout is None and found.n_images and not _values_fit(found):
+    if found.is_final and layout is None and found.n_images and not _values_fit(head, found):
         arrange(head, shapes, "decoded", input_wh)  # raises, and says which classes would fit
     if layout is None and found.layout == "rows" and found.n_images and not activated:
         # YOLOX's own export leaves the boxes as they are, but applies the sigmoid to the scores.
@@ -194,11 +194,16 @@ def _viewed(
     return Outputs(levels, fit.layout, activated, fit.input_wh, fit.box_fields, extra)
 
 
-def _values_fit(rows: Outputs) -> bool:
+def _values_fit(head: HeadSpec, rows: Outputs) -> bool:
     """Whether the first image's values are of the kind and in the unit that the layout says."""
-    if rows.is_final and not is_final(rows.first):
-        return False
-    x = rows.first.field(0)
+    x, input_wh = rows.first.field(0), rows.known_input_wh
+    if rows.is_final:
+        # A row for every slot is no choice among them, unless the input is tiny.
+        is_all = input_wh and x.size == sum(slot_counts(head, input_wh)) > (
+            head.traits.max_det or 0
+        )
+        if is_all or not is_final(rows.first):
+            return False
     if rows.is_fractions:
         return bool(0 < x.max() <= MAX_FRACTION and x.min() > -MAX_FRACTION)
     return rows.decoded or bool(abs(x).mean() < _MAX_MEAN_CELLS)

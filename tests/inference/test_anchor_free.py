@@ -1,0 +1,257 @@
+"""Exports and saved outputs of YOLOv8 and YOLOX, and int8 exports whose scores are ruined."""
+
+import ast
+import json
+
+import models_support as support
+import numpy as np
+import pytest
+from cli_support import run, run_json, write_voc
+from models_support import INPUT_WH, STRIDES, ULTRALYTICS, V8_BOX, Graph, write_v8, write_yolox
+
+import anchorkit as ak
+from anchorkit.export import export_anchors
+from anchorkit.inference import compare, detect_files
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+SHAPE = [1, 3, *INPUT_WH[::-1]]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "m.onnx"
+
+
+def assert_finds(found, box=V8_BOX, atol=1e-3):
+    (image,) = found.found
+    np.testing.assert_allclose(image.detections.xyxy, [box], atol=atol)
+    assert image.detections.class_id.tolist() == [1]
+
+
+@pytest.mark.parametrize("style", ["rows", "final", "split", "joined"])
+@pytest.mark.parametrize("reg_max", [1, 8, 16])
+def test_an_export_needs_nothing_else(path, image, style, reg_max):
+    model = ak.read_model(write_v8(path, style, reg_max=reg_max))
+    assert model.head == ak.Head("v8", strides=STRIDES, classes=2, reg_max=reg_max)
+    assert (model.input_size, model.final_rows) == (INPUT_WH, 20 if style == "final" else None)
+    found = detect_files(path, image)
+    assert_finds(found)
+    assert (found.class_names, found.assumptions, found.problems) == (("cat", "dog"), (), ())
+
+
+def test_a_cut_graph_without_metadata_says_what_it_is_taken_for(path, image):
+    found = detect_files(write_v8(path, "split", metadata={}), image)
+    assert_finds(found)
+    assert "read as YOLOv8" in found.assumptions[0]
+
+
+def test_yolox_takes_bgr_bytes_in_the_top_left_corner(path, image):
+    assert ak.read_head(write_yolox(path)) == ak.Head("yolox", strides=STRIDES, classes=2)
+    assert_finds(detect_files(path, image), [72, 28, 104, 44])
+
+
+def test_a_dynamic_export_is_padded_as_predict_pads_it(path, tmp_path):
+    write_v8(path, "split", free=True)
+    support.red_square((192, 64), (80, 32, 96, 48)).save(tmp_path / "flat.png")
+    found = detect_files(path, tmp_path / "flat.png")
+    assert_finds(found, [64, 24, 112, 64])
+    assert (found.input_size, ak.read_model(path).input_size) == (INPUT_WH, None)
+    assert ak.read_config(path).input_size == (96, 96)
+
+
+def test_dynamic_quantisation_hides_nothing(path, image):
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    quantize_dynamic(write_v8(path), path.with_name("q.onnx"), weight_type=QuantType.QUInt8)
+    assert ak.read_model(path.with_name("q.onnx")).head == ak.read_head(path)
+    assert_finds(detect_files(path.with_name("q.onnx"), image), atol=0.5)
+
+
+@pytest.mark.parametrize("write", [write_v8, support.write_onnx])
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_coarse_scores_are_named_and_the_advice_cures_them(path, image, write, form):
+    from onnxruntime import quantization
+
+    pixels = np.zeros(SHAPE, np.float32)
+    pixels[0, 0, 24:32, 40:48] = 1
+
+    def quantise(name, **options):
+        reader = type(
+            "Reader",
+            (),
+            {"get_next": lambda _, left=[pixels]: {"images": left.pop()} if left else None},
+        )
+        kind = quantization.QuantType.QUInt8
+        options |= {"activation_type": kind, "quant_format": quantization.QuantFormat[form]}
+        quantization.quantize_static(path, path.with_name(name), reader(), **options)
+        return path.with_name(name)
+
+    want = detect_files(write(path), image).found[0].detections
+    ruined = quantise("ruined.onnx")
+    (problem,) = (
+        each for each in run_json("inspect", ruined)["problems"] if each["code"] == "coarse_scores"
+    )
+    assert "coarse_scores" in run("detect", ruined, image).stderr
+
+    nodes = ast.literal_eval(problem["message"].partition("nodes_to_exclude=")[2])
+    cured = detect_files(quantise("cured.onnx", nodes_to_exclude=nodes), image)
+    assert cured.problems == ()
+    assert_finds(cured, want.xyxy[0], atol=1)
+    np.testing.assert_allclose(cured.found[0].detections.confidence, want.confidence, atol=0.02)
+
+
+def outputs_of(path, pixels):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(None, {"images": pixels})
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    """Saves the outputs of a three-level export for one red cell, in column 5 and row 3."""
+    monkeypatch.setattr(support, "STRIDES", (8, 16, 32))
+    monkeypatch.setattr(support, "INPUT_WH", (128, 128))
+
+    def save(write, change=lambda x: x, **options):
+        pixels = np.zeros((1, 3, 128, 128), np.float32)
+        pixels[0, 2 if write is write_yolox else 0, 24:32, 40:48] = (
+            255 if write is write_yolox else 1
+        )
+        outputs = outputs_of(write(tmp_path / "m.onnx", **options), pixels)
+        np.savez(tmp_path / "board.npz", *map(change, outputs))
+        return tmp_path / "board.npz"
+
+    return save
+
+
+IN_INPUT = [32, 20, 56, 44]
+
+
+@pytest.mark.parametrize(
+    ("style", "change", "layout"),
+    [
+        ("rows", lambda x: x, "decoded"),
+        ("rows", lambda x: x.swapaxes(1, 2), "decoded"),
+        ("rows", lambda x: x / np.c_[[128] * 4 + [1] * 2], "decoded_fractions"),
+        ("final", lambda x: x, "final"),
+        ("split", lambda x: x, "nchw"),
+        ("split", lambda x: x[0].transpose(1, 2, 0), "nhwc"),
+    ],
+)
+@pytest.mark.parametrize("has_config", [False, True])
+def test_saved_outputs(board, style, change, layout, has_config):
+    saved = board(write_v8, change, style=style)
+    found = detect_files(saved, config=saved.with_name("m.onnx") if has_config else None)
+    assert_finds(found, IN_INPUT)
+    assert found.layout == layout
+    assert has_config or "from YOLOv8" in found.assumptions[0]
+
+
+def test_saved_outputs_of_yolox(board):
+    assert_finds(detect_files(board(write_yolox)), [36, 22, 52, 30])
+
+
+@pytest.mark.parametrize("config", ["yolov8n.yaml", "yolo11n.pt"])
+@pytest.mark.parametrize("style", ["rows", "split", "joined", "final"])
+def test_a_stock_name_as_the_config_takes_the_classes_of_the_outputs(board, config, style):
+    assert_finds(detect_files(board(write_v8, style=style), config=config), IN_INPUT)
+
+
+def test_saved_rows_that_share_one_scale(board):
+    saved = board(write_v8, lambda x: (x / 0.7).round().astype(np.uint8))
+    assert [each.code for each in detect_files(saved, quantization=(0.7, 0)).problems] == [
+        "coarse_scores"
+    ]
+
+
+def test_only_saved_outputs_show_their_layout(board, image):
+    saved = board(write_v8)
+    assert "layout='decoded'" in run("detect", saved).stdout
+    assert "layout" not in run("detect", saved.with_name("m.onnx"), image).stdout
+
+
+@pytest.mark.parametrize("write", [write_v8, write_yolox])
+def test_the_commands_take_an_export(path, tmp_path, write):
+    found = run_json("inspect", write(path))
+    assert found["levels"] == [{"stride": stride, "anchors": []} for stride in STRIDES]
+    assert "Anchor-free" in run("inspect", path).stdout
+    data = write_voc(tmp_path / "voc", [(30, 40), (44, 20)] * 10, image_wh=INPUT_WH)
+    assert run_json("check", data, path)["input_size"] == list(INPUT_WH)
+    assert run_json("plan", data, path)["input_size"] == list(INPUT_WH)
+
+
+def test_another_reg_max_is_a_difference(path, tmp_path):
+    model, other = ak.read_model(write_v8(path)), write_v8(tmp_path / "o.onnx", reg_max=8)
+    assert compare(model, ak.read_config(path)) == ()
+    assert [each.code for each in compare(model, ak.read_config(other))] == ["decoding_differs"]
+
+
+def test_files_for_boards(path):
+    v8 = ak.read_config(write_v8(path))
+    hailo = json.loads(export_anchors(v8, "hailo"))
+    assert (hailo["regression_length"], hailo["classes"], hailo["image_dims"]) == (16, 2, [64, 96])
+    assert list(hailo["bbox_decoders"][1]) == ["name", "stride", "reg_layer", "cls_layer"]
+    (depthai,) = json.loads(export_anchors(v8, "depthai"))["heads"]
+    assert (depthai["metadata"]["subtype"], depthai["outputs"][0]) == ("yolov8", "output1_yolov6r2")
+    text = export_anchors(v8, "c")
+    assert "#define YOLO_REG_MAX 16" in text and "{8, 16}" in text and "anchor" not in text
+    yolox = ak.read_config(write_yolox(path))
+    assert "objectness_layer" in export_anchors(yolox, "hailo")
+    no_dfl = ak.read_config(write_v8(path, reg_max=1))
+    for config, port in (v8, "rknn"), (yolox, "depthai"), (no_dfl, "hailo"):
+        with pytest.raises(ak.ConfigError, match="format 'c'"):
+            export_anchors(config, port)
+
+
+def pooled(graph):
+    features = graph.Conv("images", np.ones((8, 3, 8, 8)), strides=[8, 8])
+    return graph.Flatten(graph.GlobalAveragePool(graph.Mul(features, graph.Sigmoid(features))))
+
+
+def ending_in(*channels):
+    def outputs(graph):
+        levels = support.split_convolutions(graph, np.zeros(channels[0]), channels[1:])
+        return dict.fromkeys([part for level in levels for part in level], 4)
+
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("outputs", "metadata", "message"),
+    [
+        (lambda graph: {pooled(graph): 2}, {}, "is a classifier"),
+        (lambda graph: {graph.Relu("images"): 4}, {}, "does not end as a known"),
+        (lambda graph: dict.fromkeys(support.convolutions(graph), 4), ULTRALYTICS, "does not end"),
+        (ending_in(12, 3, 6), {}, "does not end as a known"),
+        (ending_in(4, 1, 2), {"stride": "32"}, "does not end as a known"),
+        (ending_in(7, 7), {}, "does not end as a known"),
+        (ending_in(64, 2, 1), ULTRALYTICS | {"task": "obb"}, "boxes are rotated"),
+    ],
+)
+def test_other_models_get_one_message(path, image, outputs, metadata, message):
+    graph = Graph()
+    result = run("detect", graph.save(path, SHAPE, outputs(graph), metadata=metadata), image)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "reg_max", "size", "codes"),
+    [
+        ("yolo11n_int8.onnx", 16, 320, []),
+        ("yolo26n_int8.onnx", 1, 640, []),
+        ("yolov8n_static_int8.onnx", 16, 320, ["coarse_scores"]),
+    ],
+)
+def test_published_exports(shared, unpacked, name, reg_max, size, codes):
+    path = shared / "trained" / name
+    assert ak.read_head(path) == ak.Head("v8", strides=[8, 16, 32], classes=80, reg_max=reg_max)
+    found = detect_files(path, next(unpacked("coco128val").rglob("000000000139.jpg")))
+    assert (found.input_size, [each.code for each in found.problems]) == ((size, size), codes)
+    detections = found.found[0].detections
+    television = detections.xyxy[detections.class_id == found.class_names.index("tv")][0]
+    np.testing.assert_allclose(television, [7, 168, 156, 263], atol=5)  # COCO's label
