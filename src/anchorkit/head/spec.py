@@ -97,6 +97,7 @@ FLAVOURS: dict[Flavour, Traits] = {
         nms_kind="greedynms",
     ),
     "v5": Traits(
+        words="YOLOv5 or YOLOv7, which decoded them",
         export_command="python export.py --weights {} --include onnx",
         coding=lambda head: AnchorCoding(squared=True),
         stock_rule=Ratio(),

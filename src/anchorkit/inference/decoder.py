@@ -5,41 +5,31 @@ from the outputs' shapes and values. Also compares the model with the config.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from anchorkit import errors
 from anchorkit.configs import Config, read_config
 from anchorkit.configs.syntax.text import ConfigText
-from anchorkit.detector.assigners.region import REG_MAX
 from anchorkit.errors import AnchorkitError, ConfigError, ModelError, Problem, argument
-from anchorkit.geometry.arrays import Array, Floats, numbers
+from anchorkit.geometry.arrays import Array, numbers
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
 from anchorkit.head import outputs as values
 from anchorkit.head.coding import Activated
-from anchorkit.head.layouts import FINAL_FIELDS, arrange
-from anchorkit.head.outputs import Outputs, Part, Quantization
+from anchorkit.head.layouts import FINAL_FIELDS, Shape
+from anchorkit.head.outputs import Outputs, Quantization
 from anchorkit.head.spec import OutputLayout, slot_counts
+from anchorkit.inference.guessing import fits, guess_head, rows_head, square_with
 from anchorkit.models import Model, looks_like_model, read_model
-from anchorkit.models.model import (
-    anchors_text,
-    head_outputs,
-    same_anchors,
-    split_head,
-)
-
-Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+from anchorkit.models.model import anchors_text, head_outputs, same_anchors
 
 _USUAL_WH = (640, 640)
-_MAX_FINAL_ROWS = 2000
-_STOCK_STRIDES = (8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64)
 # A centre may lie outside its cell, but the mean of all moves much less than a stock stride.
 _SPAN_SLACK_PX = 24
 
@@ -67,7 +57,10 @@ class Decoder:
 
     def __init__(self, model: Model | None, options: DecodeOptions) -> None:
         path = options.config
-        trained = read_model(path) if path and looks_like_model(path) else None
+        # A stock name such as yolo11n.pt needs no file.
+        trained = (
+            read_model(path) if path and looks_like_model(path) and Path(path).exists() else None
+        )
         self.model, self.config = model, read_config(trained or path) if path else None
         self._models, self._options = [each for each in (model, trained) if each], options
         self.assumptions = model.assumptions if model else ()
@@ -99,7 +92,7 @@ class Decoder:
         w, h = self.config.input_size if self.config else _USUAL_WH
         w, h = size_wh(list(map(int, recorded))[::-1]) if isinstance(recorded, list) else (w, h)
         if head and sum(slot_counts(head, (w, h))) != n_rows:
-            w, h = _square_with(head, n_rows) or (w, h)
+            w, h = square_with(head, n_rows) or (w, h)
         self.assume(f"The input is {w}x{h}; pass {argument('size')} if not.")
         return w, h
 
@@ -113,31 +106,34 @@ class Decoder:
             table = numbers("quantization", quantization)
             quantization = table[kept].tolist() if table.shape == (len(arrays), 2) else quantization
         arrays = [arrays[index] for index in kept]
-        pairs = values.quantization_pairs(arrays, quantization)
-        known = self._head_for(tuple(array.shape for array in arrays))
-        head = known or self._guessed_head(arrays, pairs[0], input_wh)
-        if options.names is not None and len(self.class_names) != head.classes:
+        pair = values.quantization_pairs(arrays, quantization)[0]
+        head = self._head_for(arrays, lambda: guess_head(arrays, pair, input_wh))
+        # The shape of decoded rows would also fit a head of one level.
+        expects_rows = self.head is None or (self.model and self.model.head)
+        layout = options.layout or ("decoded" if expects_rows and len(head.anchors) else None)
+        outputs = values.read_outputs(head, arrays, layout, False, quantization, input_wh)
+        # Final detections come in any number, and `rows_head` has no real levels.
+        is_counted = not outputs.is_final and head != rows_head(head.classes)
+        if outputs.known_input_wh is None:
+            n_slots = sum(math.prod(level.gate.stored.shape[2:]) for level in outputs.levels)
+            size = self.assumed_size(head if is_counted else None, n_slots)
+            outputs = outputs._replace(known_input_wh=size)
+        elif not (self.head or input_wh):
+            self.assume(f"The coarsest stride is 32; pass {argument('size')} if not.")
+        outputs = _with_value_range(head, outputs, options)
+        values.check_activation(head, outputs)
+        if is_counted and (outputs.decoded or outputs.layout == "rows"):
+            values.check_row_count(head, outputs)
+        elif outputs.decoded and not outputs.is_final:
+            _check_centres(outputs, outputs.input_wh)
+        # Final detections do not show the classes that are absent from them.
+        is_enough = outputs.is_final and len(self.class_names) > head.classes
+        if options.names is not None and len(self.class_names) != head.classes and not is_enough:
             raise ModelError(
                 f"{options.names}: {len(self.class_names)} names for {head.classes} classes; "
                 "expected one a line"
             )
-        # The shape of decoded rows would also fit a head of one level.
-        is_rows = len(arrays) == 1 and (not known or (self.model and self.model.head))
-        is_decoded = is_rows and head.traits.row_layouts == ("decoded",)
-        layout = options.layout or ("decoded" if is_decoded else None)
-        outputs = values.read_outputs(head, arrays, layout, False, quantization, input_wh)
-        # The head that stands for unknown anchors has no real levels.
-        counted = None if head == rows_head(head.classes) or outputs.is_final else head
-        if outputs.known_input_wh is None:
-            n_rows = sum(math.prod(level.gate.stored.shape[2:]) for level in outputs.levels)
-            outputs = outputs._replace(known_input_wh=self.assumed_size(counted, n_rows))
-        outputs = _with_value_range(head, outputs, options)
-        values.check_activation(head, outputs)
-        if counted and (outputs.decoded or outputs.layout == "rows"):
-            values.check_row_count(head, outputs)
-        elif outputs.decoded and not outputs.is_final:
-            _check_centres(outputs, outputs.input_wh)
-        return head, outputs
+        return replace(head, classes=len(self.class_names)) if is_enough else head, outputs
 
     def _known_head(self) -> Head | None:
         for problem in (problem for model in self._models for problem in model.problems):
@@ -171,27 +167,27 @@ class Decoder:
         )
         return "stretch"
 
-    def _head_for(self, shapes: Shapes) -> Head | None:
+    def _head_for(self, arrays: Sequence[Array], guess: Callable[[], Head | None]) -> Head:
         """`head`, with the class count of the outputs if the config's does not count."""
-        head, config, is_rows = self.head, self.config, len(shapes) == 1 and len(shapes[0]) <= 3
-        if not (head and config) or any(model.head for model in self._models):
+        head, config, shapes = self.head, self.config, tuple(array.shape for array in arrays)
+        if head is None:
+            return self._guessed(guess())
+        if config is None or any(model.head for model in self._models):
             return head
-        if config.trainer.refit_recall is not None and not is_rows:
+        if config.trainer.refit_recall is not None and (len(shapes) > 1 or len(shapes[0]) > 3):
             self.assume(
                 "Training kept the config's anchors. AutoAnchor can replace them and leave the "
                 f"file unchanged; pass the checkpoint as {argument('config')} to be sure."
             )
-        if config.classes and (not _dataset_sets_classes(config) or self._fits(head, shapes)):
+        if config.classes and not _dataset_sets_classes(config):
             return head
-        found = self._only_fit(head, shapes)
-        if found and config.classes:
-            self.assume(
-                f"The outputs have {found.classes} classes, not the config's {head.classes}."
-            )
-        elif found:
+        classes = self._classes_of(shapes, head, None if len(head.anchors) else guess())
+        if classes and config.classes not in (None, classes):
+            self.assume(f"The outputs have {classes} classes, not the config's {head.classes}.")
+        elif classes and not config.classes:
             self.assume(
                 f"Boxes are decoded as in YOLO{head.flavour}, for {config.trainer.name}. The "
-                f"config has no class count; the outputs give {found.classes}."
+                f"config has no class count; the outputs give {classes}."
             )
         elif not config.classes:
             raise ConfigError(
@@ -199,146 +195,33 @@ class Decoder:
                 f"none or several for its {[len(mask) for mask in head.masks]} anchors at strides "
                 f"{list(head.strides)}; check the file, or pass {argument('layout')}"
             )
-        return found or head
+        return replace(head, classes=classes or head.classes)
 
-    def _only_fit(self, head: Head, shapes: Shapes) -> Head | None:
-        """`head` with the one class count that fits the outputs. None for none or several."""
-        anchor_counts = {1, *map(len, head.slot_sizes)}
+    def _classes_of(self, shapes: tuple[Shape, ...], head: Head, guess: Head | None) -> int | None:
+        """The count that fits the outputs. None for none or several."""
+        layout, stated = self._options.layout, self.config and self.config.classes
+        # Masks or fewer bins can make the shapes fit other counts too. Final detections fit any.
+        if guess and guess.flavour == head.flavour and shapes[0][-1] != FINAL_FIELDS:
+            return guess.classes
+        if stated and fits(head, shapes, layout):
+            return stated
+        taken = head.coding.box_widths[0] + head.coding.has_objectness
         counts = {
-            length // n_anchors - taken
-            for shape in shapes
-            for length in shape
-            for n_anchors in anchor_counts
-            for taken in (
-                0,
-                *(width + head.coding.has_objectness for width in head.coding.box_widths),
-            )
+            n // per_cell - taken for n in shapes[0] for per_cell in {1, *map(len, head.slot_sizes)}
         }
-        stated = self.model and self.model.classes
-        heads = [replace(head, classes=n) for n in ([stated] if stated else counts) if n > 0]
-        fitting = [each for each in heads if self._fits(each, shapes)]
-        return fitting[0] if len(fitting) == 1 else None
+        counts = {self.model.classes} if self.model and self.model.classes else counts
+        found = [n for n in counts if n > 0 and fits(replace(head, classes=n), shapes, layout)]
+        return found[0] if len(found) == 1 else None
 
-    def _fits(self, head: Head, shapes: Shapes) -> bool:
-        try:
-            fit = arrange(head, shapes, self._options.layout, None)[-1]
-        except AnchorkitError:
-            return False
-        # Final detections fit any count, and only their own six values show that they are such.
-        is_own_box = (
-            fit.layout == "decoded"
-            or fit.box_fields == head.coding.box_widths[0]
-            or len(fit.views[0]) > 1
-        )
-        return not fit.extra_fields and (is_own_box or fit.layout == "final")
-
-    def _guessed_head(
-        self,
-        arrays: Sequence[Array],
-        pair: tuple[float, float] | None,
-        input_wh: tuple[int, int] | None,
-    ) -> Head:
-        """For outputs that need no anchors to be read."""
-        if len(arrays) == 1 and arrays[0].ndim <= 3:
-            head = _head_of_rows(arrays[0], pair, input_wh, len(self.class_names))
-        else:
-            heads = (_head_of_levels(arrays, axis, input_wh) for axis in (-3, -1))
-            shapes = tuple(array.shape for array in arrays)
-            head = next((head for head in heads if head and self._fits(head, shapes)), None)
+    def _guessed(self, head: Head | None) -> Head:
         if head is None or (self.model and head != rows_head(head.classes)):
             name = f"{self.model.path}: the graph holds" if self.model else "raw outputs hold"
             raise ModelError(
                 f"{name} no anchors; pass the checkpoint or the trainer's config as "
                 f"{argument('config')}"
             )
-        if not head.traits.words:
-            self.assume("The outputs are rows that YOLOv5 or YOLOv7 has decoded.")
-        else:
-            self.assume(
-                f"The outputs are from {head.traits.words}, at strides {list(head.strides)}; pass "
-                f"the model as {argument('config')} to be sure."
-            )
+        self.assume(f"The outputs are from {head.traits.words}; pass {argument('config')} if not.")
         return head
-
-
-def rows_head(classes: int = 1) -> Head:
-    """For rows that are decoded already, which need YOLOv5's conventions but no anchors."""
-    return Head("v5", anchors=[[1, 1]], strides=[1], classes=classes)
-
-
-def _head_of_rows(
-    array: Array, pair: tuple[float, float] | None, input_wh: tuple[int, int] | None, classes: int
-) -> Head | None:
-    """By their number and their values. `classes` is 0 if it is not known."""
-    stored = array.reshape(-1, *array.shape[-2:])[0]
-    is_transposed = len(stored) < stored.shape[1] and stored.shape[1] != FINAL_FIELDS
-    rows = Part((stored if is_transposed else stored.T)[None, :, None], pair)
-    fields = rows.field(slice(None))[:, 0]
-    if len(fields) < 5:
-        return None
-    heads = [Head("v8", strides=strides, classes=1) for strides in _STOCK_STRIDES]
-    sizes = [input_wh or _square_with(head, fields.shape[1]) for head in heads]
-    fitting = [
-        head.strides
-        for head, wh in zip(heads, sizes, strict=True)
-        if wh and sum(slot_counts(head, wh)) == fields.shape[1]
-    ]
-    strides = (*fitting, _STOCK_STRIDES[0])[0]
-    if not is_transposed and len(fields) > 5:
-        if fields.shape[1] <= _MAX_FINAL_ROWS and values.is_final(rows):
-            return Head(
-                "v8",
-                strides=strides,
-                classes=classes
-                or round(array[..., 5].max() if pair is None else fields[5].max()) + 1,
-            )
-        if not fitting:
-            return rows_head(len(fields) - 5)
-    # Masks and keypoints can follow the scores.
-    scores = np.array(list(takewhile(values.are_probabilities, fields[4:]))).reshape(
-        -1, fields.shape[1]
-    )
-    # In background YOLOX's objectness is near 0, but its classes are not.
-    if (
-        not is_transposed
-        and len(scores) > 1
-        and (scores[1:].sum(0).mean() > 0.1 or fields[2:4].min() < 0)
-    ):
-        return Head("yolox", strides=strides, classes=len(scores) - 1)
-    classes = len(scores) or _classes_after_dfl(fields.mean(axis=1))
-    return Head("v8", strides=strides, classes=classes) if classes else None
-
-
-def _head_of_levels(
-    arrays: Sequence[Array], axis: int, input_wh: tuple[int, int] | None
-) -> Head | None:
-    """By the channels on `axis`. Without `input_wh`, the coarsest stride is taken to be 32."""
-    if any(array.ndim not in (3, 4) for array in arrays):
-        return None
-    columns = [array.shape[-1 if axis == -3 else -2] for array in arrays]
-    width = input_wh[0] if input_wh else 32 * min(columns)
-    levels: dict[int, list[int]] = {}
-    for array, count in zip(arrays, columns, strict=True):
-        levels.setdefault(max(width // count, 1), []).append(array.shape[axis])
-    if split := {stride: own for stride, own in levels.items() if len(own) > 1}:
-        return split_head(split, None)
-    joined = np.moveaxis(arrays[0], axis, 0)
-    classes = _classes_after_dfl(joined.reshape(len(joined), -1).mean(axis=1, dtype=float))
-    return Head("v8", strides=sorted(levels), classes=classes) if classes else None
-
-
-def _classes_after_dfl(means: Floats) -> int:
-    """From each channel's mean, or 0. YOLOv5's fifth is objectness, which is the lowest of all."""
-    scores = means[4 * REG_MAX :]
-    return len(scores) if len(scores) and means[4] > scores.max() else 0
-
-
-def _square_with(head: Head, n_rows: int) -> tuple[int, int] | None:
-    """The square input for which the head has this many slots."""
-    stride = max(head.strides)
-    cells, left_over = divmod(n_rows, sum(slot_counts(head, (stride, stride))))
-    side = math.isqrt(cells)
-    return (side * stride,) * 2 if side and side**2 == cells and not left_over else None
 
 
 def _check_centres(outputs: Outputs, input_wh: tuple[int, int]) -> None:

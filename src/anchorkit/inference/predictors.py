@@ -23,7 +23,8 @@ from anchorkit.geometry.tiles import Tiling
 from anchorkit.head import Detections
 from anchorkit.head.decode import Candidates, DetectSettings, find_candidates
 from anchorkit.head.outputs import Outputs
-from anchorkit.inference.decoder import DecodeOptions, Decoder, rows_head
+from anchorkit.inference.decoder import DecodeOptions, Decoder
+from anchorkit.inference.guessing import rows_head
 from anchorkit.inference.images import Frame
 from anchorkit.inference.runtimes import Network, is_dump, read_dumps
 from anchorkit.models import Model, read_model

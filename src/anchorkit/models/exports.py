@@ -80,12 +80,9 @@ def read_export(path: Path) -> Model:
     shapes = {value.name: graphs.shape_of(value) for value in proto.graph.output}
     kept = [list(shapes)[index] for index in head_outputs(list(map(len, shapes.values())))]
     subgraph = DecodeSubgraph(proto, path.parent, kept)
-    image = graphs.ImageInput.from_shapes(
-        list(map(graphs.shape_of, graphs.image_inputs(proto.graph)))
-    )
-    if metadata.get("task") == "classify" or (
-        max(map(len, shapes.values())) == 2 and subgraph.classifies
-    ):
+    inputs = graphs.image_inputs(proto.graph)
+    image = graphs.ImageInput.from_shapes(list(map(graphs.shape_of, inputs)))
+    if len(shapes[kept[0]]) == 2 and subgraph.classifies:
         raise ModelError(CLASSIFIER)
     run_wh = image.size_wh or _PROBE_WH
     feeds = graphs.feeds_for(proto, path.parent, subgraph.convolutions, image.shape(run_wh))
@@ -105,15 +102,9 @@ def read_export(path: Path) -> Model:
         model = replace(model, input_size=image.size_wh or _traced_size(subgraph, strides[0]))
         model = _with_head(model, subgraph, convs, image.batch or 1)
     classes = model.classes or len(names) or None
-    return replace(
-        model,
-        classes=classes,
-        class_names=names if len(names) == classes else (),
-        problems=(
-            *coarse_scores(path, subgraph.score_step, _float_advice(subgraph)),
-            *model.problems,
-        ),
-    )
+    problems = (*coarse_scores(path, subgraph.score_step, _float_advice(subgraph)), *model.problems)
+    names = names if len(names) == classes else ()
+    return replace(model, classes=classes, class_names=names, problems=problems)
 
 
 def _anchor_free(
@@ -124,22 +115,18 @@ def _anchor_free(
     classes: int | None,
     output_shape: tuple[int, ...],
 ) -> Model:
-    """From the convolutions for boxes and for classes on each level. A mask's has no level."""
+    """From the convolutions for boxes and for classes on each level."""
     by_stride = groupby(convs, key=lambda conv: conv.stride)
-    levels = {stride: [conv.channels for conv in own] for stride, own in by_stride}
-    levels = {stride: channels for stride, channels in levels.items() if len(channels) > 1}
-    # Ultralytics and YOLOv5 record the stride, and only Ultralytics the task.
-    head = split_head(levels, classes, may_be_yolox="stride" not in metadata)
-    if head is None or (
-        "task" not in metadata and not _is_plausible(head, levels, subgraph, output_shape)
-    ):
+    channels = {stride: [conv.channels for conv in own] for stride, own in by_stride}
+    layer = _LAYERS.get(metadata.get("task", ""), "")
+    head = split_head(channels, classes, is_v8=bool(layer))
+    if head is None or not (layer or _is_plausible(head, subgraph, metadata, output_shape)):
         raise ModelError(_UNKNOWN)
-    final_rows = (output_shape[1:2] or (0,))[0] or head.traits.max_det if subgraph.selects else None
+    final_rows = (sum(output_shape[1:2]) or head.traits.max_det) if subgraph.selects else None
     size = _literal(metadata.get("imgsz"))
     args: dict[str, Any] = {"max_det": final_rows} if final_rows else {}
     if isinstance(size, list):
         args["imgsz"] = list(size_wh(size, "its recorded size"))
-    layer = _LAYERS.get(metadata.get("task", ""), "")
     assumed = f"The graph does not name its trainer. It is read as {head.traits.words}."
     return replace(
         model,
@@ -155,16 +142,15 @@ def _anchor_free(
 
 
 def _is_plausible(
-    head: Head,
-    levels: dict[int, list[int]],
-    subgraph: DecodeSubgraph,
-    output_shape: tuple[int, ...],
+    head: Head, subgraph: DecodeSubgraph, metadata: dict[str, str], output_shape: tuple[int, ...]
 ) -> bool:
-    """Other detectors have such convolutions too: YOLOv6, or YOLOv5 with a decoupled head."""
-    has_own_box = head.reg_max in (None, 1, REG_MAX) or subgraph.has_dfl
-    # YOLOv6 and YOLOv5's forks put an objectness of 1 into their rows.
-    has_filler = not head.coding.has_objectness and output_shape[2:] == (5 + head.classes,) != (6,)
-    return has_own_box and head.classes in levels[head.strides[0]] and not has_filler
+    """For a graph that names no task. YOLOv6 and decoupled YOLOv5 heads end in the same way."""
+    # They put an objectness of 1 into their rows.
+    if not head.coding.has_objectness and output_shape[2:] == (5 + head.classes,) != (6,):
+        return False
+    # YOLOv5's exporter records the stride. Of its forks, only those with a DFL decode as v8 does.
+    usual = (REG_MAX,) if "stride" in metadata else (REG_MAX, 1, None)
+    return subgraph.has_dfl or head.reg_max in usual
 
 
 def _float_advice(subgraph: DecodeSubgraph) -> str:

@@ -89,16 +89,18 @@ def model_of(head: Head, path: Path, **known: Any) -> Model:
 
 
 def split_head(
-    levels: Mapping[int, Sequence[int]], classes: int | None, may_be_yolox: bool = True
+    channels_by_stride: Mapping[int, Sequence[int]], classes: int | None = None, is_v8: bool = False
 ) -> Head | None:
-    """The anchor-free head whose levels end in tensors of these channels, by stride, if any.
+    """The anchor-free head whose levels end in several tensors of these channels, if any.
 
     Without `classes`, the box's tensor is taken to come before the classes', as exporters have it.
     """
+    # The prototypes of masks are alone at their stride.
+    levels = {stride: own for stride, own in channels_by_stride.items() if len(own) > 1}
     channels = list(levels[min(levels)])
     if any(sorted(own) != sorted(channels) for own in levels.values()):
         return None
-    if may_be_yolox and len(channels) == 3 and {1, 4} <= set(channels):
+    if not is_v8 and len(channels) == 3 and {1, 4} <= set(channels):
         return Head("yolox", strides=sorted(levels), classes=sum(channels) - 5)
     if classes in channels:
         channels.remove(classes)

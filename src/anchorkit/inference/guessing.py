@@ -1,0 +1,120 @@
+"""Guesses the head of saved outputs that come without a model, if it needs no anchors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import takewhile
+
+import numpy as np
+
+from anchorkit.detector.assigners.region import REG_MAX
+from anchorkit.errors import AnchorkitError
+from anchorkit.geometry.arrays import Array, Floats
+from anchorkit.head import Head
+from anchorkit.head.layouts import FINAL_FIELDS, Shape, arrange
+from anchorkit.head.outputs import Part, are_probabilities, is_final
+from anchorkit.head.spec import OutputLayout, slot_counts
+from anchorkit.models.model import MAX_CLASSES, split_head
+
+_STOCK_STRIDES = (8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64)
+_MAX_FINAL_ROWS = 2000
+
+
+def guess_head(
+    arrays: Sequence[Array], pair: tuple[float, float] | None, input_wh: tuple[int, int] | None
+) -> Head | None:
+    """`pair` is the scale and the zero point of the first array."""
+    if len(arrays) == 1 and arrays[0].ndim <= 3:
+        return _of_rows(arrays[0].reshape(-1, *arrays[0].shape[-2:]), pair, input_wh)
+    if any(array.ndim not in (3, 4) for array in arrays):
+        return None
+    heads = (_of_levels(arrays, channel_axis, input_wh) for channel_axis in (-3, -1))
+    shapes = tuple(array.shape for array in arrays)
+    return next((head for head in heads if head and fits(head, shapes)), None)
+
+
+def rows_head(classes: int = 1) -> Head:
+    """For rows that are decoded already, which need YOLOv5's conventions but no anchors."""
+    return Head("v5", anchors=[[1, 1]], strides=[1], classes=classes)
+
+
+def fits(head: Head, shapes: tuple[Shape, ...], layout: OutputLayout | None = None) -> bool:
+    try:
+        arrange(head, shapes, layout, None)
+    except AnchorkitError:
+        return False
+    return True
+
+
+def square_with(head: Head, n_rows: int) -> tuple[int, int] | None:
+    """The square input for which the head has this many slots."""
+    stride = max(head.strides)
+    cells, left_over = divmod(n_rows, sum(slot_counts(head, (stride, stride))))
+    side = math.isqrt(cells)
+    return (side * stride,) * 2 if side and side**2 == cells and not left_over else None
+
+
+def _of_rows(
+    batch: Array, pair: tuple[float, float] | None, input_wh: tuple[int, int] | None
+) -> Head | None:
+    # Only Ultralytics puts the fields first.
+    is_transposed = batch.shape[1] < batch.shape[2] != FINAL_FIELDS
+    rows = Part((batch if is_transposed else batch.swapaxes(1, 2))[:, :, None], pair)
+    fields = rows.field(slice(None))[:, 0]
+    n_fields, n_rows = fields.shape
+    strides = _strides_for(n_rows, input_wh)
+    if n_fields > 5 and not is_transposed:
+        if n_rows <= _MAX_FINAL_ROWS and is_final(rows):
+            classes = min(round(rows.real(rows.stored[:, 5]).max()) + 1, MAX_CLASSES)
+            return Head("v8", strides=_STOCK_STRIDES[0], classes=classes)
+        if not strides:  # several slots for each cell
+            return rows_head(n_fields - 5)
+        if _are_yolox(fields):
+            return Head("yolox", strides=strides, classes=n_fields - 5)
+    # Masks and keypoints can follow the scores.
+    classes = len(list(takewhile(are_probabilities, fields[4:]))) or _after_dfl(fields)
+    return Head("v8", strides=strides or _STOCK_STRIDES[0], classes=classes) if classes else None
+
+
+def _strides_for(n_cells: int, input_wh: tuple[int, int] | None) -> tuple[int, ...] | None:
+    for strides in _STOCK_STRIDES:
+        head = Head("v8", strides=strides, classes=1)
+        size = input_wh or square_with(head, n_cells)
+        if size and sum(slot_counts(head, size)) == n_cells:
+            return strides
+    return None
+
+
+def _are_yolox(fields: Floats) -> bool:
+    """Its rows are often not decoded, and in background only its objectness is near 0."""
+    tenths = np.array_split(fields[1], 10)
+    # The finest level comes first and has most of the rows, so decoded centres move down in it.
+    is_decoded = tenths[5].sum() > 2 * abs(tenths[0].sum())
+    return are_probabilities(fields[4:]) and (not is_decoded or fields[5:].sum(0).mean() > 0.1)
+
+
+def _of_levels(
+    arrays: Sequence[Array], channel_axis: int, input_wh: tuple[int, int] | None
+) -> Head | None:
+    """Without `input_wh`, the coarsest stride is taken to be 32."""
+    levels = [np.moveaxis(array, channel_axis, 0) for array in arrays]
+    width = input_wh[0] if input_wh else 32 * min(level.shape[-1] for level in levels)
+    channels: dict[int, list[int]] = {}
+    for level in levels:
+        channels.setdefault(max(width // level.shape[-1], 1), []).append(len(level))
+    if len(channels) < len(levels):
+        return split_head(channels)
+    classes = _after_dfl(levels[0])
+    return Head("v8", strides=sorted(channels), classes=classes) if classes else None
+
+
+def _after_dfl(fields: Array) -> int:
+    """The number of scores that follow the bins of a DFL, or 0 if these fields have no bins.
+
+    In background the scores lie below the bins. YOLOv5's lowest field is its fifth, objectness.
+    """
+    bins, scores = np.split(
+        fields.reshape(len(fields), -1).mean(axis=1, dtype=float), [4 * REG_MAX]
+    )
+    return len(scores) if len(scores) and min(bins[4], np.median(bins)) > scores.max() else 0
