@@ -1,8 +1,9 @@
-"""Raw heads to detections, on one core: beside YOLOv5's own functions, and in every layout."""
+"""Raw heads to detections, on one core: beside the trainers' own functions, and in every layout."""
 
 import json
 import tracemalloc
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 from layer_setup import (
@@ -139,6 +140,87 @@ def by_layout():
     print_table("`detect` by layout: 640 px, 8 objects", ["Outputs", "ms", "Over NCHW"], rows)
 
 
+def real_levels(data, size, n_images=8):
+    """YOLOv8n's `Detect` layer, and its joined levels for each of the first photographs."""
+    import io
+    import tarfile
+
+    import torch
+    from PIL import Image
+    from ultralytics.data.augment import LetterBox
+
+    saved = torch.load(data / ".." / "trained" / "yolov8n.pt", weights_only=False)
+    network, images = saved["model"].float().eval(), []
+    with tarfile.open(data / "coco128val.tar.gz") as archive, torch.inference_mode():
+        for name in sorted(each for each in archive.getnames() if each.endswith(".jpg"))[:n_images]:
+            image = Image.open(io.BytesIO(archive.extractfile(name).read())).convert("RGB")
+            pixels = torch.from_numpy(LetterBox(size)(image=np.asarray(image)))
+            raw = network(pixels.permute(2, 0, 1)[None] / 255)[1]
+            flat = torch.cat([raw["boxes"], raw["scores"]], 1)
+            levels = flat.split([each[0, 0].numel() for each in raw["feats"]], 2)
+            grids = [each.shape[2:] for each in raw["feats"]]
+            images.append(
+                [x.unflatten(2, grid).contiguous() for x, grid in zip(levels, grids, strict=True)]
+            )
+    return network.model[-1], images
+
+
+def ultralytics_rows(layer, levels):
+    import torch
+
+    boxes, scores = torch.cat([level.flatten(2) for level in levels], 2).split([64, 80], 1)
+    return layer._inference({"boxes": boxes, "scores": scores, "feats": levels})
+
+
+def ultralytics_detect(layer, outputs, size, settings):
+    """`outputs` are a list of levels, or rows."""
+    import torch
+    import torchvision  # noqa: F401  (Ultralytics uses its faster NMS only if this is imported)
+    from ultralytics.utils.nms import non_max_suppression
+    from ultralytics.utils.ops import scale_boxes
+
+    @torch.inference_mode()
+    def detect():
+        rows = ultralytics_rows(layer, outputs) if isinstance(outputs, list) else outputs
+        (boxes,) = non_max_suppression(
+            rows, settings["conf_thresh"], 0.7, multi_label=settings["multi_label"]
+        )
+        scale_boxes((size, size), boxes[:, :4], IMAGE_WH[::-1])
+
+    return detect
+
+
+def against_ultralytics(data):
+    import torch
+
+    torch.set_num_threads(1)
+    head, table = ak.Head("v8", strides=[8, 16, 32], classes=80), []
+    for size in 640, 320:
+        layer, levels = real_levels(data, size)
+        with torch.inference_mode():
+            rows = [ultralytics_rows(layer, each) for each in levels]
+        for name, images in ("Raw levels", levels), ("Rows", rows):
+            arrays = [
+                [x.numpy() for x in each] if images is levels else each.numpy() for each in images
+            ]
+            decoded = [head.decode(each, input_size=size).swapaxes(1, 2) for each in arrays]
+            error = f"{abs(np.array(decoded) - np.array(rows)).max():.1e}"
+            for conf_thresh in 0.25, 0.001:
+                settings = {"conf_thresh": conf_thresh, "multi_label": conf_thresh < 0.25}
+                ours = partial(head.detect, image_wh=IMAGE_WH, input_size=size, **settings)
+                times = [
+                    race([partial(ours, own), ultralytics_detect(layer, each, size, settings)], 0.4)
+                    for own, each in zip(arrays, images, strict=True)
+                ]
+                table.append([name, size, conf_thresh, *beside_peer(np.mean(times, axis=0)), error])
+    header = ["Outputs", "Input", "Confidence", "anchorkit, ms", "Ultralytics, ms", "Speed-up"]
+    header.append("Largest difference in decoding")
+    print_table(f"`detect` for YOLOv8n, an image ({machine()})", header, table)
+
+
 if __name__ == "__main__":
-    against_yolov5(parse_arguments(__doc__).data)
+    data = parse_arguments(__doc__).data
+    against_yolov5(data)
+    if data and find_spec("ultralytics"):
+        against_ultralytics(data)
     by_layout()

@@ -170,6 +170,12 @@ def test_final_detections_are_not_suppressed(classes, extra, unit):
     assert len(head.detect(rows, max_det=1, **SIZE)[0]) == 1
 
 
+def test_a_lone_detection_at_the_left_edge_is_in_pixels():
+    rows = np.zeros((1, 300, 6))
+    rows[0, 0] = 0.5, 0.5, 60, 40, 0.9, 2
+    assert V8.detect(rows, **SIZE)[0].xyxy.tolist() == [[0.5, 0.5, 60, 40]]
+
+
 def test_rows_of_two_classes_are_not_taken_for_final_detections():
     head = Head("v8", strides=STRIDES, classes=2)
     rows = plain_rows(head, scene(head))

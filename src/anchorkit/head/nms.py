@@ -9,8 +9,9 @@ import numpy as np
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.boxes import BoxPairs, corners
 
-_BLOCK = 128  # boxes compared together; memory is this times the number kept
-_EARLIER = np.triu(np.ones((_BLOCK, _BLOCK), dtype=bool), 1)
+_BLOCK = 640  # boxes compared together; memory is this times the number kept
+_FEW = 80  # among so few, comparing all pairs takes less time than finding the near ones
+_EARLIER = np.triu(np.ones((_FEW, _FEW), dtype=bool), 1)
 
 
 class Overlap(NamedTuple):
@@ -80,10 +81,32 @@ def _touching(a: Floats, b: Floats) -> tuple[Ints, Ints]:
 
 def _block_survivors(boxes: Floats, group: Ints, overlap: Overlap) -> Ints:
     count = len(group)
-    first, second = ((group[:, None] == group) & _EARLIER[:count, :count]).nonzero()
-    conflict = overlap.conflict(boxes.take(first, axis=2), boxes.take(second, axis=2))
-    alive = bytearray(b"\1") * count
-    for better, worse in zip(first[conflict].tolist(), second[conflict].tolist(), strict=True):
-        if alive[better]:
-            alive[worse] = False
-    return np.frombuffer(alive, dtype=bool).nonzero()[0]
+    if count <= _FEW:
+        better, worse = ((group[:, None] == group) & _EARLIER[:count, :count]).nonzero()
+    else:
+        better, worse = _near_pairs(overlap.cores(boxes), group)
+    conflict = overlap.conflict(boxes.take(better, axis=2), boxes.take(worse, axis=2))
+    better, worse = better[conflict], worse[conflict]
+    # Each round settles one more link of every chain of conflicts, and chains are short.
+    alive = np.ones(count, dtype=bool)
+    while True:
+        settled = np.ones(count, dtype=bool)
+        settled[worse[alive[better]]] = False
+        if settled.tobytes() == alive.tobytes():
+            return alive.nonzero()[0]
+        alive = settled
+
+
+def _near_pairs(boxes: Floats, group: Ints) -> tuple[Ints, Ints]:
+    """The lower and the higher index of the pairs that touch and share a group."""
+    (left, top), (right, bottom) = boxes
+    # The groups lie side by side, and each box meets those that start before its right edge.
+    shift = group * (2 * float(right.max() - left.min()) + 1)
+    order = (left + shift).argsort()
+    after = np.arange(1, len(order) + 1)
+    ends = (left + shift)[order].searchsorted((right + shift)[order], "right")
+    counts = np.maximum(ends - after, 0)
+    a = order.repeat(counts)
+    b = order[np.arange(len(a)) + (after + counts - counts.cumsum()).repeat(counts)]
+    near = ((top[a] <= bottom[b]) & (top[b] <= bottom[a])).nonzero()[0]
+    return np.minimum(a[near], b[near]), np.maximum(a[near], b[near])

@@ -196,7 +196,8 @@ def _viewed(
 
 def _values_fit(head: HeadSpec, rows: Outputs) -> bool:
     """Whether the first image's values are of the kind and in the unit that the layout says."""
-    x, input_wh = rows.first.field(0), rows.known_input_wh
+    # The one detection of an image may start at its left edge, so the right corner is taken.
+    x, input_wh = rows.first.field(2 if rows.is_final else 0), rows.known_input_wh
     if rows.is_final:
         # A row for every slot is no choice among them, unless the input is tiny.
         is_all = input_wh and x.size == sum(slot_counts(head, input_wh)) > (
@@ -371,12 +372,9 @@ def _row_problem(head: HeadSpec, outputs: Outputs, fields: Floats) -> str | None
         return f"the boxes are in pixels; pass {argument('layout', 'decoded')}"
     if not outputs.is_fractions and 0 < max(x) <= MAX_FRACTION:
         return f"the boxes are input fractions; pass {argument('layout', 'decoded_fractions')}"
-    # Other anchor-free models give rows of the same shape.
-    if (
-        head.traits.has_free_rows
-        and (fields[2:4] > fields[:2]).mean() > 0.95
-        and min(x) < max(x) / 2
-    ):
+    # Other anchor-free models give rows of the same shape. A far corner moves with the near one.
+    gap = fields[2:4] - fields[:2]
+    if gap.min() >= 0 and gap.std() < fields[2:4].std():
         return "the rows hold corners; expected centres and sizes, as Ultralytics exports them"
     return None
 

@@ -22,10 +22,10 @@ from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
 from anchorkit.head import outputs as values
 from anchorkit.head.coding import Activated
-from anchorkit.head.layouts import FINAL_FIELDS, Shape
+from anchorkit.head.layouts import Shape
 from anchorkit.head.outputs import Outputs, Quantization
 from anchorkit.head.spec import OutputLayout, slot_counts
-from anchorkit.inference.guessing import fits, guess_head, rows_head, square_with
+from anchorkit.inference.guessing import NO_LEVELS, fits, guess_head, rows_head, square_with
 from anchorkit.models import Model, looks_like_model, read_model
 from anchorkit.models.model import anchors_text, head_outputs, same_anchors
 
@@ -112,8 +112,7 @@ class Decoder:
         expects_rows = self.head is None or (self.model and self.model.head)
         layout = options.layout or ("decoded" if expects_rows and len(head.anchors) else None)
         outputs = values.read_outputs(head, arrays, layout, False, quantization, input_wh)
-        # Final detections come in any number, and `rows_head` has no real levels.
-        is_counted = not outputs.is_final and head != rows_head(head.classes)
+        is_counted = not outputs.is_final and head.strides != NO_LEVELS
         if outputs.known_input_wh is None:
             n_slots = sum(math.prod(level.gate.stored.shape[2:]) for level in outputs.levels)
             size = self.assumed_size(head if is_counted else None, n_slots)
@@ -200,8 +199,8 @@ class Decoder:
     def _classes_of(self, shapes: tuple[Shape, ...], head: Head, guess: Head | None) -> int | None:
         """The count that fits the outputs. None for none or several."""
         layout, stated = self._options.layout, self.config and self.config.classes
-        # Masks or fewer bins can make the shapes fit other counts too. Final detections fit any.
-        if guess and guess.flavour == head.flavour and shapes[0][-1] != FINAL_FIELDS:
+        # Masks or fewer bins can make the shapes fit other counts too.
+        if guess and (guess.flavour, guess.strides) == (head.flavour, head.strides):
             return guess.classes
         if stated and fits(head, shapes, layout):
             return stated

@@ -17,6 +17,9 @@ from anchorkit.head.outputs import Part, are_probabilities, is_final
 from anchorkit.head.spec import OutputLayout, slot_counts
 from anchorkit.models.model import MAX_CLASSES, split_head
 
+NO_LEVELS = (1,)
+"""The strides of a head for rows that do not show theirs."""
+
 _STOCK_STRIDES = (8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64)
 _MAX_FINAL_ROWS = 2000
 
@@ -36,7 +39,7 @@ def guess_head(
 
 def rows_head(classes: int = 1) -> Head:
     """For rows that are decoded already, which need YOLOv5's conventions but no anchors."""
-    return Head("v5", anchors=[[1, 1]], strides=[1], classes=classes)
+    return Head("v5", anchors=[[1, 1]], strides=NO_LEVELS, classes=classes)
 
 
 def fits(head: Head, shapes: tuple[Shape, ...], layout: OutputLayout | None = None) -> bool:
@@ -67,7 +70,7 @@ def _of_rows(
     if n_fields > 5 and not is_transposed:
         if n_rows <= _MAX_FINAL_ROWS and is_final(rows):
             classes = min(round(rows.real(rows.stored[:, 5]).max()) + 1, MAX_CLASSES)
-            return Head("v8", strides=_STOCK_STRIDES[0], classes=classes)
+            return Head("v8", strides=NO_LEVELS, classes=classes)
         if not strides:  # several slots for each cell
             return rows_head(n_fields - 5)
         if _are_yolox(fields):

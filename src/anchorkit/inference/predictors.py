@@ -24,7 +24,7 @@ from anchorkit.head import Detections
 from anchorkit.head.decode import Candidates, DetectSettings, find_candidates
 from anchorkit.head.outputs import Outputs
 from anchorkit.inference.decoder import DecodeOptions, Decoder
-from anchorkit.inference.guessing import rows_head
+from anchorkit.inference.guessing import NO_LEVELS, rows_head
 from anchorkit.inference.images import Frame
 from anchorkit.inference.runtimes import Network, is_dump, read_dumps
 from anchorkit.models import Model, read_model
@@ -228,7 +228,7 @@ class SavedBatch(HeadPredictor):
         input_wh = None if options.size is None else size_wh(options.size)
         outputs = self._read(read_dumps(files), input_wh)
         self.input_wh = outputs.input_wh
-        if self.head != rows_head(self.head.classes) and not outputs.is_final:
+        if self.head.strides != NO_LEVELS:
             self.strides = tuple(sorted(self.head.strides))
         if outputs.decoded and (pair := outputs.levels[0].gate.quantization):
             fix = (
