@@ -69,7 +69,7 @@ class Part(NamedTuple):
         scores = to_numpy(self.stored[image])
         if len(scores) > 1 and scores.dtype != np.float16:
             scores = scores.max(axis=0, keepdims=True)
-        above = self._above(np.ascontiguousarray(scores), floor)
+        above: Array = self._above(np.ascontiguousarray(scores), floor)
         return above[0] if len(above) == 1 else above.any(axis=0)
 
     def _above(self, scores: Array, floor: float) -> Bools:
@@ -373,8 +373,8 @@ def _row_problem(head: HeadSpec, outputs: Outputs, fields: Floats) -> str | None
     if not outputs.is_fractions and 0 < max(x) <= MAX_FRACTION:
         return f"the boxes are input fractions; pass {argument('layout', 'decoded_fractions')}"
     # Other anchor-free models give rows of the same shape. A far corner moves with the near one.
-    gap = fields[2:4] - fields[:2]
-    if gap.min() >= 0 and gap.std() < fields[2:4].std():
+    near, far = fields[:2, : len(x) // 3 + 1], fields[2:4, : len(x) // 3 + 1]  # the finest level
+    if (far >= near).all() and (far - near).var(1).sum() < near.var(1).sum() / 2:
         return "the rows hold corners; expected centres and sizes, as Ultralytics exports them"
     return None
 

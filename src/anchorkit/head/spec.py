@@ -161,8 +161,9 @@ class HeadSpec:
         reg_max: int | None = None,
     ) -> None:
         require_choice("flavour", flavour, FLAVOURS)
-        options, strides = FLAVOURS[flavour].options, _checked_strides(strides, flavour)
+        options = FLAVOURS[flavour].options
         anchors = _checked_anchors(anchors, is_needed="anchors" in options)
+        strides = _checked_strides(strides, flavour)
         given = {
             "anchors": len(anchors),
             "masks": np.iterable(masks) and any(np.size(mask) for mask in masks),

@@ -109,8 +109,8 @@ class Decoder:
         pair = values.quantization_pairs(arrays, quantization)[0]
         head = self._head_for(arrays, lambda: guess_head(arrays, pair, input_wh))
         # The shape of decoded rows would also fit a head of one level.
-        expects_rows = self.head is None or (self.model and self.model.head)
-        layout = options.layout or ("decoded" if expects_rows and len(head.anchors) else None)
+        has_anchors_in_graph = self.model and self.model.head and len(head.anchors)
+        layout = options.layout or ("decoded" if has_anchors_in_graph else None)
         outputs = values.read_outputs(head, arrays, layout, False, quantization, input_wh)
         is_counted = not outputs.is_final and head.strides != NO_LEVELS
         if outputs.known_input_wh is None:

@@ -17,8 +17,8 @@ from anchorkit.head.outputs import Part, are_probabilities, is_final
 from anchorkit.head.spec import OutputLayout, slot_counts
 from anchorkit.models.model import MAX_CLASSES, split_head
 
-NO_LEVELS = (1,)
-"""The strides of a head for rows that do not show theirs."""
+NO_LEVELS = (1, 1)
+"""The strides of a head for rows that do not show theirs. Rows could pass for a single level."""
 
 _STOCK_STRIDES = (8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64)
 _MAX_FINAL_ROWS = 2000
@@ -39,7 +39,7 @@ def guess_head(
 
 def rows_head(classes: int = 1) -> Head:
     """For rows that are decoded already, which need YOLOv5's conventions but no anchors."""
-    return Head("v5", anchors=[[1, 1]], strides=NO_LEVELS, classes=classes)
+    return Head("v5", anchors=[[1, 1]] * 2, strides=NO_LEVELS, classes=classes)
 
 
 def fits(head: Head, shapes: tuple[Shape, ...], layout: OutputLayout | None = None) -> bool:

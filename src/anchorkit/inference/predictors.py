@@ -138,8 +138,8 @@ class HeadPredictor(Predictor):
     def reaches(self, box_wh_px: Floats) -> Bools:
         if not (head := self.decoder.head):
             return super().reaches(box_wh_px)
-        largest_wh = np.concatenate(head.slot_sizes) * head.coding.max_growth
-        return (box_wh_px[:, None] <= largest_wh).all(axis=2).any(axis=1)
+        largest_wh: Any = np.concatenate(head.slot_sizes) * head.coding.max_growth
+        return (largest_wh >= box_wh_px[:, None]).all(axis=2).any(axis=1)
 
     def placement(self, image_wh: tuple[int, int]) -> Placement:
         assert self.input_wh

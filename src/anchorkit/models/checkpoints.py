@@ -256,7 +256,7 @@ def _find_anchor_free(path: Path, archive: Archive, content: object) -> Model | 
             if not (are_strides and is_sound and 0 < len(strides) <= _MAX_LEVELS):
                 raise ModelError("its detection layer has no valid strides, classes or reg_max")
             network = _member(content, "ema") or _member(content, "model") or content
-            head = Head("v8", strides=strides, classes=classes, reg_max=reg_max)
+            head = Head("v8", strides=list(map(int, strides)), classes=classes, reg_max=reg_max)
             names, train_args = listed_names(_member(network, "names")), _train_args(content)
             return model_of(
                 head,
@@ -273,7 +273,7 @@ def _find_anchor_free(path: Path, archive: Archive, content: object) -> Model | 
 
 def _train_args(content: object) -> dict[str, float | list[float]]:
     saved = _attributes(_member(content, "train_args"))
-    found = {key: saved.get(key) for key in _TRAIN_ARGS}
+    found = {key: saved[key] for key in _TRAIN_ARGS if key in saved}
     return {key: value for key, value in found.items() if is_number(value) or _number_row(value)}
 
 
