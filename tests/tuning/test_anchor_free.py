@@ -86,8 +86,8 @@ def test_the_settings_of_a_run():
 
 
 def test_stock_names_need_no_file():
-    config = ak.read_config(ak.read_config("yolo26n-p2.yaml"), size=320)
-    assert (config.strides, config.input_size) == ((4, 8, 16, 32), (320, 320))
+    config = ak.read_config(ak.read_config("yolo26n-p6.yaml"), size=320)
+    assert (config.strides, config.input_size) == ((8, 16, 32, 64), (320, 320))
     assert (config.network, config.detector.anchors.reg_max) == (None, 1)
     assert "no file yolo11s.pt" in ak.read_config("yolo11s.pt").assumptions[0]
     for name in "yolov5s.yaml", "runs/yolo11s.pt":

@@ -109,11 +109,16 @@ def stock_source(path: Path) -> ConfigText | None:
         keys = {"nc": 80, "depth_multiple": depth, "width_multiple": width, "anchors": _ANCHORS}
         return ConfigText(path, model_text(keys | _layers(_V5, (1, "Detect", "nc", "anchors"))))
     name = STOCK_NAME.fullmatch(str(path))
-    if not name or name["family"] not in _FAMILIES or name["levels"] or name["task"] == "-cls":
+    if not name or name["family"] not in _FAMILIES or name["task"] == "-cls":
         return None
     family, letter = _FAMILIES[name["family"]], name["letter"] or "n"
+    if name["levels"] == "-p2" and family in (_V8, _26):
+        p4, p3, *up = family.neck
+        family = family._replace(neck=(p4, p3, (*p3[:2], p3[2] // 2, *p3[3:]), p3, *up))
+    elif name["levels"]:
+        return None
     head, arguments, keys = _TASKS[name["task"]]
-    if family is _26:
+    if name["family"] == "26":
         head, keys = head + "26" * (head != "Detect"), keys | {"end2end": True, "reg_max": 1}
     keys = keys | {"scales": {letter: list(family.scales[_LETTERS.index(letter)])}}
     return ConfigText(path, model_text(keys | _layers(family, (1, head, "nc", *arguments))))
@@ -139,14 +144,14 @@ def _layers(design: _Family, head: _Block) -> dict[str, Any]:
         taps.append(add(block))
     for block in design.ending:
         add(block)
-    n_backbone, joins = len(rows), []
-    for block, tap in zip(design.neck[:2], (taps[2], taps[1]), strict=True):
+    n_backbone, n_down, joins = len(rows), len(design.neck) // 2, []
+    for block, tap in zip(design.neck[:n_down], taps[-2::-1], strict=False):
         joins.append(add((1, "Conv", block[2], 1, 1)) if design.narrows else len(rows) - 1)
         add((1, "nn.Upsample", "None", 2, "nearest"))
         add((1, "Concat", 1), [-1, tap])
         add(block)
     levels = [len(rows) - 1]
-    for block in design.neck[2:]:
+    for block in design.neck[n_down:]:
         add((1, "Conv", block[2] // 2, 3, 2))
         add((1, "Concat", 1), [-1, joins.pop()])
         levels.append(add(block))
