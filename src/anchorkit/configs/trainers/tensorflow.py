@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from statistics import mean
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.description import Assumptions, Description, ReadOptions, Scaling, Unless
@@ -238,8 +237,8 @@ def _zoom(option: Message) -> Step | None:
 def _crop(operations: list[Message], usual_area: tuple[float, float]) -> Window:
     """One range for all `operations`, of which one is drawn."""
     areas = [area for each in operations for area in _range(each, "{}_area", *usual_area)]
-    skipped = mean(min(each.get("random_coef", 0).number(0), 1) for each in operations)
-    return Window(min(*areas, 1) ** 0.5, min(max(areas), 1) ** 0.5, 1 - skipped)
+    skipped = sum(min(each.get("random_coef", 0).number(0), 1) for each in operations)
+    return Window(min(*areas, 1) ** 0.5, min(max(areas), 1) ** 0.5, 1 - skipped / len(operations))
 
 
 def _range(message: Message, name: str, low: float, high: float) -> tuple[float, float]:
