@@ -6,9 +6,9 @@ import json
 import shlex
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import click
-import numpy as np
 
 import anchorkit as ak
 from anchorkit.cli import options
@@ -67,6 +67,8 @@ def _run(name: str, *arguments: str | Path) -> None:
 
 def write_demo(folder: Path) -> tuple[Path, Path]:
     """Pascal VOC labels and a model config in `folder`, which must hold neither."""
+    import numpy as np
+
     labels, model = folder / "labels", folder / "model.yaml"
     labels.mkdir(parents=True)
     rng = np.random.default_rng(0)
@@ -81,6 +83,8 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
 
 def _write_predictions(labels: Path) -> Path:
     """COCO's results of a pretended model, which is less sure and less exact on small boxes."""
+    import numpy as np
+
     boxes, rng = ak.read_boxes(labels), np.random.default_rng(0)
     rows = np.tile(np.arange(len(boxes)), 2)
     centre_xy, wh = np.hsplit(boxes.cxcywh[rows] + rng.normal(0, 3, (len(rows), 4)), 2)
@@ -103,10 +107,10 @@ def _write_predictions(labels: Path) -> Path:
     return path
 
 
-def _object(rng: np.random.Generator) -> str:
+def _object(rng: Any) -> str:
     name = rng.choice(list(_USUAL_WH_PX))
-    scale = np.exp(rng.normal(0, 0.2) + rng.normal(0, 0.12, 2))
-    wh = np.minimum(np.multiply(_USUAL_WH_PX[name], scale), _IMAGE_WH).astype(int)
+    scale = rng.lognormal(0, 0.2) * rng.lognormal(0, 0.12, 2)
+    wh = (scale * _USUAL_WH_PX[name]).clip(max=_IMAGE_WH).astype(int)
     low = rng.integers(_IMAGE_WH - wh, endpoint=True)
     box = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>".format(*low, *(low + wh))
     return f"<object><name>{name}</name><bndbox>{box}</bndbox></object>"

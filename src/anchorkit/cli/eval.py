@@ -65,13 +65,14 @@ def command(
     MODEL is an ONNX file, COCO's results JSON, a folder of YOLO text files with confidences, or a
     folder of outputs saved on a board, one .npz for each image.
     """
+    from anchorkit.models import looks_like_model
     from anchorkit.report.blocks import Text
     from anchorkit.report.scores import scores_blocks, scores_payload
 
     if min_map is not None and math.isnan(min_map):
         raise click.BadParameter("expected a number from 0 to 1", param_hint="--min-map")
-    if not data:
-        raise ak.AnchorkitError(f"expected DATA and then MODEL, but there is only {model}")
+    if not data or looks_like_model(data[0]):
+        raise ak.AnchorkitError("expected DATA first, and then MODEL")
     with progress("Scoring") as update:
         scores = ak.evaluate(data, model, progress=update, **settings)
     save_files(scores, [*data, model], report, plot, thumbnails)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from anchorkit.geometry.arrays import Ints
 _MIN_GAIN = 0.005
 _COCO_LIMIT = 100
 _FEW_SCORES = 16
+_FAULTS = {"coarse_scores", "nothing_overlaps"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,12 @@ class Difference:
     where: dict[str, str]
 
 
-def advice_of(evidence: Evidence, missed: Mapping[str, Ints]) -> Iterator[str]:
+def advice_of(
+    evidence: Evidence, missed: Mapping[str, Ints], problems: Iterable[Problem]
+) -> Iterator[str]:
+    if faults := _FAULTS & {problem.code for problem in problems}:
+        yield f"Mend the problem `{min(faults)}` first. Until then the causes say little."
+        return
     now, labels = evidence.matching.rates(evidence.conf_thresh), evidence.run.labels
     for setting, rates in sorted(_trials(evidence), key=lambda trial: -trial[1].f1):
         if rates.f1 >= now.f1 + _MIN_GAIN:
@@ -96,7 +102,7 @@ def doubts_of(evidence: Evidence) -> Iterator[Problem]:
         yield Problem("no_predictions", f"{n_silent:,} images have boxes, but no detection")
     is_hit = evidence.boxes_of(pairs.box[pairs.iou >= MATCH_IOU])[n_found[labels.image] > 0]
     if is_hit.sum() < len(is_hit) / 10 and not (is_hit.sum() > len(found.image) / 10):
-        cause = "their image ids may be shifted, or they are in pixels of the input, not the image"
+        cause = "they may be for other data, have shifted image ids, or be in pixels of the input"
         if found.xywh.max() <= 2:
             cause = "they are fractions of the image, where pixels are expected"
         elif (found.xywh[:, 2:] >= found.xywh[:, :2]).all():

@@ -137,13 +137,13 @@ CAUSES: dict[str, tuple[str, Callable[[Evidence, Bools], Bools | None]]] = {
     "over_limit": ("over the limit of detections", _over_limit),
     "lost_in_nms": ("lost in NMS to a neighbour", _lost_in_nms),
     "cut_by_tiles": ("cut by the tiles", _cut_by_tiles),
+    "wrong_class": ("given another class", _wrong_class),
     "out_of_reach": ("beyond the anchors' or the head's reach", _out_of_reach),
     "too_small": ("too small for this input", _too_small),
     "low_score": (
         "found with too low a score",
         lambda e, _: np.isfinite(e.matching.box_confidence),
     ),
-    "wrong_class": ("given another class", _wrong_class),
     "poor_box": ("a poor box", lambda e, _: e.near_spare(e.matching.pairs.is_same_class)),
     "not_seen": ("not seen", lambda _, is_open: is_open),
 }

@@ -98,6 +98,7 @@ def measure(
     saved = {each: getattr(each, "found", None) for each in predictors}
     live = [each for each, found in saved.items() if found is None]
     needs_pixels = any(each.needs_pixels for each in live)
+    resized: list[Problem] = []
 
     def on_image(file: tuple[int, bytes | Problem]) -> tuple[int, list[_Outcome] | Problem]:
         image, content = file
@@ -108,7 +109,7 @@ def measure(
         try:
             if needs_pixels and frame.pixels.size != frame.wh:
                 sizes = "it is {}x{}, but was labelled as {}x{}".format(*frame.pixels.size, w, h)
-                return image, Problem("image_size_differs", f"{sizes}; not scored", frame.name)
+                resized.append(Problem("image_size_differs", sizes, frame.name))
             return image, [_predict(each, frame, thresholds, retry_from) for each in live]
         except ModelError:
             raise
@@ -148,7 +149,7 @@ def measure(
             {kind: to_ours(each) for kind, each in kinds.items()},
             float(np.median(seconds)),
             [*predictor.assumptions, *assumed],
-            [*predictor.problems, *doubts, *left_out],
+            [*predictor.problems, *doubts, *left_out, *sorted(resized, key=str)],
         )
         runs.append(run)
     return runs

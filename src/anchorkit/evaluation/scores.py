@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -181,7 +182,7 @@ def _scores(truth: GroundTruth, *models: Evidence) -> Scores:
     own, run, labels = models[0], models[0].run, models[0].run.labels
     missed, rates = causes_of(own), own.matching.rates(own.conf_thresh)
     size_id = np.searchsorted(SIZE_EDGES_PX, labels.side_px, side="right") - 1
-    problems = [problem for each in models for problem in (*each.run.problems, *doubts_of(each))]
+    problems = [[*each.run.problems, *doubts_of(each)] for each in models]
     assumed = [*truth.assumptions, *(line for each in models for line in each.run.assumptions)]
     return Scores(
         map=run.map,
@@ -193,7 +194,7 @@ def _scores(truth: GroundTruth, *models: Evidence) -> Scores:
         by_class=tuple(_groups(own, labels.class_names, labels.class_id, run.ap[..., 0].T)),
         misses={cause: len(rows) for cause, rows in missed.items()},
         false_detections=false_detections(own),
-        advice=tuple(advice_of(own, missed)),
+        advice=tuple(advice_of(own, missed, problems[0])),
         difference=difference_of(*models) if len(models) > 1 else None,
         images=run.n_images,
         boxes=int(labels.counts.sum()),
@@ -201,7 +202,7 @@ def _scores(truth: GroundTruth, *models: Evidence) -> Scores:
         strides=run.predictor.strides,
         held_out=truth.held_out,
         assumptions=tuple(dict.fromkeys([*assumed, *remarks_on(run)])),
-        problems=tuple(dict.fromkeys([*truth.problems, *problems])),
+        problems=tuple(dict.fromkeys(chain(truth.problems, *problems))),
         truth=truth,
         missed={cause: labels.row[rows] for cause, rows in missed.items()},
     )
