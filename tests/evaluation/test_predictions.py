@@ -33,6 +33,12 @@ def test_any_numbering_of_classes_gives_the_right_score(ours, theirs, tmp_path):
     assert ("boxes show it" in " ".join(scores.assumptions)) == (ours != theirs)
 
 
+def test_roboflows_heading_is_no_class(tmp_path):
+    boxes = BOXES * [1, 0, 1, 1, 1, 1]
+    data = write_coco(tmp_path / "val.json", boxes, (1, 0), names=("ant", "insects"))
+    assert ak.evaluate(data, write_yolo(tmp_path / "run", boxes, 0.9)).map == 1
+
+
 def test_another_order_of_classes_is_named_and_names_mend_it(score, tmp_path):
     found = results(BOXES, category_ids=(3, 2, 1))
     (problem,) = score(found).problems

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -30,14 +30,13 @@ _NAMES_SHOWN = 5
 
 
 def renumber(
-    found: Found, names: Mapping[int, str], truth: GroundTruth, labels: Labels
-) -> tuple[Callable[[Found], Found], list[str], list[Problem]]:
+    founds: Sequence[Found], names: Mapping[int, str], truth: GroundTruth, labels: Labels
+) -> tuple[list[Found], list[str], list[Problem]]:
     """By name where both sides have names, and else by the numbering that the boxes bear out.
 
-    Returns what gives the model's detections the dataset's classes, assumptions, and problems.
+    The first of one model's `founds` decides. Returns all of them, assumptions, and problems.
     """
-    used = np.unique(found.class_id)
-    ids = np.union1d(used, [*names, 0])
+    ids = np.unique(np.concatenate([found.class_id for found in founds]))
     tables, problems = _tables(names, truth)
     readings = [
         (np.array([table.get(shift(i), OTHER_CLASS) for i in ids.tolist()], np.intp), reason)
@@ -45,27 +44,19 @@ def renumber(
         for ordered, table in tables.items()
         for reason in [shifted or ordered]
     ]
-    voter, true_class = _votes(found, labels)
-    voter = np.searchsorted(ids, voter)
-    agrees = [to_class[voter] == true_class for to_class, _ in readings]
-    is_used = np.isin(ids, used)
-    n_known = [(to_class[is_used] != OTHER_CLASS).sum() for to_class, _ in readings]
+    voter, true_class = _votes(founds[0], labels)
+    agrees = [to_class[ids.searchsorted(voter)] == true_class for to_class, _ in readings]
+    n_known = [(to_class != OTHER_CLASS).sum() for to_class, _ in readings]
     best = max(range(len(readings)), key=lambda i: (n_known[i] >= n_known[0], agrees[i].sum()))
     # A shift must not excuse a model that only confuses two classes.
     gained, lost = agrees[best] & ~agrees[0], agrees[0] & ~agrees[best]
     is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1
     best = best if is_shift and gained.sum() > 3 * lost.sum() else 0
     to_class, reason = readings[best]
-    problems = problems or _disagreement(ids[voter], true_class, agrees[best].sum(), truth)
+    problems = problems or _disagreement(voter, true_class, agrees[best].sum(), truth)
     assumptions = [f"{reason}; the boxes show it, and they were read so."] if best else []
-
-    def to_ours(found: Found) -> Found:
-        at = np.searchsorted(ids, found.class_id).clip(max=len(ids) - 1)
-        return found._replace(
-            class_id=np.where(ids[at] == found.class_id, to_class[at], OTHER_CLASS)
-        )
-
-    return to_ours, assumptions, problems
+    ours = [found._replace(class_id=to_class[ids.searchsorted(found.class_id)]) for found in founds]
+    return ours, assumptions, problems
 
 
 def _tables(
@@ -73,9 +64,11 @@ def _tables(
 ) -> tuple[dict[str, dict[int, int]], list[Problem]]:
     """The ways to read an id, the most likely first, each under the reason to choose it."""
     n_boxes = np.bincount(truth.class_id, minlength=len(truth.class_names))
-    # Of two classes with one name, as in Roboflow's exports, the one with boxes is meant.
+    # Of two classes with one name, the one with boxes is meant.
     ours = {_plain(truth.class_names[i]): i for i in n_boxes.argsort(kind="stable").tolist()}
     own_ids = {int(key): i for key, i in truth.category_ids.items() if key.isdecimal()}
+    if 0 in own_ids and not n_boxes[own_ids[0]]:  # Roboflow's heading, or a background
+        del own_ids[0]
     in_order = [own_ids[key] for key in sorted(own_ids)] or range(len(n_boxes))
     by_order = dict(enumerate(in_order))
     by_number = {"": own_ids or by_order, "The predictions count the classes from 0": by_order}

@@ -140,13 +140,15 @@ def measure(
             kinds = {kind: Found.joined([each[kind] for each in own]) for kind in own[0]}
         found = kinds.pop("final") if found is None else found.of_images(images, truth.n_images)
         names = dict(enumerate(predictor.class_names)) or getattr(predictor, "names", {})
-        to_ours, assumed, doubts = renumber(found, names, truth, labels)
+        (found, *retried), assumed, doubts = renumber(
+            [found, *kinds.values()], names, truth, labels
+        )
         scales = {wh: predictor.scale(wh) or (1, 1) for wh in set(sizes)}
         run = Run(
             predictor,
             replace(labels, scale_xy=np.array([scales[wh] for wh in sizes], float)),
-            to_ours(found),
-            {kind: to_ours(each) for kind, each in kinds.items()},
+            found,
+            dict(zip(kinds, retried, strict=True)),
             float(np.median(seconds)),
             [*predictor.assumptions, *assumed],
             [*predictor.problems, *doubts, *left_out, *sorted(resized, key=str)],
