@@ -37,9 +37,11 @@ def scores_blocks(scores: Scores, *, all_classes: bool = False) -> Iterator[Bloc
     # On one screen, a comparison takes the place of the details.
     if all_classes or not scores.difference:
         yield _misses(scores)
+        yield Points("What to do", scores.advice)
         yield _sizes(scores)
         yield _classes(scores, None if all_classes else _CLASSES_SHOWN)
-        yield Points("What to do", scores.advice)
+    if n_left_out := scores.truth.n_images - scores.images:
+        yield Text(f"{counted(n_left_out, 'image')} could not be scored.", "warning")
     if scores.held_out is False:
         yield Text("The dataset trains on these images, so new ones may score lower.", "warning")
     at = ", at an input of {}x{}".format(*scores.input_size) if scores.input_size else ""
