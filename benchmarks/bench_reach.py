@@ -50,7 +50,7 @@ def saved(path: Path, content: dict) -> Path:
 
 
 def trained(peers: Path, model: Path, weights: object, args: Path) -> list:
-    """The share of its parameters that were loaded, mAP, mAP50, and whether it was exported."""
+    """The shares of the old and the new parameters that load, mAP, mAP50, and if it exports."""
     command = [peers, Path(__file__).with_name("peer_ultralytics.py"), model, str(weights), args]
     environment = os.environ | {"YOLO_OFFLINE": "true"}
     run = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=environment)
@@ -88,12 +88,14 @@ def edits(peers: Path, weights: Path, folder: Path) -> None:
         ):
             model = folder / f"model-{len(rows)}-{len(cells)}.yaml"
             ak.apply_edit(ak.plan_edit(config, points.levels, output=model))
-            loaded, *_, is_exported = trained(peers, model, name, args)
+            (of_old, of_new), *_, is_exported = trained(peers, model, name, args)
             gflops = ak.read_config(model).network.flops((640, 640)) / 1e9
-            cells.append(f"{loaded:.1%}, {gflops:.1f}" + ", no export" * (not is_exported))
+            cells.append(
+                f"{of_old:.0%}, {of_new:.0%}, {gflops:.1f}" + ", no export" * (not is_exported)
+            )
         rows.append([Path(name).stem, *cells])
     header = ["Model", "reg_max 32", "Without P5", "P2 for P5", "With P2"]
-    print_table("Parameters that start from pretrained weights, and GFLOPs", header, rows)
+    print_table("Loaded parameters, of the old model's and the new one's; GFLOPs", header, rows)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,11 @@ sizes = [
     (tensor.numel(), shapes.get(name) == tensor.shape)
     for name, tensor in DetectionModel(model_path, verbose=False).named_parameters()
 ]
-loaded = sum(size for size, fits in sizes if fits) / sum(size for size, _ in sizes)
+loaded = sum(size for size, fits in sizes if fits)
+n_pretrained = sum(tensor.numel() for tensor in pretrained.model.parameters())
+shares = loaded / n_pretrained, loaded / sum(size for size, _ in sizes)
 
 model = YOLO(model_path)
 scores = model.train(cfg=args, pretrained=weights, project=folder).box
 exported = Path(model.export(format="onnx", simplify=False))
-print(json.dumps([loaded, scores.map, scores.map50, exported.is_file()]))
+print(json.dumps([shares, scores.map, scores.map50, exported.is_file()]))
