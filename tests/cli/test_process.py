@@ -1,5 +1,6 @@
 """What only a real process shows."""
 
+import json
 import os
 import subprocess
 import sys
@@ -50,5 +51,11 @@ def test_neither_ctrl_c_nor_a_bug_looks_like_a_verdict(monkeypatch, error, statu
 
 
 def test_every_public_name_resolves():
-    assert sorted(ak._HOME) == ak.__all__
+    assert {"plan", "Head"} < {*ak.__all__} <= {*dir(ak)}
     assert all(getattr(ak, name).__name__ == name for name in ak.__all__)
+
+
+def test_json_may_come_before_the_command(tmp_path):
+    labels = write_voc(tmp_path / "voc", [(9, 9)])
+    assert json.loads(run("--json", "inspect", labels).stdout)["boxes"] == 1
+    assert "error" in json.loads(run("--json", "plan").stdout)

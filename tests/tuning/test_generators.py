@@ -135,8 +135,10 @@ def test_boxes_under_mmdetections_minimum_are_never_trained():
 def test_atss_is_checked_but_not_tuned():
     config = config_of("mmdetection_atss")
     result = ak.check(dataset(sizes(300, 4)), config)
-    assert result.verdict == "keep"
+    assert (result.verdict, result.after) == ("change", None)
     assert result.before.troubles["no_positive"] > 0.3
+    assert "no positive" in result.reason and "`tune` cannot" in result.reason
+    assert ak.check(dataset(sizes(300, 90)), config).verdict == "keep"
     with pytest.raises(ak.ConfigError, match="ATSS"):
         ak.tune(LINES, config)
 

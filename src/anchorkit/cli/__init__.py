@@ -27,6 +27,11 @@ class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`--json` belongs to each command, but people also put it first."""
+        is_first = len(args) > 1 and args[0] == "--json"
+        return super().parse_args(ctx, [args[1], args[0], *args[2:]] if is_first else args)
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         """Also makes the library's messages name flags."""
         if command := super().get_command(ctx, cmd_name):
@@ -82,7 +87,7 @@ class _Group(click.Group):
 )
 @click.version_option(__version__)
 def main() -> None:
-    """The input size, levels and anchors for an object detector. Start with `anchorkit demo`."""
+    """Fit an object detector to your data, and measure it. Start with `anchorkit demo`."""
     # Nothing here is large enough for BLAS threads, and starting them slows NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -28,7 +28,7 @@ def check(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Say whether a model's anchors are right for a dataset.
+    """Say whether a model's anchors and limits suit a dataset.
 
     CONFIG is a trainer's config, a trained model, or torchvision:NAME with the name of a builder.
     The exit status is 0 for keep and 1 for change.
@@ -81,7 +81,7 @@ def tune(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Find anchors for a trainer, and write them into its config.
+    """Find anchors, levels or reg_max, and write them into a config.
 
     Nothing is written without --write or -o. For torchvision:NAME it prints the lines to paste.
     """

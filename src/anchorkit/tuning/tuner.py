@@ -177,8 +177,7 @@ def tune(
     """
     seed = checked_seed(seed)
     boxes, config = read_inputs(boxes, config, options)
-    if not config.trainer.is_tunable:
-        config.require_anchors()
+    config.require_tunable()
     if config.detector.assigner.adapts_to_boxes:
         why_not = kind_of(config.detector).why_not_fitted(config.detector)
         raise ConfigError(
