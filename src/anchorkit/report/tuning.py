@@ -71,7 +71,8 @@ def _anchor_column(config: Config | None, side: Evaluation | None) -> dict[str, 
     summary = config.detector.anchors.summary
     rows = {title: words + " (idle)" * (title in idle) for title, words in summary.items()}
     if "unmatched" not in side.troubles:
-        return rows | {METRICS[key].label: percent(share) for key, share in side.troubles.items()}
+        shares = side.troubles.items()
+        return rows | {f"in training, {METRICS[key].label}": percent(x) for key, x in shares}
     rows["best possible recall (BPR)"] = f"{side.bpr:.4f}"
     rows["anchors per target"] = f"{side.anchors_per_target:.2f}"
     if side.detectable_px is not None:

@@ -232,6 +232,7 @@ def _judge(
     idle = job.kind.idle_strides(after or before)
     exceeded = list(limit_problems(before.limits, labelled, config))
     left = list(limit_problems(after.limits, labelled, planned)) if after else exceeded
+    left_codes = {problem.code for problem in left}
     # A config that stays is written again only to record what the user gave.
     stays = planned is config and not (config.overrides.size or config.overrides.resize)
     return TuningResult(
@@ -254,7 +255,7 @@ def _judge(
         ),
         problems=(
             *config.problems,
-            *exceeded,
+            *(each if each.code in left_codes else _fixable(each) for each in exceeded),
             *(() if before.limits["dropped"] > MAX_HELD_BACK else dropped),
             *advice.skipped_images(config, boxes),
             *boxes.problems,
@@ -264,6 +265,10 @@ def _judge(
         boxes=boxes,
         wh_px=labelled.wh_px,
     )
+
+
+def _fixable(problem: Problem) -> Problem:
+    return replace(problem, message=f"{problem.message}. Or take the change that `tune` writes")
 
 
 def _proposal_options(

@@ -170,9 +170,7 @@ def _by_shape(ground: Ground, old: Trial, new: Trial, from_scratch: bool) -> Exp
 def _by_iou(ground: Ground, old: Trial, from_scratch: bool) -> Expectation:
     """The runs are of a small network with RetinaNet's head and matcher, from scratch."""
     if not ground.calls_for_change and not old.worth["low_iou"]:
-        return Expectation(
-            "On such data, new anchors gained no more than two seeds differ.", (0, 3)
-        )
+        return Expectation("On such data, new anchors gained little in training.", (0, 3))
     if not ground.calls_for_change:
         return Expectation("No gain from new anchors could be shown.")
     text = (
