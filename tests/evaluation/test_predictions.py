@@ -99,10 +99,11 @@ def test_boxes_in_another_form_are_named(score):
 
 def test_a_bad_detection_is_dropped_and_mostly_bad_ones_are_refused(score, data):
     good = results(BOXES)
-    bad = [{**good[0], "score": float("nan")}, {**good[0], "bbox": [1, 2]}, {"image_id": 1}]
+    faults = {"score": float("nan"), "bbox": [1, 2, -3, 4], "category_id": "ant"}
+    bad = [{**good[0], key: value} for key, value in faults.items()]
     scores = score(good + bad)
     assert (scores.map, codes(scores)) == (1, ["bad_row"] * 3)
-    for content in bad, {"a": 1}, [1, 2]:
+    for content in bad, {"a": 1}, [1, 2], [{**good[0], "bbox": [1, 2, 3, 4, 5]}]:
         with pytest.raises(ak.AnchorkitError, match=r"r\.json"):
             score(content)
     with pytest.raises(ak.AnchorkitError, match="COCO's results"):

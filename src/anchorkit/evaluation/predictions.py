@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from anchorkit.datasets import GroundTruth
 from anchorkit.datasets.fields import Fields
-from anchorkit.datasets.formats.json_files import Record, attributes_of, decode, tuples
+from anchorkit.datasets.formats.json_files import Record, attributes_of, decode
 from anchorkit.datasets.parsing import ids
 from anchorkit.errors import AnchorkitError, DatasetError, ModelError, Problem, argument
 from anchorkit.evaluation.scoring import Found
@@ -25,7 +26,7 @@ from anchorkit.inference.predictors import Frame, Predictor, Thresholds
 
 _FILES_AT_ONCE = 256
 _LINE = "a class number, cx cy w h as fractions, and a confidence (save_conf=True)"
-_RESULT = "image_id, category_id, a bbox of x, y, width and height, and a score"
+_RESULT = "numbers for category_id, score, and a bbox of x, y, width and height"
 _ROWS = "`Detections`, or rows of x1, y1, x2, y2, confidence and a whole class id"
 
 
@@ -86,13 +87,13 @@ class Final(Predictor):
 
     def _coco(self, path: Path, truth: GroundTruth) -> Found:
         results = decode(path.read_bytes(), msgspec.json.Decoder(list[_Result]), "COCO's results")
-        class_id, score = attributes_of(results, "category_id", "score")
+        values = attributes_of(results, "category_id", "score", *(f"bbox.{c}" for c in "xywh"))
         # Ultralytics gives file names, beside ids that need not be the dataset's.
         has_files = bool(results and results[0].file_name)
-        key_of: dict[Any, int] = {}
-        written = (result.file_name if has_files else result.image_id for result in results)
-        key = np.fromiter((key_of.setdefault(each, len(key_of)) for each in written), np.intp)
-        found = Found(key, class_id, tuples([result.bbox for result in results], 4).T, score)
+        written = [*map(attrgetter("file_name" if has_files else "image_id"), results)]
+        key_of = {each: i for i, each in enumerate(dict.fromkeys(written))}
+        key = np.fromiter(map(key_of.get, written), np.intp)
+        found = Found(key, values[0], values[2:].T, values[1])
         usable = _usable(found)
         bad_rows = [
             Problem("bad_row", f"detection {i + 1}: expected {_RESULT}", str(path))
@@ -100,7 +101,7 @@ class Final(Predictor):
         ]
         if results and results[0].category_name:  # as in SAHI's files
             self.names = {
-                int(class_id[i]): str(results[i].category_name) for i in usable.nonzero()[0]
+                int(values[0, i]): str(results[i].category_name) for i in usable.nonzero()[0]
             }
         keys, own = ids(key_of), {image_id: i for i, image_id in enumerate(truth.image_ids)}
         by_id = np.array([-1 if has_files else own.get(key, -1) for key in keys], np.intp)
@@ -127,13 +128,20 @@ class Final(Predictor):
         return found._replace(image=image, class_id=found.class_id.astype(np.intp)).only(image >= 0)
 
 
+class _Box(Record, array_like=True, forbid_unknown_fields=True):
+    x: Any
+    y: Any
+    w: Any
+    h: Any
+
+
 class _Result(Record):
+    bbox: _Box
+    score: Any
+    category_id: Any
+    category_name: Any = None
     image_id: int | float | str | None = None
     file_name: str | None = None
-    category_id: Any = None
-    category_name: Any = None
-    bbox: Any = None
-    score: Any = None
 
 
 def holds_predictions(path: Path) -> bool:
