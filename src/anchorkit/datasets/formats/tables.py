@@ -87,7 +87,7 @@ class _Table:
         """The cells of each row of the table, and after them its image's index and its line."""
         layout, index_of = self._layout, dict[str, int]()
         width, image, first_line = layout.width, layout.image, layout.first_line
-        reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
+        reader: Any = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
         last = first_line
         try:
             for record in reader:
@@ -98,12 +98,14 @@ class _Table:
                     if not self._is_row(record, line):
                         continue
                     record = [*record, *[""] * width][:width]
-                if (name := record[image]) not in index_of:
+                if (index := index_of.get(name := record[image])) is None:
                     if "." not in name and not self._is_row(record, line):
                         continue
                     # Spellings that differ in spaces, or in how accents were saved, are one image.
-                    index_of[name] = self._images.setdefault(tidy_name(name), len(self._images))
-                yield [*record, index_of[name], line]
+                    index = self._images.setdefault(tidy_name(name), len(self._images))
+                    index_of[name] = index
+                record += index, line
+                yield record
         except csv.Error as error:
             raise DatasetError(f"line {last + 1}: {error}; is a quote left open?") from None
 
@@ -136,9 +138,10 @@ class _Table:
         index = np.array(images, np.int32)
         box = self._marks.numbers([cells[i] for i in layout.box], lines)
         if layout.size:  # read from the first of each run of rows of one image
-            firsts = np.flatnonzero(np.diff(index, prepend=-1)).tolist()
-            sides = [[cells[i][k] for k in firsts] for i in layout.size]
-            wh = self._marks.numbers(sides, [lines[k] for k in firsts])
+            firsts = np.diff(index, prepend=-1) != 0
+            is_first = firsts.tolist()
+            sides = [[*compress(cells[i], is_first)] for i in layout.size]
+            wh = self._marks.numbers(sides, [*compress(lines, is_first)])
             known = (wh >= 1).all(axis=0)
             self._sizes.append((index[firsts][known], wh.T[known]))
             with np.errstate(invalid="ignore"):

@@ -10,7 +10,7 @@ from anchorkit.datasets import parsing
 from anchorkit.datasets.cleaning import refuse_sizes_as_corners
 from anchorkit.datasets.fields import Fields
 from anchorkit.datasets.images import Images
-from anchorkit.datasets.parsing import columns, lines, numbers, quoted
+from anchorkit.datasets.parsing import columns, lines, numbers, quoted, utf8
 from anchorkit.datasets.rows import Classes, LabelBatch, ParseProblem, Rows, owners
 from anchorkit.errors import DatasetError
 from anchorkit.files import CLASS_ID
@@ -112,7 +112,7 @@ def parse_deeppcb(batch: LabelBatch) -> Rows:
 
 def parse_widerface(batch: LabelBatch) -> Rows:
     """WIDER FACE: an image's path, its number of faces, then `x y w h` and six flags for each."""
-    text, fields = lines(batch.contents[0]), Fields(batch.contents)
+    text, fields = utf8(batch.contents[0]).splitlines(), Fields(batch.contents)
     is_count = fields.count == 1
     is_count[is_count] = ~np.isnan(fields.numbers(fields.first[is_count]))
     is_name = ~is_count & np.append(is_count[1:], False)
@@ -120,7 +120,7 @@ def parse_widerface(batch: LabelBatch) -> Rows:
         raise DatasetError("expected an image's path, then its number of faces on the next line")
     image_of_line = np.cumsum(is_name) - 1
     is_box = ~is_name & np.isin(fields.count, (4, 10)) & (image_of_line >= 0)
-    names = [text[line - 1] for line in fields.line[is_name].tolist()]
+    names = [text[line - 1].decode().strip() for line in fields.line[is_name].tolist()]
     stated = fields.numbers(fields.first[np.flatnonzero(is_name) + 1])
 
     problems = fields.problems(is_name | is_count | is_box, "x y w h and six flags")
