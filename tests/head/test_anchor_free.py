@@ -176,6 +176,12 @@ def test_a_lone_detection_at_the_left_edge_is_in_pixels():
     assert V8.detect(rows, **SIZE)[0].xyxy.tolist() == [[0.5, 0.5, 60, 40]]
 
 
+def test_rows_whose_first_classes_are_zero_are_not_taken_for_final_detections():
+    rows = plain_rows(V8, scene(V8))
+    rows[..., 4:6] = 0
+    np.testing.assert_array_equal(V8.decode(rows), rows)
+
+
 def test_rows_of_two_classes_are_not_taken_for_final_detections():
     head = Head("v8", strides=STRIDES, classes=2)
     rows = plain_rows(head, scene(head))

@@ -150,6 +150,14 @@ def test_saved_outputs(board, style, change, layout, has_config):
     assert has_config or "from YOLOv8" in found.assumptions[0]
 
 
+def test_rknns_sum_of_scores_is_not_taken_for_objectness(board):
+    saved = board(write_v8, style="split", reg_max=1)
+    parts = list(np.load(saved).values())
+    levels = zip(parts[::2], [1 / (1 + np.exp(-logits)) for logits in parts[1::2]], strict=True)
+    np.savez(saved, *(each for box, p in levels for each in (box, p, p.sum(1, keepdims=True))))
+    assert_finds(detect_files(saved), IN_INPUT)
+
+
 def test_saved_outputs_of_yolox(board):
     assert_finds(detect_files(board(write_yolox)), [36, 22, 52, 30])
 

@@ -179,13 +179,14 @@ def _viewed(
     fit: Arrangement,
     activated: Activated,
 ) -> Outputs:
-    is_one_score = head.coding.has_objectness or fit.layout.startswith("final")
+    has_scores = not fit.layout.startswith("final")
+    is_one_score = head.coding.has_objectness or not has_scores
     levels, extra = [], None
     for views in fit.views:
         parts = [
             Part(permute(arrays[i].reshape(shape), axes), pairs[i]) for i, shape, axes in views
         ]
-        if n := fit.extra_fields:
+        if has_scores and (n := fit.extra_fields):
             stored, pair = parts[0]
             parts, extra = [Part(stored[:, :-n], pair)], Part(stored[:, -n:], pair)
         (stored, pair), start = (parts[1], 0) if len(parts) > 1 else (parts[0], fit.box_fields)
@@ -215,7 +216,10 @@ def is_final(rows: Part) -> bool:
     confidence, class_id = rows.field(np.s_[4:6])[:, 0]
     slack = rows.quantization[0] / 2 if rows.quantization else 0
     is_class = class_id.min() >= 0 and abs(class_id - class_id.round()).max() <= slack
-    is_sorted = (confidence[1:] <= confidence[:-1]).all()
+    # Eight bits leave only zeros of a class that is absent, and zeros look sorted.
+    is_sorted = (np.diff(confidence) <= 0).all() and (
+        confidence[0] or not rows.field(np.s_[5:]).any()
+    )
     return bool(is_class and (is_sorted or class_id.max() > _MAX_ROUNDED))
 
 

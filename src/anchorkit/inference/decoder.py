@@ -70,8 +70,7 @@ class Decoder:
         self.resize = self._resize()
         self.class_names = next((each.class_names for each in self._models if each.class_names), ())
         if options.names is not None:
-            lines = ConfigText.read(Path(options.names)).printable.splitlines()
-            self.class_names = tuple(filter(None, map(str.strip, lines)))
+            self.class_names = read_names(options.names)
 
     @property
     def problems(self) -> tuple[Problem, ...]:
@@ -214,13 +213,19 @@ class Decoder:
 
     def _guessed(self, head: Head | None) -> Head:
         if head is None or (self.model and head != rows_head(head.classes)):
-            name = f"{self.model.path}: the graph holds" if self.model else "raw outputs hold"
+            name = f"{self.model.path}: the graph shows" if self.model else "these outputs show"
             raise ModelError(
-                f"{name} no anchors; pass the checkpoint or the trainer's config as "
-                f"{argument('config')}"
+                f"{name} no anchors and no anchor-free head; pass the checkpoint or the trainer's "
+                f"config as {argument('config')}"
             )
         self.assume(f"The outputs are from {head.traits.words}; pass {argument('config')} if not.")
         return head
+
+
+def read_names(path: str | PathLike[str]) -> tuple[str, ...]:
+    """From a file with a class name on each line."""
+    lines = ConfigText.read(Path(path)).printable.splitlines()
+    return tuple(filter(None, map(str.strip, lines)))
 
 
 def _check_centres(outputs: Outputs, input_wh: tuple[int, int]) -> None:

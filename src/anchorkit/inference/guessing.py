@@ -32,7 +32,9 @@ def guess_head(
         return _of_rows(arrays[0].reshape(-1, *arrays[0].shape[-2:]), pair, input_wh)
     if any(array.ndim not in (3, 4) for array in arrays):
         return None
-    heads = (_of_levels(arrays, channel_axis, input_wh) for channel_axis in (-3, -1))
+    # RKNN's sum of scores comes last, after distances. YOLOX's objectness has its shape.
+    has_distances = Part(arrays[0], pair).real(arrays[0]).min() > -0.5
+    heads = (_of_levels(arrays, channel_axis, input_wh, has_distances) for channel_axis in (-3, -1))
     shapes = tuple(array.shape for array in arrays)
     return next((head for head in heads if head and fits(head, shapes)), None)
 
@@ -98,7 +100,10 @@ def _are_yolox(fields: Floats) -> bool:
 
 
 def _of_levels(
-    arrays: Sequence[Array], channel_axis: int, input_wh: tuple[int, int] | None
+    arrays: Sequence[Array],
+    channel_axis: int,
+    input_wh: tuple[int, int] | None,
+    has_distances: bool,
 ) -> Head | None:
     """Without `input_wh`, the coarsest stride is taken to be 32."""
     levels = [np.moveaxis(array, channel_axis, 0) for array in arrays]
@@ -107,7 +112,7 @@ def _of_levels(
     for level in levels:
         channels.setdefault(max(width // level.shape[-1], 1), []).append(len(level))
     if len(channels) < len(levels):
-        return split_head(channels)
+        return split_head(channels, is_v8=has_distances and len(levels[-1]) == 1)
     classes = _after_dfl(levels[0])
     return Head("v8", strides=sorted(channels), classes=classes) if classes else None
 
