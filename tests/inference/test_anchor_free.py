@@ -263,3 +263,22 @@ def test_published_exports(shared, unpacked, name, reg_max, size, codes):
     detections = found.found[0].detections
     television = detections.xyxy[detections.class_id == found.class_names.index("tv")][0]
     np.testing.assert_allclose(television, [7, 168, 156, 263], atol=5)  # COCO's label
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [write_v8, write_yolox])
+def test_changed_bytes_give_a_result_or_a_refusal(path, image, write):
+    import onnx
+
+    data, rng = write(path).read_bytes(), np.random.default_rng(0)
+    nodes_end = data.index(onnx.load(path).graph.initializer[0].SerializeToString())
+    refused = 0
+    for place in [*rng.integers(nodes_end, size=120), *rng.integers(-250, 0, size=60)]:
+        changed = bytearray(data)
+        changed[place] ^= 1 << rng.integers(8)
+        path.write_bytes(changed)
+        try:
+            detect_files(path, image)
+        except ak.AnchorkitError:
+            refused += 1
+    assert refused > 60

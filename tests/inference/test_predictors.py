@@ -52,6 +52,15 @@ def test_a_folder_of_saved_outputs_needs_no_pixels(tmp_path, yaml):
     assert not isinstance(caught.value, ak.ModelError)
 
 
+def test_saved_final_detections_keep_classes_that_the_first_image_lacks(tmp_path):
+    frames = [Frame(f"{class_id}.jpg", wh=(64, 64)) for class_id in range(12)]
+    for class_id in range(12):
+        np.save(tmp_path / f"{class_id}.npy", [[[8, 8, 40, 40, 0.9, class_id]] + [[0] * 6] * 99])
+    saved = open_predictor(tmp_path, size=64)
+    found = in_parallel(lambda frame: saved.predict(frame, Thresholds()).class_id.item(), frames)
+    assert (list(found), saved.classes, saved.has_candidates) == (list(range(12)), None, False)
+
+
 def test_a_gpu_is_tried_but_never_a_remote_provider(tmp_path, monkeypatch):
     path, asked, real = write_v8(tmp_path / "m.onnx"), [], onnxruntime.InferenceSession
 

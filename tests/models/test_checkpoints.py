@@ -103,6 +103,7 @@ def test_a_state_dict_needs_the_table_in_pixels(path):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.slow
 def test_torchscript(path):
     settings = json.dumps({"shape": [1, 3, 64, 96], "names": {0: "cat", 1: "dog"}})
     torch.jit.trace(Network(), torch.zeros(1, 3, 8, 8)).save(
@@ -118,6 +119,26 @@ def test_a_head_saved_as_plain_values(path):
     values |= {"flavour": "v4", "classes": 3, "scale_x_y": (1.05, 1.2), "new_coords": True}
     torch.save({**values, "weights": Network().state_dict()}, path)
     assert ak.read_head(path) == ak.Head(**values)
+
+
+def test_a_checkpoint_of_ultralytics(path):
+    network = Network()
+    del network.model[-1].anchors
+    network.model[-1].reg_max = 24
+    model = read_model(write_checkpoint(path, network, train_args={"imgsz": 500, "max_det": 900}))
+    assert model.head == ak.Head("v8", strides=STRIDES, classes=2, reg_max=24)
+    assert (model.input_size, model.class_names) == ((512, 512), ("cat", "dog"))
+    assert model.train_args == {"imgsz": 500, "max_det": 900}
+
+
+class Classify(torch.nn.Identity):
+    __module__ = "torch.nn"
+
+
+def test_a_classifier_is_named(path, monkeypatch):
+    monkeypatch.setattr(torch.nn, "Classify", Classify, raising=False)
+    with pytest.raises(ak.ModelError, match="is a classifier"):
+        read_model(write_checkpoint(path, torch.nn.Sequential(Classify())))
 
 
 def test_an_anchor_free_model(path):
@@ -137,6 +158,7 @@ def test_a_file_cut_anywhere_is_refused(path, zipped):
             read_model(path)
 
 
+@pytest.mark.slow
 def test_changed_bytes_give_a_result_or_a_refusal(path):
     torch.save({"model": Network(grid=True)}, path, _use_new_zipfile_serialization=False)
     data, rng, refused = np.fromfile(path, np.uint8), np.random.default_rng(0), 0
@@ -175,6 +197,7 @@ def test_only_the_small_tables_are_read(path, monkeypatch):
     assert sizes == [ANCHORS.size * 2, len(STRIDES) * 4]
 
 
+@pytest.mark.slow
 def test_neither_torch_nor_onnx_is_imported(path):
     code = f"import sys, anchorkit; anchorkit.read_head({str(write_checkpoint(path))!r}); "
     code += "sys.exit(bool({'torch', 'onnx'} & set(sys.modules)))"

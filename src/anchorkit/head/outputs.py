@@ -201,10 +201,8 @@ def _values_fit(head: HeadSpec, rows: Outputs) -> bool:
     x, input_wh = rows.first.field(2 if rows.is_final else 0), rows.known_input_wh
     if rows.is_final:
         # A row for every slot is no choice among them, unless the input is tiny.
-        is_all = input_wh and x.size == sum(slot_counts(head, input_wh)) > (
-            head.traits.max_det or 0
-        )
-        if is_all or not is_final(rows.first):
+        n_slots = sum(slot_counts(head, input_wh)) if input_wh else 0
+        if x.size == n_slots > (head.traits.max_det or 0) or not is_final(rows.first):
             return False
     if rows.is_fractions:
         return bool(0 < x.max() <= MAX_FRACTION and x.min() > -MAX_FRACTION)
@@ -217,9 +215,8 @@ def is_final(rows: Part) -> bool:
     slack = rows.quantization[0] / 2 if rows.quantization else 0
     is_class = class_id.min() >= 0 and abs(class_id - class_id.round()).max() <= slack
     # Eight bits leave only zeros of a class that is absent, and zeros look sorted.
-    is_sorted = (np.diff(confidence) <= 0).all() and (
-        confidence[0] or not rows.field(np.s_[5:]).any()
-    )
+    is_led = confidence[0] > 0 or not rows.field(np.s_[5:]).any()
+    is_sorted = is_led and (np.diff(confidence) <= 0).all()
     return bool(is_class and (is_sorted or class_id.max() > _MAX_ROUNDED))
 
 
@@ -313,7 +310,7 @@ def check_row_count(head: HeadSpec, outputs: Outputs) -> None:
     if n_rows != (expected := sum(slot_counts(head, (w, h)))):
         raise AnchorkitError(
             f"the output has {n_rows:,} rows, but an input of {w}x{h} gives {expected:,}; pass the "
-            "size that the model ran at, and outputs from before NMS"
+            f"{argument('size')} that the model ran at, and outputs from before NMS"
         )
 
 

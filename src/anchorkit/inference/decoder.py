@@ -66,6 +66,7 @@ class Decoder:
         self.assumptions = model.assumptions if model else ()
         if self.config and not self.config.head_options:
             self.config.require_yolo("outputs are decoded")
+        self._first_guess: Head | None = None
         self.head = self._known_head()
         self.resize = self._resize()
         self.class_names = next((each.class_names for each in self._models if each.class_names), ())
@@ -106,7 +107,9 @@ class Decoder:
             quantization = table[kept].tolist() if table.shape == (len(arrays), 2) else quantization
         arrays = [arrays[index] for index in kept]
         pair = values.quantization_pairs(arrays, quantization)[0]
-        head = self._head_for(arrays, lambda: guess_head(arrays, pair, input_wh))
+        head = self._head_for(
+            arrays, lambda: self._first_guess or guess_head(arrays, pair, input_wh)
+        )
         # The shape of decoded rows would also fit a head of one level.
         has_anchors_in_graph = self.model and self.model.head and len(head.anchors)
         layout = options.layout or ("decoded" if has_anchors_in_graph else None)
@@ -124,6 +127,8 @@ class Decoder:
             values.check_row_count(head, outputs)
         elif outputs.decoded and not outputs.is_final:
             _check_centres(outputs, outputs.input_wh)
+        if is_counted:  # one image's values must not change how the next are read
+            self._first_guess = head
         # Final detections do not show the classes that are absent from them.
         is_enough = outputs.is_final and len(self.class_names) > head.classes
         if options.names is not None and len(self.class_names) != head.classes and not is_enough:

@@ -20,7 +20,7 @@ from anchorkit.errors import AnchorkitError, ModelError, Problem, argument
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.placement import Placement, Size, size_wh
 from anchorkit.geometry.tiles import Tiling
-from anchorkit.head import Detections
+from anchorkit.head import Detections, Head
 from anchorkit.head.decode import Candidates, DetectSettings, find_candidates
 from anchorkit.head.outputs import Outputs
 from anchorkit.inference.decoder import DecodeOptions, Decoder
@@ -145,25 +145,31 @@ class HeadPredictor(Predictor):
         assert self.input_wh
         return self.head.placement(image_wh, self.input_wh, self.decoder.resize == "letterbox")
 
-    def _read(self, arrays: Sequence[Any], input_wh: tuple[int, int] | None) -> Outputs:
-        self.head, outputs = self.decoder.read(arrays, input_wh)
-        self.classes = self.head.classes
-        self.class_names = self.class_names if len(self.class_names) == self.classes else ()
-        self.outputs, self.has_candidates = outputs, not outputs.is_final
-        return outputs
+    def _read(
+        self, arrays: Sequence[Any], input_wh: tuple[int, int] | None
+    ) -> tuple[Head, Outputs]:
+        self.head, self.outputs = head, outputs = self.decoder.read(arrays, input_wh)
+        self.class_names = self.class_names if len(self.class_names) == head.classes else ()
+        # Final detections alone do not show how many classes there are.
+        is_known = self.decoder.head or self.class_names or not outputs.is_final
+        self.classes, self.has_candidates = head.classes if is_known else None, not outputs.is_final
+        return head, outputs
 
     def _candidates(
-        self, outputs: Outputs, image: int, placement: Placement | None, thresholds: Thresholds
+        self,
+        head: Head,
+        outputs: Outputs,
+        image: int,
+        placement: Placement | None,
+        thresholds: Thresholds,
     ) -> Candidates:
         conf_thresh, nms_thresh, max_det, multi_label = thresholds
         if outputs.is_final and nms_thresh is not None:
-            self.decoder.assume(
-                "The model chooses its detections itself, so no NMS is run on them."
-            )
+            self.decoder.assume("The model's detections are final, so no NMS is run on them.")
         self.assumptions = self.decoder.assumptions
         limit: Any = "stock" if max_det is None else max_det
-        settings = DetectSettings.checked(self.head, conf_thresh, nms_thresh, multi_label, limit)
-        return find_candidates(self.head, outputs, image, placement, settings)
+        settings = DetectSettings.checked(head, conf_thresh, nms_thresh, multi_label, limit)
+        return find_candidates(head, outputs, image, placement, settings)
 
 
 class Export(HeadPredictor):
@@ -199,8 +205,8 @@ class Export(HeadPredictor):
 
     def candidates(self, frame: Frame, thresholds: Thresholds) -> Candidates:
         placement = self.placement(frame.pixels.size)
-        outputs = self._read(self._network.run(frame.pixels, placement), placement.input_wh)
-        return self._candidates(outputs, 0, placement, thresholds)
+        read = self._read(self._network.run(frame.pixels, placement), placement.input_wh)
+        return self._candidates(*read, 0, placement, thresholds)
 
     def _set_size(self, size: Size) -> None:
         self.input_wh = w, h = size_wh(size)
@@ -226,14 +232,12 @@ class SavedBatch(HeadPredictor):
     def __init__(self, files: Sequence[Path], options: DecodeOptions) -> None:
         super().__init__(None, options)
         input_wh = None if options.size is None else size_wh(options.size)
-        outputs = self._read(read_dumps(files), input_wh)
+        _, outputs = self._read(read_dumps(files), input_wh)
         self.input_wh = outputs.input_wh
         if self.head.strides != NO_LEVELS:
             self.strides = tuple(sorted(self.head.strides))
         if outputs.decoded and (pair := outputs.levels[0].gate.quantization):
-            fix = (
-                "Cut the graph at its last convolutions, or give the scores an output of their own"
-            )
+            fix = "Cut the graph at its last convolutions, or give the scores their own output."
             self.problems += coarse_scores(files[0], pair[0], fix)
 
     def detections(
@@ -247,7 +251,7 @@ class SavedBatch(HeadPredictor):
             )
         for image in range(self.outputs.n_images):
             placement = self.placement(sizes[image]) if sizes else None
-            candidates = self._candidates(self.outputs, image, placement, thresholds)
+            candidates = self._candidates(self.head, self.outputs, image, placement, thresholds)
             yield candidates.detections(candidates.kept())
 
 
@@ -270,9 +274,9 @@ class SavedFolder(SavedBatch):
                 f"{frame.name}: {len(files)} files of saved outputs have this image's name; "
                 f"expected one, such as {PurePath(frame.name).stem}.npz"
             )
-        outputs = self._read(read_dumps(files), self.input_wh)
+        head, outputs = self._read(read_dumps(files), self.input_wh)
         if outputs.n_images != 1:
             raise ModelError(
                 f"{files[0]}: it holds {outputs.n_images} images' outputs; expected one"
             )
-        return self._candidates(outputs, 0, self.placement(frame.wh), thresholds)
+        return self._candidates(head, outputs, 0, self.placement(frame.wh), thresholds)

@@ -37,16 +37,18 @@ class Network:
     """`path` must have passed `read_model`, which checks where its external data lies."""
 
     def __init__(self, path: Path) -> None:
-        from anchorkit.models.graphs import ImageInput, fastest_session
+        from anchorkit.models.graphs import ImageInput, fastest_session, onnx_errors
 
         self._path = path
         with errors_about(path):
             self._session = fastest_session(path)
-            inputs = self._session.get_inputs()
-            self._input = ImageInput.from_shapes([each.shape for each in inputs])
+            with onnx_errors():
+                inputs = self._session.get_inputs()
+                shapes, self._name = [each.shape for each in inputs], inputs[0].name
+            self._input = ImageInput.from_shapes(shapes)
             if inputs[0].type not in _INPUT_TYPES:
                 raise ModelError(f"its input is a {inputs[0].type}; expected floats or uint8")
-        self._name, self._dtype = inputs[0].name, _INPUT_TYPES[inputs[0].type]
+        self._dtype = _INPUT_TYPES[inputs[0].type]
 
     def run(self, image: Image.Image, placement: Placement) -> list[Floats]:
         """The outputs for a batch of this one image."""

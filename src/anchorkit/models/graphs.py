@@ -63,7 +63,10 @@ def load_graph(path: Path) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     # The operator sets come after the graph, so a file cut between two fields lacks them.
-    if not (model.graph.node and model.graph.output and model.opset_import):
+    is_whole = model.graph.node and model.graph.output and model.opset_import
+    # Protobuf gives bytes for a name that is not text.
+    names = (name for node in model.graph.node for name in (node.op_type, node.name))
+    if not (is_whole and all(isinstance(name, str) for name in names)):
         raise ModelError("the ONNX file is cut short or damaged; copy or export it again")
     entries = (entry for tensor in tensors_in(model) for entry in tensor.external_data)
     for location in {entry.value for entry in entries if entry.key == "location"}:
