@@ -21,9 +21,11 @@ def model(tmp_path_factory):
 
 def test_the_score_by_hand():
     wh = np.array([[HALF_SCORE_PX] * 2, [2 * HALF_SCORE_PX] * 2, [HALF_SCORE_PX / 2] * 2])
-    own, shrunk, enlarged = box_scores(wh, np.array([[1.0], [0.5], [2.0]]), STRIDES)
-    assert own == shrunk == pytest.approx(0.5)
-    assert box_scores(wh[2:], np.ones(2), STRIDES) < enlarged < own
+    own, shrunk, enlarged = box_scores(wh, np.array([[1.0], [0.5], [2.0]]), 8)
+    assert own == shrunk == enlarged == pytest.approx(0.5)
+    assert box_scores(wh[2:], np.full(2, 3.0), 8) == enlarged
+    with_p2, without_p3 = (box_scores(wh[:1], np.ones(2), stride) for stride in (4, 16))
+    assert without_p3 < own < with_p2
 
 
 def test_wide_images_get_a_wide_input_and_the_flags_for_it():
@@ -32,7 +34,7 @@ def test_wide_images_get_a_wide_input_and_the_flags_for_it():
     assert w / h == pytest.approx(1280 / 384, rel=0.15)
     assert plan.recommended.cost == pytest.approx(w * h / 640**2)
     assert f"`--img {w}`" in plan.reason
-    assert f"`--imgsz {h} {w}`" in plan.reason
+    assert plan.commands["export"].endswith(f"--imgsz {h} {w}")
     assert "padding fills 70%" in plan.reason
 
 
@@ -99,12 +101,12 @@ def test_a_budget_that_nothing_fits_names_the_cheapest():
 @pytest.mark.parametrize(
     ("side_px", "image_px", "code"), [(30, 1280, "larger_input"), (300, 640, "smaller_input")]
 )
-def test_check_gives_the_smallest_change_that_helps(side_px, image_px, code):
+def test_check_gives_the_size_that_plan_does(side_px, image_px, code):
     boxes = photos(sizes(400, side_px), (image_px, image_px))
     (advice,) = (r for r in ak.check(boxes, config("v5")).recommendations if "input" in r.code)
     w, h = advice.detector.input_size
     assert (advice.code, f"{w}x{h}" in advice.text) == (code, True)
-    assert w < 1280
+    assert (w, h) == ak.plan(boxes, config("v5")).recommended.input_size
 
 
 def test_check_gives_no_advice_on_size_if_none_helps():

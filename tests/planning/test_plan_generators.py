@@ -40,7 +40,6 @@ def test_the_estimate_depends_on_the_boxes_alone(name):
     )
     assert np.array_equal(plan.front, other.front)
     assert {(len(o.strides), o.too_large) for o in plan.options} == {(len(plan.config.levels), 0)}
-    assert "measured on YOLOv5" in plan.advice[0]
 
 
 @pytest.mark.parametrize("image_wh", [(1600, 1200), (1200, 1600), (2000, 400), (4000, 6000)])
@@ -54,7 +53,7 @@ def test_both_limits_change_together_and_cost_follows_the_images(image_wh):
         if tiling:
             each = padded_pixels(np.minimum(tiling.tile_wh, image_wh), long, short)
             pixels = each * np.prod(option.tiles) + pixels * tiling.whole_image
-            assert (tiling.tile_wh[0] < tiling.tile_wh[1]) == (image_wh[0] < image_wh[1])
+            assert tiling.tile_wh[0] == tiling.tile_wh[1]
         assert option.cost == pytest.approx(pixels / now)
     assert plan.recommended.cost > 2
 
@@ -80,7 +79,7 @@ def test_a_fixed_input_gets_only_tiles():
         plan.recommended.cost
         == np.prod(plan.recommended.tiles) + plan.recommended.tiling.whole_image
     )
-    assert "--size" not in plan.reason
+    assert "--size" not in " ".join(plan.commands.values())
     assert ak.plan(photos(sizes(200, 150), (320, 240)), config).recommended.is_present
 
 
@@ -98,7 +97,7 @@ def test_the_model_takes_every_size_as_it_is_named(model, side_px, tmp_path):
     if model == EFFICIENTDET:
         (model := tmp_path / "pipeline.config").write_text(EFFICIENTDET)
     plan = ak.plan(photos(sizes(200, side_px), (1200, 900)), model)
-    named = re.search(r"--size (\w+)( --write)?`", plan.reason)
+    named = re.search(r"--size (\w+)( --write)?$", plan.commands["tune"])
     assert ak.read_config(model, size=named[1]).input_size == plan.recommended.input_size
     assert bool(named[2]) == bool(plan.config.origin.file)
     for option in plan.options:
@@ -111,5 +110,5 @@ def test_the_advice_knows_where_the_boxes_lie():
     scene = advice._scene(config, boxes, labelled)
     np.testing.assert_allclose(np.hstack([scene.centre_xy, scene.wh_px]), boxes.cxcywh, atol=0.01)
     (found,) = advice.size_advice(config, boxes, labelled)
-    assert found.code == "larger_input" and "measured on YOLOv5" in found.text
+    assert found.code == "larger_input"
     assert f"short side of {found.detector.input_size[1]} " in found.text

@@ -68,7 +68,7 @@ def _operand(path: Path) -> str:
 
 
 def _data(command: Command, data: Path | None) -> str:
-    if data and data.suffix.lower() in command.data_suffixes and data.is_file():
+    if data and data.suffix.lower() in command.data_suffixes and not data.is_dir():
         return _operand(data)
     return "DATA" + "".join(command.data_suffixes[:1])
 

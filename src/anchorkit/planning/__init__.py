@@ -1,5 +1,5 @@
 """`plan`: the input size, shape, levels and tiles that a dataset needs.
 
-`variants` lists the variants of a model, `accuracy` estimates what each keeps, and `planner`
-chooses among them. `check` and `tune` take their advice on size and levels from the same code.
+`accuracy` estimates what a box scores, `variants` lists and weighs the ways to run a model, and
+`selection` chooses among them. `check` and `tune` take their advice from the same code.
 """

@@ -1,4 +1,4 @@
-"""What `check` and `tune` say about size and levels: the smallest change that helps."""
+"""A plan in sentences, and what `check` and `tune` say about size and levels."""
 
 from __future__ import annotations
 
@@ -8,49 +8,50 @@ import numpy as np
 
 from anchorkit.configs import Config
 from anchorkit.datasets import Boxes
+from anchorkit.detector import Padding
 from anchorkit.detector.anchors import level_names
 from anchorkit.detector.assigners import GroundTruth
 from anchorkit.errors import argument, listed
+from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.geometry.placement import resize_scale
 from anchorkit.geometry.tiles import Tiling
-from anchorkit.planning.accuracy import Scene, some_rows, too_small
-from anchorkit.planning.variants import Variant, Variants, is_trusted, recommended
-from anchorkit.trial.limits import Recommendation
+from anchorkit.planning import selection
+from anchorkit.planning.accuracy import MAX_ENLARGING, USUAL_STRIDE, Scene, too_small
+from anchorkit.planning.variants import FEW_ROWS, MAX_SQUARE_PX, Variant, Variants
+from anchorkit.trial.limits import MAX_HELD_BACK, Recommendation
 
-# A larger input must gain this share of the accuracy that can be had. A smaller one may cost at
-# most this much, and lose at most this share.
-_MIN_GAIN, _MAX_COST, _MAX_LOSS = 0.1, 0.6, 0.02
-# To keep the training size is worth this much more cost.
-_SAME_SIDE = 1.1
-_LARGE = 4.0
+THREE_LEVELS = (
+    "Stock post-processors on boards, such as Rockchip's RKNN example, expect three levels. With "
+    "another number you must change that code."
+)
+
+# `check` names a larger input only if it gains this much, and a smaller one at this cost or less.
+_MIN_GAIN, _MAX_COST = 1.05, 0.6
+# The long side of images whose sizes are not known.
+_ASSUMED_IMAGE_PX = 2560
+_ENLARGED = 1.5
+_MUCH_PADDING = 0.3
+_MANY, _MOST = 0.05, 0.5
+_FAR_LARGER = 3
+# A limit or a budget is named if it takes the mAP below this share of what could be had.
+_HELD_DOWN = 0.9
+_NAMED = 3
 
 
 def size_advice(config: Config, boxes: Boxes, labelled: GroundTruth) -> Iterator[Recommendation]:
+    """The input that `plan` recommends, if it matters."""
     if config.resize == "none":
         return
-    variants = Variants(config, _scene(config, boxes, labelled))
-    present, found = variants.present, variants.of_sizes()
-    found += variants.of_tiles() if boxes.needs_image_sizes(config.resize) else []
-    best = recommended(found, present).kept
-    if best - present.kept >= _MIN_GAIN * best:
-        code, needed = (
-            "larger_input",
-            present.kept + max((best - present.kept) / 2, _MIN_GAIN * best),
-        )
-    else:
-        code, needed = "smaller_input", present.kept * (1 - _MAX_LOSS)
-    variant = min(
-        (each for each in found if is_trusted(each) and each.kept >= needed),
-        key=lambda each: each.cost / _SAME_SIDE ** (max(each.input_wh) == max(present.input_wh)),
-        default=present,
-    )
-    if variant != present and (code == "larger_input" or variant.cost <= _MAX_COST):
-        caveat = f" {OTHER_MODEL}" * bool(config.detector.preprocessing.padding)
+    variants = Variants(config, _scene(config, boxes, labelled), keeps_levels=True)
+    present, chosen = variants.present, selection.recommended(variants)
+    assert chosen
+    is_larger = chosen.cost > 1
+    if chosen.kept >= _MIN_GAIN * present.kept if is_larger else chosen.cost <= _MAX_COST:
         yield Recommendation(
-            code,
-            f"Consider {variant_words(variant, variants)}. "
-            f"{comparison_words(variant, variants)}{caveat} `plan` shows more options.",
-            config.detector.with_input_size(variant.input_wh),
+            "larger_input" if is_larger else "smaller_input",
+            f"Consider {variant_words(chosen, variants)}. {change_words(chosen, variants)} "
+            "`plan` gives the steps, and more options.",
+            variants.detector(chosen),
         )
 
 
@@ -64,6 +65,8 @@ def level_advice(read: Config, planned: Config, idle: Sequence[int]) -> Iterator
     if fewer := [each for each in network.variants() if needed <= set(each) < own]:
         strides = min(fewer, key=len)
         now, then = (network.flops(planned.input_size, each) for each in (planned.strides, strides))
+        if now and then and then / now > selection.WORTHWHILE_COST:
+            return
         saves = f", which saves {1 - then / now:.0%} of the operations" if now and then else ""
         yield Recommendation(
             "drop_levels",
@@ -74,44 +77,34 @@ def level_advice(read: Config, planned: Config, idle: Sequence[int]) -> Iterator
 
 def _scene(config: Config, boxes: Boxes, labelled: GroundTruth) -> Scene:
     """Opens no more images than `check` did. Without their sizes, they are taken to be large."""
-    rows, *weights = some_rows(boxes.class_id)
-    image_wh = np.tile(np.multiply(config.input_size, _LARGE), (len(rows), 1))
+    assumed_wh = np.multiply(config.input_size, _ASSUMED_IMAGE_PX / max(config.input_size))
+    image_wh = np.tile(assumed_wh, (boxes.n_images, 1))
     if boxes.needs_image_sizes(config.resize):
-        image_wh = boxes.image_wh[boxes.image_index[rows]].astype(float)
-    scale_xy = resize_scale(image_wh, config.input_size, config.resize)
-    # What the centres are fractions of: the image, or else the input that has it in the middle.
-    frame_wh = config.input_size / scale_xy if labelled.image_wh is None else image_wh
-    centre_xy = image_wh / 2 + (labelled.centre_xy[rows] - 0.5) * frame_wh
-    return Scene(centre_xy, labelled.wh_px[rows] / scale_xy, image_wh, *weights)
+        image_wh = boxes.image_wh.astype(float)
+
+    def cxcywh_of(rows: Ints) -> Floats:
+        own_wh = image_wh[boxes.image_index[rows]]
+        scale_xy = resize_scale(own_wh, config.input_size, config.resize)
+        # What the centres are fractions of: the image, or else the input that has it in the middle.
+        frame_wh = config.input_size / scale_xy if labelled.image_wh is None else own_wh
+        centre_xy = own_wh / 2 + (labelled.centre_xy[rows] - 0.5) * frame_wh
+        return np.hstack([centre_xy, labelled.wh_px[rows] / scale_xy])
+
+    return Scene.of(boxes, config.detector, image_wh, cxcywh_of, 4 * FEW_ROWS)
 
 
-THREE_LEVELS = (
-    "Stock post-processors on boards, such as Rockchip's RKNN example, expect three levels. With "
-    "another number you must change that code."
-)
-OTHER_MODEL = (
-    "The estimate was measured on YOLOv5, not on this kind of model, and assumes anchors that are "
-    "tuned for each size. Cost counts pixels; a second stage costs the same at any size."
-)
-
-_ENLARGED = 1.5
-_MUCH_PADDING = 0.3
-_MANY = 0.05
-_WIDE = 1.5
-_POOR = 0.5
-
-
-def recommendation_words(chosen: Variant, variants: Variants) -> str:
-    present = variants.present
-    if chosen == present:
-        return (
-            f"Keep the {_input(chosen, variants.config)}. It keeps about {chosen.kept:.0%} of the "
-            "accuracy, and no other choice gives more for its cost."
-        )
-    return (
-        f"Use {variant_words(chosen, variants)}: {_flag_words(chosen, variants.config)}. "
-        f"{comparison_words(chosen, variants)}"
-    )
+def reason(chosen: Variant, variants: Variants) -> str:
+    """The recommendation: what to do, what to expect, and why."""
+    words = f"Keep the {_input(chosen, variants.config)}. No change is clearly worth its cost."
+    if chosen != variants.present:
+        parts = change_words(chosen, variants), *_causes(chosen, variants)
+        (w, h), config = chosen.input_wh, variants.config
+        flags = config.trainer.size_flags if max(w, h) != max(config.input_size) else None
+        how = flags and f": train with `{flags.train.format(width=w, height=h, size=max(w, h))}`"
+        words = f"Use {variant_words(chosen, variants)}{how or ''}. {' '.join(parts)}"
+    if (share := _hopeless_share(variants.scene)) >= _MOST:
+        return f"{_hopeless_words(share)} {words}"
+    return words
 
 
 def variant_words(variant: Variant, variants: Variants) -> str:
@@ -122,109 +115,189 @@ def variant_words(variant: Variant, variants: Variants) -> str:
         words = f"the same {named}"
     elif flags and flags.rect and max(variant.input_wh) == max(present.input_wh):
         words = f"the same training size, and {words} in the export"
+    if added := [stride for stride in variant.strides if stride not in present.strides]:
+        words += f", with {level_names(added)} added"
     if dropped := [stride for stride in present.strides if stride not in variant.strides]:
         words += f", without {level_names(dropped)}"
-    return f"{_tile_words(variant.tiling, variants)}, with {words}" if variant.tiling else words
+    return f"tiles of {_size(variant.tiling.tile_wh)} px, at {words}" if variant.tiling else words
 
 
-def comparison_words(variant: Variant, variants: Variants) -> str:
-    """Its cost and accuracy against the present ones, and the cause of the difference."""
+def gain_words(variant: Variant, present: Variant) -> str:
+    low, high = selection.change_range(variant, present)
+    if abs(variant.kept / present.kept - 1) < 0.005:
+        return "about the same mAP as today"
+    if low > 2:
+        return "more than twice today's mAP"
+    digits = 2 if high - low < 0.2 else 1
+    return f"about {low:.{digits}f} to {high:.{digits}f} times today's mAP"
+
+
+def cost_words(cost: float) -> str:
+    if abs(cost - 1) < 0.005:
+        return "the same cost"
+    times = f"{cost:.2f}" if cost < 1.1 else f"{cost:.1f}"
+    return f"{cost:.0%} of the cost" if cost < 1 else f"{times} times the cost"
+
+
+def change_words(variant: Variant, variants: Variants) -> str:
+    words = f"Expect {gain_words(variant, variants.present)}, at {cost_words(variant.cost)}"
+    if variant.tiling:
+        words += f" ({variants.max_passes(variant)} passes on the largest image)"
+    if variants.is_extrapolated(variant):
+        return f"{words}. That is extrapolated: no published comparison goes as far."
+    return f"{words}."
+
+
+def _causes(chosen: Variant, variants: Variants) -> Iterator[str]:
     present, scene = variants.present, variants.scene
-    cost = f"{variant.cost:.0%} of" if variant.cost < 1 else f"{variant.cost:.1f} times"
-    words = (
-        f"At {cost} the cost it keeps about {variant.kept:.0%} of the accuracy, "
-        f"against {present.kept:.0%} now."
-    )
-    scale_xy = variants.scales(scene, present.input_wh, None)
-    now = too_small(scene.wh_px * scale_xy, present.strides) @ scene.shares
-    wh_px = scene.wh_px * variants.scales(scene, variant.input_wh, variant.tiling)
-    if now - (then := too_small(wh_px, variant.strides) @ scene.shares) >= _MANY:
-        words += f" The boxes that are smaller than a cell fall from {now:.0%} to {then:.0%}."
-    enlarging = scene.quantile(np.sqrt(scale_xy.prod(axis=1)), 0.5)
-    if enlarging >= _ENLARGED and max(variant.input_wh) < max(present.input_wh):
-        words += f" At {_size(present)} the images are enlarged {enlarging:.1f} times."
-    filled = (scene.image_wh * scale_xy / present.input_wh).prod(axis=1) @ scene.shares
-    is_reshaped = abs(np.log(np.divide(*variant.input_wh) / np.divide(*present.input_wh))) > 0.1
+    at = f"At {_size(present.input_wh)}"
+    before, after = variants.held_back(present), variants.held_back(chosen)
+    for limit, words in (
+        ("out_of_reach", "longer than the head can predict"),
+        ("thin", "too thin to train"),
+    ):
+        if before[limit] > MAX_HELD_BACK >= after[limit]:
+            yield f"{at}, {before[limit]:.0%} of the boxes are {words}."
+    now, then = (variants.small_share(each) for each in (present, chosen))
+    if now - then >= _MANY:
+        yield f"The boxes that are smaller than a cell fall from {now:.0%} to {then:.0%}."
+    scale_xy = resize_scale(scene.sizes_wh, present.input_wh, variants.config.resize)
+    enlarging = scene.image_quantile(np.sqrt(scale_xy.prod(axis=1)), 0.5)
+    if enlarging >= _ENLARGED and chosen.long_side_px < present.long_side_px:
+        yield f"{at} the images are enlarged {enlarging:.1f} times."
+    filled = (scene.sizes_wh * scale_xy / present.input_wh).prod(axis=1) @ scene.size_shares
+    is_reshaped = abs(np.log(np.divide(*chosen.input_wh) / np.divide(*present.input_wh))) > 0.1
     pads_little = variants.config.detector.preprocessing.padding
     if 1 - filled >= _MUCH_PADDING and is_reshaped and not pads_little:
-        words += f" At {_size(present)}, padding fills {1 - filled:.0%} of the input."
-    return words
+        yield f"{at}, padding fills {1 - filled:.0%} of the input."
 
 
-def notes(
-    shown: Sequence[Variant], chosen: Variant, unlimited: Variant, variants: Variants
-) -> Iterator[str]:
-    """`unlimited` is the variant that would be chosen without a budget."""
-    present, config = variants.present, variants.config
-    if config.detector.preprocessing.padding:
-        yield OTHER_MODEL
-    if config.trainer.fixed_input:
-        yield f"This model takes only inputs of {_size(present)}, so only tiles are weighed."
-    if chosen.kept < _POOR * unlimited.kept:
+def dataset_notes(scene: Scene, boxes: Boxes) -> Iterator[str]:
+    """What is unusual in the data, and how the plan treats it."""
+    if _MANY <= (share := _hopeless_share(scene)) < _MOST:
+        yield _hopeless_words(share)
+    if len(strays := scene.stray_images):
+        named = [f"{boxes.image_names[i]} ({_size(boxes.image_wh[i])})" for i in strays[:_NAMED]]
+        yield f"Left out as far larger than all other images: {_some(named, len(strays))}."
+    if len(strays := scene.stray_classes):
+        named = [repr(boxes.class_names[i][:40]) for i in strays[:_NAMED]]
         yield (
-            "Within this budget the boxes are too small to detect well. They need "
-            f"{variant_words(unlimited, variants)}, at a cost of {unlimited.cost:.1f}."
+            "Classes that are in only one or two images do not decide the plan: "
+            f"{_some(named, len(strays))}."
         )
+    long_px = np.maximum(*scene.sizes_wh.T)
+    low_px, high_px = (scene.image_quantile(long_px, q) for q in (0.1, 0.9))
+    if high_px >= _FAR_LARGER * low_px:
+        share = (long_px > np.sqrt(low_px * high_px)) @ scene.size_shares
+        yield (
+            f"{share:.0%} of the images are far larger than the others: about {high_px:.0f} px "
+            f"long against {low_px:.0f}. A plan for each group may serve you better."
+        )
+
+
+def choice_notes(shown: Sequence[Variant], chosen: Variant, variants: Variants) -> Iterator[str]:
+    """What holds the choice back, and what to know before taking it or another option."""
+    present, config = variants.present, variants.config
+    if config.trainer.fixed_input:
+        yield f"This model takes only {_size(present.input_wh)}, so only tiles are weighed."
+    if (free := selection.recommended(variants)) and chosen.kept < _HELD_DOWN * free.kept:
+        yield (
+            f"The budget leaves the boxes too small. With {variant_words(free, variants)}, expect "
+            f"{gain_words(free, present)}, at {cost_words(free.cost)}."
+        )
+    yield from _limit_notes(chosen, variants)
+    unpadded = unpadded_cost(chosen, variants)
+    if unpadded and not 0.8 < unpadded / chosen.cost < 1.25:
+        yield (
+            f"Costs are those of an export with a fixed input. {config.trainer.name} pads a .pt "
+            f"model's images little, and there this choice has {cost_words(unpadded)}."
+        )
+    if (flags := config.trainer.size_flags) and flags.rect and chosen.long_side_px > MAX_SQUARE_PX:
+        yield f"With `{flags.rect}` it trains on this shape, but without mosaic."
+    if chosen.strides[0] < present.strides[0]:
+        yield "The new level's layers start from random weights, and lost mAP in short runs."
+    if len(present.strides) == 3 != len(chosen.strides):
+        yield THREE_LEVELS
     for variant in shown:
         dropped = [stride for stride in present.strides if stride not in variant.strides]
         if dropped and variant.input_wh == present.input_wh and variant != chosen:
             saves = f" That saves {1 - variant.cost:.0%} of the cost." * (variant.cost < 0.995)
             yield (
-                f"At {_size(present)} you can drop {level_names(dropped)}, which almost no box "
-                f"needs.{saves}"
+                f"At {_size(present.input_wh)} you can drop {level_names(dropped)}, which few "
+                f"boxes need.{saves}"
             )
-        if tiling := variant.tiling:
-            cut = variants.scene.is_cut(tiling) @ variants.scene.shares
-            settings = ", ".join(f"{key}={value}" for key, value in tiling.sahi.items())
+    if tiled := next((each for each in (chosen, *shown) if each.tiling), None):
+        yield _tile_words(tiled, variants)
+
+
+def _limit_notes(chosen: Variant, variants: Variants) -> Iterator[str]:
+    """Which limit of `check` kept the plan from a choice that is otherwise better."""
+    sized = variants.of_input(chosen.strides)
+    cheaper = max((v for v in sized if v.cost < chosen.cost), key=selection.worth, default=chosen)
+    if selection.worth(cheaper) > selection.worth(chosen) and not variants.is_accepted(cheaper):
+        share = variants.held_back(cheaper)["dropped"]
+        if share > MAX_HELD_BACK and chosen.cost > 1:
             yield (
-                f"For {_tile_words(tiling, variants)}, give SAHI's get_sliced_prediction "
-                f"`{settings}`, and train on such tiles. "
-                f"No tile holds {cut:.1%} of the boxes whole."
+                f"At {_size(cheaper.input_wh)}, which would do for most boxes, the trainer drops "
+                f"{share:.0%} of them as too thin. Check whether those are real."
             )
-    flags, is_resized = config.trainer.size_flags, max(chosen.input_wh) != max(present.input_wh)
-    if flags and flags.rect and max(chosen.input_wh) >= _WIDE * min(chosen.input_wh):
+    larger = selection.nearest_in_cost(sized, 2 * chosen.cost)
+    beyond = max(variants.held_back(each)["out_of_reach"] for each in (larger, variants.present))
+    if beyond > MAX_HELD_BACK:
+        reach_px = 2 * variants.config.detector.anchors.reach_cells * chosen.strides[-1]
         yield (
-            f"{config.trainer.name} trains on squares, at the same scale. With "
-            f"`{flags.rect}` it trains faster on this shape, without mosaic."
+            f"The head predicts no box longer than {reach_px:.0f} px of the input, and less for "
+            "thin boxes. A larger input needs a coarser level, such as P6, or a larger reg_max, "
+            "which `tune` writes into a YAML."
         )
-    if is_resized and config.trainer.refit_recall and chosen.strides == present.strides:
-        yield f"Run `anchorkit check` with `--size {max(chosen.input_wh)}` to check the anchors."
-    if len(present.strides) == 3 and len(chosen.strides) != 3:
-        yield THREE_LEVELS
 
 
-def _flag_words(variant: Variant, config: Config) -> str:
-    (width, height), flags = variant.input_wh, config.trainer.size_flags
-    steps = ["cut the images as the note below says"] * bool(variant.tiling)
-    # A trainer with flags for the size keeps the shape out of its config.
-    options = f"--size {max(width, height) if flags else _size(variant)}"
-    if variant.strides != config.strides:
-        options += f" --strides {','.join(map(str, variant.strides))}"
-    pads = config.detector.preprocessing.padding
-    if pads and variant.tiling:
-        steps.append("run `anchorkit tune` on the tiles")
-    elif pads and config.origin.file is None:
-        steps.append(f"paste the lines of `anchorkit tune DATA CONFIG {options}`")
-    elif variant.strides != config.strides or not (flags or variant.input_wh == config.input_size):
-        tune = f"run `anchorkit tune DATA CONFIG {options} --write`"
-        steps.append(tune if len(config.levels[0].anchors) else "set that size in the config")
-    for verb, words in (("train", flags.train), ("export", flags.export)) if flags else ():
-        given = words.format(width=width, height=height, size=max(width, height))
-        steps.append(f"{verb} with `{given}`")
-    return listed(steps)
+def _tile_words(variant: Variant, variants: Variants) -> str:
+    assert variant.tiling
+    settings = ", ".join(f"{key}={value}" for key, value in variant.tiling.sahi.items())
+    fate = "a pass on the whole image finds them" if variant.tiling.whole_image else "they are lost"
+    cut, side_px = variants.cut_share(variant), tile_side_px(variant.input_wh, variant.tiling)
+    held = f"The tiles cut {cut:.2%} of the boxes, and {fate}." if cut else "The tiles cut no box."
+    return (
+        f"{held} With SAHI, give its model `image_size={side_px}`, and "
+        f"get_sliced_prediction `{settings}`."
+    )
 
 
-def _tile_words(tiling: Tiling, variants: Variants) -> str:
-    columns, rows = tiling.counts(np.array(variants.scene.usual_image_wh))
-    return "{:g}x{:g} tiles of {}x{} px".format(columns, rows, *tiling.tile_wh)
+def tile_side_px(input_wh: tuple[int, int], tiling: Tiling) -> int:
+    """A tile's long side in the input. A square tile fills only the input's short side."""
+    return min(input_wh) if len(set(tiling.tile_wh)) == 1 else max(input_wh)
+
+
+def unpadded_cost(variant: Variant, variants: Variants) -> float | None:
+    """Its cost where the trainer runs the model itself, if that pads images only to whole cells."""
+    config, flags = variants.config, variants.config.trainer.size_flags
+    if not (flags and flags.rect and config.resize == "letterbox"):
+        return None
+    return variants.cost(variant, Padding(max(32, config.strides[-1])))
+
+
+def _hopeless_share(scene: Scene) -> float:
+    return float(too_small(scene.wh_px * MAX_ENLARGING, [USUAL_STRIDE]) @ scene.shares)
+
+
+def _hopeless_words(share: float) -> str:
+    return (
+        f"{share:.0%} of the boxes are too small at any input size: under "
+        f"{USUAL_STRIDE / MAX_ENLARGING:g} px in their own images. They need more pixels."
+    )
 
 
 def _input(variant: Variant, config: Config) -> str:
     long, short = variant.input_wh
     if config.resize == "short_side" and long != short:
         return f"short side of {short} (long side at most {long})"
-    return f"input of {_size(variant)}"
+    return f"input of {_size(variant.input_wh)}"
 
 
-def _size(variant: Variant) -> str:
-    return "{}x{}".format(*variant.input_wh)
+def _some(named: list[str], count: int) -> str:
+    return listed([*named, *[f"{count - len(named):,} more"] * (count > len(named))])
+
+
+def _size(wh: Sequence[int]) -> str:
+    return "{}x{}".format(*wh)

@@ -1,214 +1,64 @@
-"""The variants of a model that are worth weighing, each with its cost and its score."""
+"""The ways to run a model that are worth weighing, each with its cost, score and limits.
+
+The sizes and tiles that are listed depend on the images and not on the present input. So a user
+who follows the advice and asks again has the same choice.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import product
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from anchorkit.configs import Config
-from anchorkit.configs.description import whole_cells
-from anchorkit.geometry.arrays import Floats
+from anchorkit.configs.network import Strides
+from anchorkit.detector import Detector, Padding
+from anchorkit.detector.assigners.assigner import Coverage, GroundTruth
+from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.placement import resize_scale
 from anchorkit.geometry.tiles import Tiling
 from anchorkit.planning.accuracy import (
-    ANY_LEVELS,
     MAX_ENLARGING,
+    TILE_ERROR,
+    USUAL_STRIDE,
     Scene,
-    best_scores,
     box_scores,
-    can_spare,
+    needed_strides,
+    too_large,
+    too_small,
 )
+from anchorkit.trial.limits import MAX_HELD_BACK, held_back
+from anchorkit.trial.sampling import size_px
 
+Wh: TypeAlias = tuple[int, int]
 
-@dataclass(frozen=True)
-class Variant:
-    """`cost` is 1 for the config as it stands. `kept` is its share of the best accuracy."""
+FEW_ROWS = 1500
+"""Few enough boxes to try hundreds of variants on."""
+MAX_SQUARE_PX = 1920
+"""YOLO's trainers train on squares. A longer input must be so narrow that it is worth not to."""
 
-    input_wh: tuple[int, int]
-    long_side_px: int
-    strides: tuple[int, ...]
-    tiling: Tiling | None
-    cost: float
-    kept: float
-
-
-class Variants:
-    """Weighs variants of `config` on `scene`."""
-
-    def __init__(self, config: Config, scene: Scene) -> None:
-        self.config, self.scene, self._network = config, scene, config.network
-        self._pixels = self._input_pixels(config.input_size, scene.image_wh) @ scene.shares
-        self.flops = self._network.flops(config.input_size) if self._network else None
-        augmentation = config.detector.preprocessing.augmentation
-        self._jitter = augmentation.scales(np.random.default_rng(0), len(scene.wh_px))
-        self._best = float(self.best_scores(scene) @ scene.balanced)
-        self.present = self.weighed(config.input_size, config.strides)
-
-    def of_sizes(self) -> list[Variant]:
-        """The present one, and the same levels at other sizes and shapes."""
-        sizes = input_sizes(self.config, self.scene)
-        return [self.weighed(input_wh, self.config.strides) for input_wh in sizes]
-
-    def of_levels(self, variant: Variant) -> Iterator[Variant]:
-        """`variant` with levels dropped that almost no box needs.
-
-        No finer level is added: in training, P2 lost to a larger input of the same cost.
-        """
-        if self._network is None or not len(self.config.levels[0].anchors):
-            return
-        own = variant.strides
-        scale_xy = resize_scale(self.scene.image_wh, variant.input_wh, self.config.resize)
-        wh_px = self.scene.wh_px * scale_xy
-        weights = np.maximum(self.scene.shares, self.scene.balanced)
-        for strides in self._network.variants():
-            if set(strides) < set(own) and can_spare(own, strides, wh_px * self._jitter, weights):
-                yield self.weighed(variant.input_wh, strides)
-
-    def of_tiles(self) -> list[Variant]:
-        input_wh, strides = self.config.input_size, self.config.strides
-        return [self.weighed(input_wh, strides, each) for each in tilings(self.scene, self.config)]
-
-    def weighed(
-        self, input_wh: tuple[int, int], strides: tuple[int, ...], tiling: Tiling | None = None
-    ) -> Variant:
-        flops = self._network.flops(input_wh, strides) if self._network and self.flops else None
-        image_wh, shares = self.scene.image_wh, self.scene.shares
-        pixels = self._input_pixels(input_wh, image_wh)
-        if tiling:
-            each = self._input_pixels(input_wh, np.minimum(image_wh, tiling.tile_wh))
-            pixels = each * tiling.counts(image_wh).prod(axis=1) + pixels * tiling.whole_image
-        # Rounded, so that a budget is not missed by the last digit of a sum.
-        cost = round(float(pixels @ shares / self._pixels), 12)
-        if flops and self.flops:
-            cost = flops / self.flops * (cost if tiling else 1)
-        scores = self.scores(self.scene, input_wh, strides, tiling)
-        return Variant(
-            input_wh,
-            long_side_px(self.config, self.scene, input_wh),
-            strides,
-            tiling,
-            cost,
-            float(np.clip(scores @ self.scene.balanced / self._best, 1e-30, 1)),
-        )
-
-    def scales(self, scene: Scene, input_wh: tuple[int, int], tiling: Tiling | None) -> Floats:
-        """(n, 2) input pixels for each image pixel, in the pass that is to find each box."""
-        whole = resize_scale(scene.image_wh, input_wh, self.config.resize)
-        if tiling is None:
-            return whole
-        tile_wh = np.minimum(scene.image_wh, tiling.tile_wh)
-        tiled = resize_scale(tile_wh, input_wh, self.config.resize)
-        return np.where(~scene.is_cut(tiling)[:, None] | (not tiling.whole_image), tiled, whole)
-
-    def scores(
-        self,
-        scene: Scene,
-        input_wh: tuple[int, int],
-        strides: tuple[int, ...],
-        tiling: Tiling | None,
-    ) -> Floats:
-        scores = box_scores(scene.wh_px, self.scales(scene, input_wh, tiling), self.scored(strides))
-        return scores * ~scene.is_cut(tiling) if tiling and not tiling.whole_image else scores
-
-    def best_scores(self, scene: Scene) -> Floats:
-        """What each box could score at any cost, which is at least what it scores now."""
-        now = self.scores(scene, self.config.input_size, self.config.strides, None)
-        return np.maximum(best_scores(scene.wh_px, self.scored(self.config.strides)), now)
-
-    def scored(self, strides: tuple[int, ...]) -> tuple[int, ...]:
-        """The strides that limit the size of boxes.
-
-        They do not under a rule that matches by IoU on the grid: its anchors can span any number of
-        cells, and a second stage looks at each box again.
-        """
-        return ANY_LEVELS if self.config.detector.preprocessing.padding else strides
-
-    def _input_pixels(self, input_wh: tuple[int, int], image_wh: Floats) -> Floats:
-        """(n,) the area of the input that each image makes."""
-        padding = self.config.detector.preprocessing.with_input_size(input_wh).padding
-        if padding is None:
-            return np.full(len(image_wh), float(np.prod(input_wh)))
-        resized_wh = image_wh * resize_scale(image_wh, input_wh, self.config.resize)
-        return padding.padded(resized_wh.round().clip(1)).prod(axis=1)
-
-
-_MIN_SIDE_PX, _USUAL_MAX_SIDE_PX = 160, 1536
+_MAX_PIXELS = 1536**2
+# To read an image and sort out its detections is counted as this many pixels of input, so that a
+# tiny input saves little. With it, COCO and VOC get the sizes that people train them at.
+_FIXED_PIXELS = 512**2
+_MIN_SIDE_PX = 160
 _SIDES_PX = (
     *range(32, 512, 32),
     *range(512, 1024, 64),
     *range(1024, 2048, 128),
     *range(2048, 4097, 256),
 )
-# The stride of a backbone. A generator's coarser levels round their grids up, and need no more.
+# A backbone goes down to this stride, also in a model whose levels end before it.
 _BACKBONE_STRIDE = 32
+# A shape that fills more of its square than this is not worth the trouble.
+_NEARLY_SQUARE = 0.85
 
-
-def input_sizes(config: Config, scene: Scene) -> list[tuple[int, int]]:
-    """The present size, and then the others."""
-    others = _short_sides if config.resize == "short_side" else _long_sides
-    found = [] if config.trainer.fixed_input else others(config, scene)
-    return list(dict.fromkeys([config.input_size, *found]))
-
-
-def long_side_px(config: Config, scene: Scene, input_wh: tuple[int, int]) -> int:
-    """Of the input that the usual image makes. A short side's long limit is seldom reached."""
-    if config.resize != "short_side":
-        return max(input_wh)
-    image_wh = np.array(scene.usual_image_wh, float)
-    return round((image_wh * resize_scale(image_wh, input_wh, config.resize)).max())
-
-
-def _long_sides(config: Config, scene: Scene) -> Iterator[tuple[int, int]]:
-    """For each long side, the shapes that hold the usual image, and nine images in ten."""
-    own_px, image_px = max(config.input_size), max(scene.usual_image_wh)
-    tried_px = [s for s in (*_SIDES_PX, image_px) if _MIN_SIDE_PX <= s <= _limit_px(config, own_px)]
-    sides_px = sorted({_whole(config, side) for side in (*tried_px, own_px)})
-    shapes = {(scene.usual_image_wh[0] / image_px, scene.usual_image_wh[1] / image_px)}
-    if config.trainer.square_input:
-        shapes = {(1.0, 1.0)}
-    elif config.resize == "letterbox":
-        shape_wh = scene.image_wh / np.maximum(*scene.image_wh.T)[:, None]
-        shapes.add((scene.quantile(shape_wh[:, 0], 0.9), scene.quantile(shape_wh[:, 1], 0.9)))
-    for side_px in sides_px:
-        if side_px <= max(MAX_ENLARGING * image_px, own_px) or side_px == sides_px[0]:
-            for w, h in sorted(shapes):
-                yield _whole(config, side_px * w), _whole(config, side_px * h)
-
-
-def _short_sides(config: Config, scene: Scene) -> Iterator[tuple[int, int]]:
-    """(long limit, short side), in the config's own proportion."""
-    own_long, own_short = config.input_size
-    own_px, image_px = long_side_px(config, scene, config.input_size), max(scene.usual_image_wh)
-    longest_px = min(max(MAX_ENLARGING * image_px, own_px), _limit_px(config, own_px))
-    native_px = own_short * image_px / own_px
-    is_first = True
-    for short in sorted({_whole(config, side) for side in (*_SIDES_PX, native_px)}):
-        long = whole_cells(round(short * own_long / own_short), config.trainer.size_multiple)
-        side_px = long_side_px(config, scene, (long, short))
-        if side_px >= _MIN_SIDE_PX and (side_px <= longest_px or is_first):
-            is_first = False
-            yield long, short
-
-
-def _limit_px(config: Config, own_px: int) -> int:
-    """Models that pad each image often start near the largest size that a YOLO is given."""
-    return max(_USUAL_MAX_SIDE_PX, 2 * own_px * bool(config.detector.preprocessing.padding))
-
-
-def _whole(config: Config, side_px: float) -> int:
-    """Rounded up to whole cells, unless it is only a little over."""
-    if config.detector.preprocessing.padding:
-        multiple = max(_BACKBONE_STRIDE, config.trainer.size_multiple)
-    else:
-        multiple = config.network.size_multiple if config.network else config.strides[-1]
-    side_px = int(np.ceil(side_px / multiple - 0.15)) * multiple
-    return whole_cells(max(side_px, config.trainer.min_input_px), multiple)
-
-
+_TILE_INPUT_PX = 640
 _COUNTS_ALONG = (*range(2, 12), 12, 14, 17, 20, 24)
 _OVERLAPS = (0.1, 0.2, 0.3)
 # Smaller images fit into an input that trainers and boards can take.
@@ -216,73 +66,323 @@ _LARGE_IMAGE_PX = 1280
 # With more boxes cut than this, one more pass on the whole image must find them.
 _FEW_CUT = 0.005
 _MAX_TILE_ENLARGING = 1.2
-_STEP_PX = 8
+_TILE_STEP_PX = 8
+
+# How far the published comparisons go.
+_PUBLISHED_SIDES_PX, _PUBLISHED_RATIO, _PUBLISHED_PASSES = range(192, 2151), 1.75, 21
+# A share that was counted on a sample must stay this far inside a limit.
+_SAMPLE_MARGIN = 0.9
+# With these strides only a box's own size counts.
+_ANY_LEVELS = (USUAL_STRIDE, 1 << 30)
 
 
-def tilings(scene: Scene, config: Config) -> Iterator[Tiling]:
-    """More and more tiles of the input's shape, until they hold no more pixels than it does."""
-    if max(scene.usual_image_wh) < _LARGE_IMAGE_PX and not config.trainer.fixed_input:
-        return
-    is_turned = config.resize == "short_side" and scene.usual_image_wh[0] < scene.usual_image_wh[1]
-    input_wh = config.input_size[::-1] if is_turned else config.input_size
-    inputs = max(np.divide(scene.usual_image_wh, input_wh))
-    for n, overlap in product(_COUNTS_ALONG, _OVERLAPS):
-        size = inputs / (n - (n - 1) * overlap)
-        if size * _MAX_TILE_ENLARGING >= 1:
-            w, h = (_STEP_PX * math.ceil(size * side / _STEP_PX) for side in input_wh)
-            is_cut = scene.is_cut(Tiling((w, h), overlap))
-            yield Tiling((w, h), overlap, whole_image=bool(is_cut @ scene.balanced > _FEW_CUT))
+@dataclass(frozen=True)
+class Variant:
+    """One way to run the model.
+
+    Attributes:
+        long_side_px: Of the input that the usual image makes.
+        cost: For the mean image. It is 1 for the config as it stands.
+        effort: `cost` in another unit, with the work on an image that no smaller input saves.
+        kept: The share of the mAP that it would have if no box were too small or too large.
+        doubt: The share of its mAP that is not trusted when it is compared.
+        lost: Roughly, the share of the boxes that are too thin to train or beyond the head's reach.
+    """
+
+    input_wh: Wh
+    strides: Strides
+    tiling: Tiling | None
+    long_side_px: int = field(default=0, compare=False)
+    cost: float = field(default=0, compare=False)
+    effort: float = field(default=0, compare=False)
+    kept: float = field(default=0, compare=False)
+    doubt: float = field(default=0, compare=False)
+    lost: float = field(default=0, compare=False)
 
 
-# Twice the cost must raise the accuracy by this share of itself.
-_WORTH_OF_DOUBLING = 0.05
-# The present variant stays unless another is better by this much.
-_WORTH_OF_CHANGING = 0.01
-# Below this the estimate is least sure, and even large objects lost much. Only a budget goes there.
-_MIN_LONG_SIDE_PX = 224
-_COST_STEPS = (0.25, 0.5, 2.0)
-_CLEARLY_MORE = 1.02
+class Variants:
+    """Lists and weighs variants of `config`. Scores are made on a part of `scene`."""
+
+    def __init__(self, config: Config, scene: Scene, *, keeps_levels: bool = False) -> None:
+        self._may_move = not keeps_levels and can_tune(config)
+        self.config, self.scene, self._few = config, scene, scene.thinned(FEW_ROWS)
+        self._network, self._preprocessing = config.network, config.detector.preprocessing
+        self.flops = self._network.flops(config.input_size) if self._network else None
+        # A few scales stand for the augmentation, so that no random draw tips a choice.
+        drawn = self._preprocessing.augmentation.scales(np.random.default_rng(0), 256)
+        self._jitter = np.sort(drawn, axis=0)[32::64]
+        # Choosing comes back to the same variants, so each is worked out once.
+        self.weighed, self.held_back = cache(self._weighed), cache(self._held_back)
+        self.of_input, self.of_levels = cache(self._of_input), cache(self._of_levels)
+        self._pixels = self._mean_pixels(config.input_size, None, self._preprocessing.padding)
+        self.present = self.weighed(config.input_size, config.strides, None)
+
+    # What there is to choose from
+
+    def _of_input(self, strides: Strides) -> list[Variant]:
+        """These levels at every size and shape, on whole images and on tiles."""
+        tiled = self.of_tiles(_TILE_INPUT_PX, strides)
+        if self.config.trainer.fixed_input:
+            return [self.weighed(self.config.input_size, strides, None), *tiled]
+        shorts = (self._limits(self._whole(side_px, strides)) for side_px in _SIDES_PX)
+        sizes = shorts if self.config.resize == "short_side" else self._long_sides(strides)
+        longest_px = max(MAX_ENLARGING * self.scene.sizes_wh.max(), 2 * _MIN_SIDE_PX)
+        found: list[Variant] = []
+        for input_wh in dict.fromkeys(sizes):
+            fits = self._mean_pixels(input_wh, None, self._preprocessing.padding) <= _MAX_PIXELS
+            if fits and _MIN_SIDE_PX <= self._long_side_px(input_wh) <= longest_px:
+                found.append(self.weighed(input_wh, strides, None))
+        return [*found, *tiled]
+
+    def _long_sides(self, strides: Strides) -> Iterator[Wh]:
+        """The shapes of the usual images, and the one that holds nine in ten of them."""
+        scene = self.scene
+        aspects = [scene.image_quantile(np.divide(*scene.sizes_wh.T), q) for q in (0.25, 0.75)]
+        shapes = {(min(aspect, 1), min(1 / aspect, 1)) for aspect in aspects}
+        if self.config.resize == "letterbox":
+            w, h = scene.sizes_wh.T / np.maximum(*scene.sizes_wh.T)
+            shapes.add((scene.image_quantile(w, 0.9), scene.image_quantile(h, 0.9)))
+        for side_px, (w, h) in product(_SIDES_PX, sorted(shapes)):
+            if self.config.trainer.square_input or w * h > _NEARLY_SQUARE:
+                w = h = 1
+            side_px = self._whole(side_px, strides)
+            if side_px <= MAX_SQUARE_PX or w * h <= 0.5:
+                yield self._whole(side_px * w, strides), self._whole(side_px * h, strides)
+
+    def _limits(self, short_px: int) -> Wh:
+        """(long limit, short side), in the config's own proportion."""
+        (own_long, own_short), multiple = self.config.input_size, self.config.trainer.size_multiple
+        return math.ceil(round(short_px * own_long / own_short) / multiple) * multiple, short_px
+
+    def of_tiles(self, side_px: int, strides: Strides) -> Iterator[Variant]:
+        """More and more tiles in the largest image, until an input of this side enlarges them."""
+        trainer, extent_wh = self.config.trainer, self.scene.sizes_wh.max(axis=0)
+        if extent_wh.max() < _LARGE_IMAGE_PX and not trainer.fixed_input:
+            return
+        side_px = (
+            max(self.config.input_size) if trainer.fixed_input else self._whole(side_px, strides)
+        )
+        for n, overlap in product(_COUNTS_ALONG, _OVERLAPS):
+            scale = side_px * (n - (n - 1) * overlap) / extent_wh.max()
+            if scale > _MAX_TILE_ENLARGING:
+                continue
+            input_wh = filled_wh = side_px, side_px
+            if trainer.fixed_input:
+                input_wh = filled_wh = self.config.input_size
+            elif self.config.resize == "short_side":
+                input_wh = self._limits(side_px)
+            elif not trainer.square_input:
+                # A panorama's tiles are no higher than it is.
+                w, h = (self._whole(min(side * scale, side_px), strides) for side in extent_wh)
+                input_wh = filled_wh = w, h
+            w, h = (_TILE_STEP_PX * math.ceil(side / scale / _TILE_STEP_PX) for side in filled_wh)
+            cut = self._few.is_cut(Tiling((w, h), overlap)) @ self._few.balanced
+            yield self.weighed(input_wh, strides, Tiling((w, h), overlap, bool(cut > _FEW_CUT)))
+
+    def of_present_tiles(self) -> Iterator[Variant]:
+        """Tiles for an input that is no larger than the present one."""
+        return self.of_tiles(min(self.present.long_side_px, _TILE_INPUT_PX), self.config.strides)
+
+    def _of_levels(self, variant: Variant) -> list[Variant]:
+        """`variant` with or without P2, and with only the levels that its boxes need."""
+        if self._network is None or not self._may_move:
+            return []
+        own, few, writable = variant.strides, self._few, self._network.variants()
+        wh_px = few.wh_px * self.scales(few, variant)
+        # The smallest and the largest box may be stray labels.
+        rows = size_px(wh_px).argsort()[slice(1, -1) if len(wh_px) > 2 else slice(None)]
+        seen_px = (wh_px[rows, None] * self._jitter).reshape(-1, 2)
+        weights = np.maximum(few.shares, few.balanced)[rows].repeat(len(self._jitter))
+        needed = needed_strides(own, seen_px, weights)
+        # P2 is never left alone: it has no pretrained layers.
+        fewer = [s for s in writable if needed <= set(s) < set(own) and s[-1] >= USUAL_STRIDE]
+        if fewer:
+            all_px = self.scene.wh_px * self.scales(self.scene, variant)
+            fewer = [s for s in fewer if s[-1] == own[-1] or too_large(all_px, s).sum() <= 1]
+        found = sorted(fewer, key=len)[:1]
+        toggled = own[1:] if own[0] < USUAL_STRIDE else (USUAL_STRIDE // 2, *own)
+        if toggled in writable and self.flops and self._network.flops(variant.input_wh, toggled):
+            found.append(toggled)
+        return [self.weighed(variant.input_wh, strides, variant.tiling) for strides in found]
+
+    def _whole(self, side_px: float, strides: Strides) -> int:
+        """Rounded up to whole cells, unless it is only a little over."""
+        trainer = self.config.trainer
+        multiple = max(_BACKBONE_STRIDE, trainer.size_multiple)
+        if self._network:
+            multiple = max(multiple, self._network.layers.variant(strides).size_multiple)
+        elif self._preprocessing.padding is None:
+            multiple = max(multiple, strides[-1])
+        cells = max(side_px / multiple - 0.15, trainer.min_input_px / multiple)
+        return math.ceil(cells) * multiple
+
+    # What each one gives
+
+    def _weighed(self, input_wh: Wh, strides: Strides, tiling: Tiling | None) -> Variant:
+        variant = Variant(input_wh, strides, tiling, self._long_side_px(input_wh))
+        scores, lost = self.scores(self._few, variant)
+        cost = self.cost(variant, self._preprocessing.padding)
+        return replace(
+            variant,
+            cost=cost,
+            effort=cost * self._pixels + _FIXED_PIXELS * self._pixel_cost((640, 640), strides),
+            kept=max(float(scores @ self._few.balanced), 1e-9),
+            # A larger input matched or beat tiles wherever both were tried.
+            doubt=TILE_ERROR * bool(tiling),
+            lost=float(lost @ self._few.shares),
+        )
+
+    def cost(self, variant: Variant, padding: Padding | None) -> float:
+        """Against the config as it stands, if both pad each image so. None pads to the input."""
+        is_own = padding == self._preprocessing.padding
+        now = self._pixels if is_own else self._mean_pixels(self.config.input_size, None, padding)
+        cost = self._mean_pixels(variant.input_wh, variant.tiling, padding) / now
+        # Rounded, so that a budget is not missed by the last digit of a sum.
+        return round(cost * self._pixel_cost(variant.input_wh, variant.strides), 12)
+
+    def _pixel_cost(self, input_wh: Wh, strides: Strides) -> float:
+        """Against a pixel today. It depends on the levels and, with attention, on the size."""
+        flops = self._network.flops(input_wh, strides) if self._network else None
+        area = math.prod(input_wh) / math.prod(self.config.input_size)
+        return flops / self.flops / area if flops and self.flops else 1.0
+
+    def scores(self, scene: Scene, variant: Variant) -> tuple[Floats, Bools]:
+        """Each box's score, and whether it is too thin to train or beyond the head's reach."""
+        scale_xy, strides = self.scales(scene, variant), self.limiting(variant.strides)
+        scores, wh_px = box_scores(scene.wh_px, scale_xy, strides[0]), scene.wh_px * scale_xy
+        # Assumed: these count half. Augmentation shows the trainer some of them at another size.
+        is_lost = (short_px := np.minimum(*wh_px.T)) < self._preprocessing.min_side_px
+        scores[is_lost | too_large(wh_px, strides)] /= 2
+        if (reach_cells := self.config.detector.anchors.reach_cells) < math.inf:
+            # A thin box often holds no centre of the coarsest grid, which reaches furthest.
+            stride = short_px.clip(strides[:2][-1], strides[-1])
+            iou = 2 * reach_cells * stride / np.maximum(*wh_px.T)
+            # What is predicted too short has at most that IoU, and mAP counts from 0.5 to 1.
+            scores *= (2 * iou - 1).clip(0.01, 1)
+            is_lost |= iou < 1
+        if variant.tiling and not variant.tiling.whole_image:
+            scores *= ~scene.is_cut(variant.tiling)
+        return scores, is_lost
+
+    def scales(self, scene: Scene, variant: Variant) -> Floats:
+        """(n, 2) input pixels for each image pixel, in the pass that is to find each box."""
+        seen_wh = scene.image_wh
+        if tiling := variant.tiling:
+            is_whole = scene.is_cut(tiling)[:, None] if tiling.whole_image else False
+            seen_wh = np.where(is_whole, seen_wh, np.minimum(seen_wh, tiling.tile_wh))
+        return resize_scale(seen_wh, variant.input_wh, self.config.resize)
+
+    def limiting(self, strides: Strides) -> Strides:
+        """The strides that limit the size of boxes.
+
+        None do under a rule that matches by IoU: its anchors can span any number of cells, and a
+        second stage looks at each box again.
+        """
+        return _ANY_LEVELS if self.config.detector.assigner.positive_iou else strides
+
+    def passes(self, tiling: Tiling | None, image_wh: Floats) -> Floats:
+        """(n,) how often the model runs on images of these sizes."""
+        if tiling is None:
+            return np.ones(len(image_wh))
+        n_tiles = np.multiply(*tiling.counts(image_wh).T)
+        return n_tiles + 1.0 * (tiling.whole_image & (n_tiles > 1))
+
+    def max_passes(self, variant: Variant) -> int:
+        return int(self.passes(variant.tiling, self.scene.sizes_wh).max())
+
+    def small_share(self, variant: Variant) -> float:
+        is_small = too_small(self.scene.wh_px * self.scales(self.scene, variant), variant.strides)
+        return _share(is_small, self.scene)
+
+    def cut_share(self, variant: Variant) -> float:
+        return _share(self.scene.is_cut(variant.tiling), self.scene) if variant.tiling else 0.0
+
+    def is_extrapolated(self, variant: Variant) -> bool:
+        """Whether the change to it lies outside the published comparisons."""
+        both = variant, self.present
+        return variant != self.present and (
+            any(each.long_side_px not in _PUBLISHED_SIDES_PX for each in both)
+            or abs(math.log(variant.kept / self.present.kept)) > math.log(_PUBLISHED_RATIO)
+            or self.max_passes(variant) > _PUBLISHED_PASSES
+            or variant.strides[0] > max(self.present.strides[0], USUAL_STRIDE)
+            or any(self.held_back(each)["out_of_reach"] > MAX_HELD_BACK for each in both)
+        )
+
+    def _mean_pixels(self, input_wh: Wh, tiling: Tiling | None, padding: Padding | None) -> float:
+        """Of all the inputs that one image makes."""
+        sizes_wh, passes = self.scene.sizes_wh, self.passes(tiling, self.scene.sizes_wh)
+        if padding is None:
+            return float(passes @ self.scene.size_shares) * input_wh[0] * input_wh[1]
+        resized = replace(self._preprocessing, padding=padding).with_input_size(input_wh)
+
+        def pixels(image_wh: Floats) -> Floats:
+            resized_wh = (image_wh * resize_scale(image_wh, input_wh, resized.resize)).round()
+            return np.multiply(*(resized.padding or padding).padded(resized_wh.clip(1)).T)
+
+        total = pixels(sizes_wh)
+        if tiling:
+            n_tiles = np.multiply(*tiling.counts(sizes_wh).T)
+            total = (
+                n_tiles * pixels(np.minimum(sizes_wh, tiling.tile_wh)) + (passes - n_tiles) * total
+            )
+        return float(total @ self.scene.size_shares)
+
+    def _long_side_px(self, input_wh: Wh) -> int:
+        """A short side's long limit is seldom reached."""
+        if self.config.resize != "short_side":
+            return max(input_wh)
+        image_wh = np.array(self.scene.usual_image_wh, float)
+        return round((image_wh * resize_scale(image_wh, input_wh, "short_side")).max())
+
+    # What `check` will say of it
+
+    def detector(self, variant: Variant) -> Detector[Any]:
+        detector = self.config.detector
+        if variant.strides != detector.strides:
+            detector = detector.with_strides(variant.strides)
+        return detector.with_input_size(variant.input_wh)
+
+    def _held_back(self, variant: Variant, *, roughly: bool = False) -> dict[str, float]:
+        """The share of the boxes behind each of `check`'s limits, once the anchors are tuned."""
+        scene, detector = self._few if roughly else self.scene, self.detector(variant)
+        scale_xy, crowds = self.scales(scene, variant), scene.crowds.T
+        if tiling := variant.tiling:
+            in_tile = np.multiply(*(tiling.tile_wh / scene.image_wh).clip(max=1).T)
+            crowds = np.ceil(crowds * in_tile).astype(np.int64)
+        view, wh_px = np.zeros(len(scale_xy), np.int64), scene.wh_px * scale_xy
+        centre_xy = ((scene.centre_xy - scene.image_wh / 2) * scale_xy / variant.input_wh + 0.5) % 1
+        boxes, assigner = GroundTruth(view, centre_xy, wh_px), detector.assigner
+        coverage = Coverage.of_matches(view + 1)
+        # Under any other rule, new anchors give every box a positive that can reach it.
+        if assigner.adapts_to_boxes or "out_of_reach" in assigner.metrics:
+            coverage = assigner.coverage(boxes, detector.anchors, variant.input_wh)
+        found = held_back(boxes, (crowds[0], crowds[1]), detector, coverage)
+        is_thin = np.minimum(*wh_px.T) < self._preprocessing.min_side_px
+        return {name: _share(x, scene) for name, x in {**found, "thin": is_thin}.items()}
+
+    def is_accepted(self, variant: Variant) -> bool:
+        """Whether it is inside each limit of `check` that the size of the input can meet."""
+        limit = MAX_HELD_BACK * (_SAMPLE_MARGIN if self.scene.is_sample else 1)
+
+        def worst(shares: dict[str, float]) -> float:
+            # Boxes that are dropped for their aspect or their number stay so at any size.
+            dropped = shares["dropped" if shares["dropped"] - shares["thin"] <= limit else "thin"]
+            return max(dropped, shares["out_of_reach"], shares["no_positive"])
+
+        # The first two tests only save time.
+        return (
+            variant.lost <= 3 * limit
+            and worst(self.held_back(variant, roughly=True)) <= 3 * limit
+            and worst(self.held_back(variant)) <= limit
+        )
 
 
-def recommended(variants: Sequence[Variant], present: Variant) -> Variant:
-    def worth(variant: Variant) -> float:
-        bonus = _WORTH_OF_CHANGING * (variant == present)
-        return math.log(variant.kept) - _WORTH_OF_DOUBLING * math.log2(variant.cost) + bonus
-
-    trusted = [each for each in variants if is_trusted(each) or each == present]
-    # Of equals, the one with fewer levels, though the layers may not tell how much that saves.
-    return max(trusted or variants, key=lambda each: (round(worth(each), 9), -len(each.strides)))
+def can_tune(config: Config) -> bool:
+    """Whether `tune` takes this config, and can give the change back to its model."""
+    is_fixed = config.origin.is_trained or config.detector.assigner.adapts_to_boxes
+    return config.trainer.is_tunable and not is_fixed
 
 
-def is_trusted(variant: Variant) -> bool:
-    return variant.long_side_px >= _MIN_LONG_SIDE_PX
-
-
-def front(variants: Iterable[Variant]) -> list[Variant]:
-    """By rising cost, each more accurate than all that are cheaper."""
-    found: list[Variant] = []
-    for variant in sorted(variants, key=lambda each: (each.cost, -each.kept, len(each.strides))):
-        if not found or variant.kept > found[-1].kept:
-            found.append(variant)
-    return found
-
-
-def worth_showing(variants: Sequence[Variant], chosen: Variant, present: Variant) -> list[Variant]:
-    """`chosen`, steps of cost round it, the present input, and tiles where they would help."""
-    shown, efficient = [chosen], front(variants)
-    for step in _COST_STEPS:
-        nearest = min(efficient, key=lambda each: abs(math.log(each.cost / chosen.cost / step)))
-        is_apart = all(abs(math.log2(nearest.cost / each.cost)) > 0.4 for each in shown)
-        if is_apart and (step < 1 or nearest.kept > chosen.kept * _CLEARLY_MORE):
-            shown.append(nearest)
-    # The present input as it is, and as cheap as it can be without a loss.
-    as_good = [each for each in variants if each.kept >= present.kept * (1 - 1e-3)]
-    same_size = [
-        each for each in as_good if (each.input_wh, each.tiling) == (present.input_wh, None)
-    ]
-    shown += [*front(same_size)[:1], *(each for each in same_size if each == present)]
-    # Tiles cost more than a large input, but a board may take no large input.
-    tiled = [each for each in variants if each.tiling and each.kept > 1.1 * present.kept]
-    if tiled and not any(each.tiling for each in shown):
-        shown.append(recommended(tiled, present))
-    return sorted(dict.fromkeys(shown), key=lambda each: (each.cost, len(each.strides)))
+def _share(values: Floats | Bools, scene: Scene) -> float:
+    # Rounded, so that a limit is not passed by the last digit of a sum.
+    return round(float(values @ scene.shares), 12)

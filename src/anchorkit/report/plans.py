@@ -10,7 +10,7 @@ import numpy as np
 
 from anchorkit.detector.anchors import pairs
 from anchorkit.export.wording import input_words
-from anchorkit.report.blocks import Block, Points, Table, Text, name, percent
+from anchorkit.report.blocks import Block, Code, Points, Table, Text, name, percent
 from anchorkit.report.inspection import dataset_words
 from anchorkit.report.json import Payload, dataset_payload
 
@@ -19,105 +19,122 @@ if TYPE_CHECKING:
 
     from anchorkit.planning.planner import Plan, PlanOption
 
+_MEASURED = "map", "map_margin", "seconds_per_image"
+_LEGEND = {
+    "estimate": "Estimate: the mAP after training so, where today's is 1.",
+    "measured": "Measured: the mAP of the model as it is, with its 95% interval.",
+    "passes": "Passes: on the largest image.",
+    "small": "Small: boxes under one cell.",
+    "large": "Large: boxes too large for the head.",
+    "dropped": "Dropped: by the trainer.",
+}
+
 
 def plan_blocks(plan: Plan) -> Iterator[Block]:
     yield Text(plan.reason, "lead")
+    if plan.commands:
+        yield Code("Steps", "\n".join(plan.commands.values()))
     yield option_table(plan)
     yield Points("Good to know", plan.advice)
-    yield setting(plan)
+    gflops = plan.present.gflops
+    cost = f"{gflops:.3g} GFLOPs" if gflops else "from the number of pixels"
+    export = ", in an export with that fixed input" * bool(plan.present.unpadded_cost)
+    now = f"Cost 1 is {input_words(plan.input_size, plan.resize)}{export} ({cost})."
+    yield Text(f"{dataset_words(plan.boxes)} {now}", "aside")
 
 
 def option_table(plan: Plan) -> Table:
+    """Without the columns that are empty in every row."""
     rows = [_cells(plan, option) for option in plan.options]
-    error = f"{100 * plan.accuracy_error:.0f} points"
-    hidden = [] if any(option.tiling for option in plan.options) else ["tiles"]
-    ending = f"{error}. Small, large: boxes too small or too large for the levels."
-    if plan.config.detector.preprocessing.padding:
-        hidden += ["strides", "large"]
-        ending = f"{error} on YOLOv5. Small: boxes smaller than a cell."
-        ending += " Input: long limit x short side." * (plan.config.resize == "short_side")
-    header = [column for column in rows[0] if column not in hidden]
-    note = (
-        "> recommended, = now. Accuracy: the estimated share of the mAP at unlimited cost; its "
-        f"mean error is {ending}"
-    )
-    return Table("", header, [[row[key] for key in header] for row in rows], names=0, note=note)
+    header = [column for column in rows[0] if any(row[column] for row in rows)]
+    star = ", * extrapolated" * any(option.is_extrapolated for option in plan.options)
+    notes = [f"> recommended, = now{star}.", *filter(None, map(_LEGEND.get, header))]
+    notes += ["Input: long limit x short side."] * (plan.resize == "short_side")
+    cells = [[row[column] or "-" * bool(column) for column in header] for row in rows]
+    return Table("", header, cells, names=0, note=" ".join(notes))
 
 
 def _cells(plan: Plan, option: PlanOption) -> dict[str, str]:
+    low, high = option.map_ratio_range
+    estimate = "{:.{n}f}-{:.{n}f}".format(low, high, n=1 + (high < 2)) if low < high else "1"
+    margin = 100 * (option.map_margin or 0)
+    worst = f"{name(option.worst_class, 12)} {option.worst_class_kept:.0%}"
     return {
         "": ">" * (option is plan.recommended) + "=" * option.is_present,
-        "input": pairs([option.input_size], "x"),
-        "tiles": pairs([option.tiles], "x") if option.tiling else "-",
-        "strides": pairs([option.strides]),
+        "input": _size(option.input_size),
+        "tile": _size(option.tiling.tile_wh) if option.tiling else "",
+        "passes": str(option.max_passes) if option.tiling else "",
+        "levels": _level_change(plan, option),
         "cost": f"{option.cost:.2f}",
-        "accuracy": f"{option.accuracy_kept:.0%}",
-        "small": percent(option.too_small),
-        "large": percent(option.too_large),
-        "worst class": f"{name(option.worst_class, 12)} {option.worst_class_kept:.0%}",
+        "ms": f"{1000 * option.seconds_per_image:.0f}" if option.seconds_per_image else "",
+        "measured": "" if option.map is None else f"{100 * option.map:.1f} +-{margin:.1f}",
+        "estimate": "*" * option.is_extrapolated + estimate,
+        "small": _share(option.too_small),
+        "large": _share(option.too_large),
+        "dropped": _share(option.dropped),
+        "worst class": worst if len(plan.boxes.class_names) > 1 and not plan.present.map else "",
     }
 
 
-def setting(plan: Plan) -> Text:
-    config, option = plan.config, plan.recommended
-    cost = "from the number of pixels"
-    if option.gflops:
-        cost = f"{option.gflops / option.cost:.3g} GFLOPs"
-    now = f"Cost 1 is {input_words(config.input_size, config.resize)} ({cost})."
-    return Text(f"{dataset_words(plan.boxes)} {now}", "aside")
+def _share(share: float) -> str:
+    return percent(share) if share >= 0.001 else ""
+
+
+def _level_change(plan: Plan, option: PlanOption) -> str:
+    return pairs([option.strides]) if len(option.strides) != len(plan.config.strides) else ""
+
+
+def _size(wh: tuple[int, int]) -> str:
+    return pairs([wh], "x")
 
 
 def trade_off(plan: Plan) -> Figure:
+    """The options are numbered, and named beside the axes, where their names cannot overlap."""
     from matplotlib.figure import Figure
 
     from anchorkit.report.plots import COLOURS, GREY, WIDTH_IN, log_ticks, new_axes
 
-    figure = Figure(figsize=(WIDTH_IN, 3.6))
-    place = 0.14, 0.14, 0.83, 0.76
-    axes = new_axes(figure, place, "cost (1 is the config now)", "estimated accuracy kept, %")
-    log_cost, kept = np.log10(plan.front[:, 0]), 100 * plan.front[:, 1]
-    error = 100 * plan.accuracy_error
-    axes.fill_between(log_cost, kept - error, kept + error, color=GREY, alpha=0.15, lw=0)
-    axes.plot(log_cost, kept, color=GREY, lw=1)
-    for i, option in enumerate(plan.options):
-        x, y = np.log10(option.cost), 100 * option.accuracy_kept
-        is_chosen = option is plan.recommended
-        label = "recommended" if is_chosen else "now" if option.is_present else None
-        colour = COLOURS[2] if is_chosen else COLOURS[1] if option.is_present else COLOURS[0]
-        axes.scatter(x, y, s=70 if label else 30, color=colour, label=label, zorder=3)
-        text = (
-            "{}x{} tiles".format(*option.tiles)
-            if option.tiling
-            else "{}x{}".format(*option.input_size)
-        )
-        if len(option.strides) != len(plan.config.strides):
-            text += f", strides {','.join(map(str, option.strides))}"
-        offset = 0, 8 if i % 2 else -15
-        axes.annotate(text, (x, y), offset, textcoords="offset points", ha="center", fontsize=8)
-    low, high = np.log10([plan.options[0].cost / 1.6, plan.options[-1].cost * 1.6])
+    figure = Figure(figsize=(1.45 * WIDTH_IN, 3.6))
+    axes = new_axes(figure, (0.1, 0.14, 0.54, 0.82), "cost (today's is 1)", "mAP (today's is 1)")
+    low, high = np.log10([plan.options[0].cost / 1.4, plan.options[-1].cost * 1.4])
+    log_cost = np.log10([option.cost for option in plan.options])
+    front = np.log10(plan.front[:, 0]), plan.front[:, 1] / plan.present.accuracy_kept
+    shown = np.linspace(max(low, front[0][0]), min(high, front[0][-1]), 200)
+    axes.plot(shown, np.interp(shown, *front), color=GREY, lw=1, label="estimate, trained again")
+    if today := plan.present.map:
+        runs = [(np.log10(x.cost), x.map / today) for x in plan.options if x.map is not None]
+        axes.plot(*np.transpose(runs), "D--", color=COLOURS[4], lw=1, label="measured, as it is")
+    for i, (x, option) in enumerate(zip(log_cost, plan.options, strict=True), 1):
+        roles = {"recommended": option is plan.recommended, "now": option.is_present}
+        colour = COLOURS[2 if roles["recommended"] else 1 if roles["now"] else 0]
+        parts = [_size(option.input_size), _level_change(plan, option)]
+        parts += [f"{option.max_passes} passes" * bool(option.tiling), *filter(roles.get, roles)]
+        axes.vlines(x, *option.map_ratio_range, color=colour, lw=1)
+        label = f"{i}  {', '.join(filter(None, parts))}"
+        axes.scatter(x, option.map_ratio, s=40, color=colour, zorder=3, label=label)
+        # Neighbours' numbers go to opposite sides of their bars.
+        top, offset = (x, option.map_ratio_range[1]), (-5 if i % 2 else 5, 6)
+        axes.annotate(str(i), top, offset, textcoords="offset points", ha="center", fontsize=8)
     ticks = log_ticks(low, high)
     axes.set_xticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])
-    axes.set(xlim=(low, high), ylim=(0, 110))
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=9)
+    axes.set_xlim(low, high)
+    axes.margins(y=0.1)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
     return figure
 
 
 def plan_payload(plan: Plan) -> Payload:
-    config, boxes = plan.config, plan.boxes
+    names = "reason", "commands", "advice", "accuracy_error", "input_size", "resize"
     return {
         "options": [_option(option) for option in plan.options],
         "recommended": _option(plan.recommended),
-        "reason": plan.reason,
-        "advice": plan.advice,
-        "accuracy_error": plan.accuracy_error,
-        "input_size": config.input_size,
-        "resize": config.resize,
-        **dataset_payload(boxes),
-        "assumptions": (*boxes.assumptions, *config.assumptions),
-        "problems": plan.problems,
+        "present": _option(plan.present),
+        **dataset_payload(plan.boxes),
+        **{key: getattr(plan, key) for key in (*names, "assumptions", "problems")},
     }
 
 
 def _option(option: PlanOption) -> Payload:
-    values = {key: value for key, value in asdict(option).items() if key != "tiling"}
-    return {**values, "sahi": option.tiling and option.tiling.sahi}
+    absent = {"tiling", *(_MEASURED if option.map is None else ())}
+    values = {key: value for key, value in asdict(option).items() if key not in absent}
+    return {**values, "sahi": option.sahi, "sahi_model": option.sahi_model}

@@ -37,7 +37,7 @@ def of_result(
         return _scores_sections(result, thumbnails)
     if isinstance(result, Plan):
         lead, *rest = plans.plan_blocks(result)
-        note = "The line is the best variant at each cost, and the band is the usual error."
+        note = "The line is the best estimate at each cost, and the bars are its likely range."
         plot = Plot("Accuracy against cost", plots.encoded(main_plot(result)), note)
         return lead, plot, *rest, *problem_blocks(result.problems, _PROBLEMS_OF_A_KIND)
     if isinstance(result, DatasetFit):
