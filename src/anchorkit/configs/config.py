@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, singledispatch
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorkit.configs.description import ConfigFile, Description, Origin, Overrides, ReadOptions
+from anchorkit.configs.description import ConfigFile, Description, Overrides, ReadOptions
 from anchorkit.configs.generator_values import MAX_INPUT_PX
-from anchorkit.configs.network import Layers, Network, Outputs
-from anchorkit.configs.trainer import HARMFUL_CODES, LASTING_CODES, Trainer, order_problems
-from anchorkit.detector import Detector, Generator, Level
+from anchorkit.configs.network import Network, Outputs
+from anchorkit.configs.trainer import LASTING_CODES, TOLERATED_CODES, order_problems
+from anchorkit.detector import Generator, Level
 from anchorkit.detector.anchors import AnchorList, Anchors, consecutive_masks
 from anchorkit.detector.assigners.iou import AnchorLabels, IouAssigner
 from anchorkit.errors import AnchorkitError, ConfigError, Problem
@@ -25,7 +24,7 @@ from anchorkit.head import Head
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Config:
+class Config(Description):
     """A trainer's config, as `read_config` returns it.
 
     Attributes:
@@ -37,28 +36,17 @@ class Config:
         assumptions: A sentence for each thing that the file does not say.
     """
 
-    path: Path
-    trainer: Trainer
-    detector: Detector[Any]
-    classes: int | None
-    loss_settings: dict[str, Any] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
     assumptions: tuple[str, ...] = ()
-    head_options: dict[str, Any] | None = None
-    """`Head`'s flavour and decoding options. None if no flavour covers the model."""
-    origin: Origin = field(default_factory=Origin, repr=False)
     options: ReadOptions = field(default_factory=ReadOptions, repr=False)
     overrides: Overrides = field(default_factory=Overrides, repr=False)
     as_read: Description | None = field(default=None, repr=False)
     """Behind `stated`."""
-    layers: Layers | None = field(default=None, repr=False)
-    """The file's layers, behind `network`."""
 
     @property
     def stated(self) -> Description:
         """The file as it is, without the user's changes. One made by hand states itself."""
-        shared = vars(self).keys() & {each.name for each in fields(Description)}
-        return self.as_read or Description(**{name: getattr(self, name) for name in shared})
+        return self.as_read or self
 
     @property
     def levels(self) -> tuple[Level, ...]:
@@ -122,7 +110,7 @@ class Config:
     @property
     def harmful_problems(self) -> tuple[Problem, ...]:
         """The problems that lose boxes or stop the trainer. Writing anchors fixes them."""
-        return tuple(problem for problem in self.problems if problem.code in HARMFUL_CODES)
+        return tuple(problem for problem in self.problems if problem.code not in TOLERATED_CODES)
 
     def require_anchors(self) -> None:
         """For callers that cannot work without anchors.

@@ -1,12 +1,11 @@
 """What a reader finds in a trainer's file, and how the user's size and resizing are put over it.
 
 A reader describes the file as it is, once. It never sees the size or the resizing that the user
-asks for: `Description.overridden` applies those, for all trainers.
+asks for: `overridden` applies those, for all trainers.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -104,7 +103,7 @@ class ConfigFile(Origin):
         return self
 
 
-class Program(Origin, ABC):
+class Program(Origin):
     """A model that the user's own program builds, so that there is no file to read or write."""
 
     is_trained = False
@@ -117,15 +116,14 @@ class Program(Origin, ABC):
         "your program"
     )
 
-    @abstractmethod
-    def lines(self, detector: Detector[Any], classes: int | None, from_scratch: bool) -> str: ...
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Description:
-    """A trainer's file as it is. Fields that `Config` has too mean the same there.
+    """A trainer's file as it is. `Config` says what the public fields mean.
 
     Attributes:
+        head_options: `Head`'s flavour and decoding options. None if no flavour covers the model.
+        layers: The file's layers, behind `Config.network`.
         anchors_at: Where the anchors are written. If it is given, their sizes and order are
             checked, at whichever input size is used.
         anchor_unit: What the numbers at `anchors_at` count.
@@ -143,11 +141,11 @@ class Description:
     problems: Sequence[Problem] = ()
     assumptions: Sequence[str | Unless] = ()
     head_options: dict[str, Any] | None = None
-    origin: Origin = field(default_factory=Origin)
-    layers: Layers | None = None
-    anchors_at: Node | None = None
+    origin: Origin = field(default_factory=Origin, repr=False)
+    layers: Layers | None = field(default=None, repr=False)
+    anchors_at: Node | None = field(default=None, repr=False)
     anchor_unit: Unit = "pixels"
-    follow: Callable[[Description], Description] | None = None
+    follow: Callable[[Description], Description] | None = field(default=None, repr=False)
 
     def with_preprocessing(self, **changes: Any) -> Description:
         preprocessing = replace(self.detector.preprocessing, **changes)
@@ -159,79 +157,77 @@ class Description:
     def assuming(self, *assumptions: str | Unless) -> Description:
         return replace(self, assumptions=(*self.assumptions, *assumptions))
 
-    def overridden(self, asked: Overrides) -> Description:
-        """With the input that the user asks for, and all that follows from it.
 
-        Raises:
-            ConfigError: If the model cannot take that input.
-        """
-        in_corner = self.detector.preprocessing.padding is not None
-        new = self._in_corner(asked) if in_corner else self._on_grid(asked)
-        new = self.follow(new) if self.follow else new
-        return replace(new, problems=(*new.problems, *new._anchor_problems()))
+def overridden(stated: Description, asked: Overrides) -> Description:
+    """With the input that the user asks for, and all that follows from it.
 
-    def sentences(self, asked: Overrides) -> tuple[str, ...]:
-        """The assumptions that `asked` leaves standing, each once."""
-        standing = (
-            item if isinstance(item, str) else item.sentence
-            for item in self.assumptions
-            if isinstance(item, str) or getattr(asked, item.override) is None
+    Its assumptions are the sentences that `asked` leaves standing, each once.
+
+    Raises:
+        ConfigError: If the model cannot take that input.
+    """
+    is_padded = stated.detector.preprocessing.padding is not None
+    new = _in_corner(stated, asked) if is_padded else _on_grid(stated, asked)
+    new = stated.follow(new) if stated.follow else new
+    standing = dict.fromkeys(
+        item if isinstance(item, str) else item.sentence
+        for item in new.assumptions
+        if isinstance(item, str) or getattr(asked, item.override) is None
+    )
+    problems = (*new.problems, *_anchor_problems(new))
+    return replace(new, problems=problems, assumptions=tuple(standing))
+
+
+def _on_grid(found: Description, asked: Overrides) -> Description:
+    """For a YOLO, whose input is a whole number of cells, and which can resize in any way."""
+    own, strides = found.detector.preprocessing, found.detector.strides
+    if asked.size:
+        # The backbone can be coarser than every level, and its grid must be whole too.
+        stride = max(*strides, found.layers.variant(strides).size_multiple if found.layers else 1)
+        w, h = (whole_cells(side, stride) for side in asked.size)
+        found = found.with_preprocessing(input_size=(w, h))
+        if (w, h) != asked.size:
+            rounded = f"The input is rounded up to {w}x{h}, a multiple of the stride {stride}."
+            found = found.assuming(rounded)
+    if asked.resize in (None, own.resize):
+        return found
+    return found.with_preprocessing(resize=asked.resize).assuming(
+        f"Resizing is {asked.resize} as asked, though the config's is {own.resize}. Set the "
+        "trainer to it, or prepare the images so."
+    )
+
+
+def _in_corner(found: Description, asked: Overrides) -> Description:
+    """For a trainer that puts images into the input's corner, and resizes in its own way."""
+    own, trainer = found.detector.preprocessing, found.trainer
+    if asked.resize not in (None, own.resize) or (asked.size and own.resize == "none"):
+        raise ConfigError(
+            f"{found.path}: this model's resizing is {own.resize}; to change that, change the "
+            "config"
         )
-        return tuple(dict.fromkeys(standing))
-
-    def _on_grid(self, asked: Overrides) -> Description:
-        """For a YOLO, whose input is a whole number of cells, and which can resize in any way."""
-        new, own, strides = self, self.detector.preprocessing, self.detector.strides
-        if asked.size:
-            # The backbone can be coarser than every level, and its grid must be whole too.
-            multiple = self.layers.variant(strides).size_multiple if self.layers else 1
-            stride = max(*strides, multiple)
-            w, h = (whole_cells(side, stride) for side in asked.size)
-            new = new.with_preprocessing(input_size=(w, h))
-            if (w, h) != asked.size:
-                new = new.assuming(
-                    f"The input is rounded up to {w}x{h}, a multiple of the stride {stride}."
-                )
-        if asked.resize not in (None, own.resize):
-            new = new.with_preprocessing(resize=asked.resize).assuming(
-                f"Resizing is {asked.resize} as asked, though the config's is {own.resize}. Set "
-                "the trainer to it, or prepare the images so."
-            )
-        return new
-
-    def _in_corner(self, asked: Overrides) -> Description:
-        """For a trainer that puts images into the input's corner, and resizes in its own way."""
-        own, trainer = self.detector.preprocessing, self.trainer
-        if asked.resize not in (None, own.resize) or (asked.size and own.resize == "none"):
-            raise ConfigError(
-                f"{self.path}: this model's resizing is {own.resize}; to change that, change the "
-                "config"
-            )
-        if asked.size is None:
-            return self
-        asked_wh = _limits(own, asked.size) if own.resize == "short_side" else asked.size
-        if trainer.fixed_input and asked_wh != own.input_size:
-            raise ConfigError(
-                f"{self.path}: this model is made for one input size, {own.input_size[0]}x"
-                f"{own.input_size[1]}, and takes no other; leave out {argument('size')}"
-            )
-        w, h = (whole_cells(max(n, trainer.min_input_px), trainer.size_multiple) for n in asked_wh)
-        new = replace(self, detector=self.detector.with_input_size((w, h)))
-        if (w, h) == asked_wh:
-            return new
-        return new.assuming(
-            f"The input is rounded up to {w}x{h}, which the feature extractor takes."
+    if asked.size is None:
+        return found
+    asked_wh = _limits(own, asked.size) if own.resize == "short_side" else asked.size
+    if trainer.fixed_input and asked_wh != own.input_size:
+        raise ConfigError(
+            f"{found.path}: this model is made for one input size, {own.input_size[0]}x"
+            f"{own.input_size[1]}, and takes no other; leave out {argument('size')}"
         )
+    w, h = (whole_cells(max(n, trainer.min_input_px), trainer.size_multiple) for n in asked_wh)
+    found = replace(found, detector=found.detector.with_input_size((w, h)))
+    rounded = f"The input is rounded up to {w}x{h}, which the feature extractor takes."
+    return found if (w, h) == asked_wh else found.assuming(rounded)
 
-    def _anchor_problems(self) -> Iterator[Problem]:
-        if (place := self.anchors_at) is None:
-            return
-        levels, input_wh = self.detector.levels, self.detector.input_size
-        yield from zero_problems(place)
-        yield from unit_problems(levels, input_wh, self.anchor_unit, place.problem)
-        # A reader that knows what its trainer does about the order has said so already.
-        if all(problem.code != "anchor_order" for problem in self.problems):
-            yield from order_problems(levels, input_wh, place.problem)
+
+def _anchor_problems(found: Description) -> Iterator[Problem]:
+    if (place := found.anchors_at) is None:
+        return
+    levels, input_wh = found.detector.levels, found.detector.input_size
+    yield from zero_problems(place)
+    yield from unit_problems(levels, input_wh, found.anchor_unit, place.problem)
+    # A reader that knows what its trainer does about the order has said so already.
+    if all(problem.code != "anchor_order" for problem in found.problems):
+        yield from order_problems(levels, input_wh, place.problem)
 
 
 def _limits(own: Preprocessing, size: tuple[int, int]) -> tuple[int, int]:

@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from anchorkit.configs.config import Config
-from anchorkit.configs.description import ConfigFile, Description, Overrides, ReadOptions
+from anchorkit.configs.description import (
+    ConfigFile,
+    Description,
+    Overrides,
+    ReadOptions,
+    overridden,
+)
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import TORCHVISION, is_config, module_for
 from anchorkit.errors import ConfigError, argument, require_choice, require_type
@@ -185,26 +191,13 @@ def _config(stated: Description, options: ReadOptions, asked: Overrides) -> Conf
             f"{path}: this model's strides are {list(strides)}; leave out "
             f"{argument('model_strides')}, which is for a YOLOv5 or YOLOv7 YAML"
         )
-    found = stated.overridden(asked)
-    detector, decoding = found.detector, found.head_options or {}
+    found = overridden(stated, asked)
+    decoding = found.head_options or {}
     if decoding.get("flavour") == "v5" or decoding.get("new_coords"):
         # A side is its anchor's times (2 * sigmoid(t)) ** 2.
-        detector = replace(detector, max_growth=4.0)
-    return Config(
-        path=path,
-        trainer=found.trainer,
-        detector=detector,
-        classes=found.classes,
-        loss_settings=dict(found.loss_settings),
-        problems=tuple(found.problems),
-        assumptions=found.sentences(asked),
-        head_options=found.head_options,
-        origin=found.origin,
-        layers=found.layers,
-        as_read=stated,
-        options=options,
-        overrides=asked,
-    )
+        found = replace(found, detector=replace(found.detector, max_growth=4.0))
+    shared = {each.name: getattr(found, each.name) for each in fields(Description)}
+    return Config(**shared, as_read=stated, options=options, overrides=asked)
 
 
 def _strides(given: ModelStrides) -> tuple[int, ...]:

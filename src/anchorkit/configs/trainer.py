@@ -27,29 +27,6 @@ UNUSED_ANCHOR_PX = 1.0
 _CELL_PX = 32
 _USUAL_SIDE_PX = 416
 
-HARMFUL_CODES = frozenset(
-    {
-        "unused_anchor",
-        "num_mismatch",
-        "counts_differ",
-        "threshold_order",
-        "wrong_coordinates",
-        "mask_out_of_range",
-        "missing_comma",
-        "lists_differ",
-        "filters_mismatch",
-        "copies_differ",
-        "too_few_classes",
-        "zero_anchor",
-        "level_mismatch",
-        "head_mismatch",
-        "stale_anchors",
-        "scales_with_octave",
-        "ssd_size_range",
-    }
-)
-"""Problems that lose boxes or stop the trainer. Writing anchors fixes all of them."""
-
 LASTING_CODES = frozenset(
     {
         "classes_differ",
@@ -61,7 +38,10 @@ LASTING_CODES = frozenset(
         "sizes_on_every_level",
     }
 )
-"""Problems that only the user can fix."""
+"""Problems that only the user can fix. Writing anchors fixes all others."""
+
+TOLERATED_CODES = LASTING_CODES | {"anchor_order", "anchor_units", "shared_anchor"}
+"""Any other problem loses boxes or stops the trainer, and so is a reason to write anchors."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +215,7 @@ def unit_problems(
 ) -> Iterator[Problem]:
     """Anchors whose numbers look as if they were made for a trainer that takes another unit."""
     # A level that is switched off has one tiny or huge square, repeated.
-    active = [level for level in levels if not (level.is_disabled(input_wh) and _is_square(level))]
+    active = [each for each in levels if np.ptp(each.anchors) or not each.is_disabled(input_wh)]
     if not active:
         return
     wh_px = np.concatenate([level.anchors for level in active])
@@ -245,10 +225,6 @@ def unit_problems(
             f"these anchors look like {likely}, but the trainer takes them as {unit}, which gives "
             f"sides from {wh_px.min():.3g} to {wh_px.max():.5g} px",
         )
-
-
-def _is_square(level: Level) -> bool:
-    return bool(np.ptp(level.anchors) == 0)
 
 
 def _likely_unit(wh_px: Floats, input_px: int, unit: Unit) -> str | None:
