@@ -27,6 +27,7 @@ Keys: TypeAlias = tuple[str | int, ...]
 Style: TypeAlias = Literal["flow", "block", "computed"]
 
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_COMMENT = re.compile(r"[ \t]*#[^\r\n]*\s*")
 _LONGEST_QUOTE = 60
 
 
@@ -214,9 +215,6 @@ def comma_list(source: ConfigText, start: int, end: int) -> Node:
     return Node(items, source, items[0].start, items[-1].end)
 
 
-_COMMENT = re.compile(r"[ \t]*#[^\r\n]*\s*")
-
-
 def plain_numbers(anchors: Floats) -> list[list[float]]:
     """(A, 2) as lists, with whole numbers as ints."""
     return [[int(side) if side.is_integer() else side for side in wh] for wh in anchors.tolist()]
@@ -244,11 +242,8 @@ def literal(value: Any, *, tuples: bool = False) -> str:
     if not isinstance(value, list):
         return np.format_float_positional(float(value), trim="-")
     items = ", ".join(literal(item, tuples=tuples) for item in value)
-    return (
-        f"({items})"
-        if tuples and len(value) == 2 and not isinstance(value[0], list)
-        else f"[{items}]"
-    )
+    is_pair = len(value) == 2 and not isinstance(value[0], list)
+    return f"({items})" if tuples and is_pair else f"[{items}]"
 
 
 def rewrite(node: Node, value: Any, *, tuples: bool = False) -> Iterator[Splice]:

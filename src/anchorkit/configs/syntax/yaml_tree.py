@@ -1,16 +1,21 @@
-"""YAML and JSON as a tree of nodes. No tag is ever constructed but those of plain scalars."""
+"""YAML and JSON as a tree of nodes, and edits to it. Only plain scalars' tags are constructed."""
 
 from __future__ import annotations
 
 import json
+import math
+import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from anchorkit.configs.syntax.inheritance import Language, deepest_dict, nested
 from anchorkit.configs.syntax.text import ConfigText, Splice
-from anchorkit.configs.syntax.tree import UNKNOWN, Node
+from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node
 from anchorkit.errors import ConfigError
 from anchorkit.files import MAX_DEPTH
 
@@ -18,6 +23,9 @@ _STANDARD = "tag:yaml.org,2002:"
 _CONSTRUCTED = {_STANDARD + kind for kind in ("null", "bool", "int", "float")}
 _EVAL = _STANDARD + "python/object/apply:eval"
 _LONGEST_NUMBER = 100
+_BEFORE = re.compile(r" *(- +)?")
+_AFTER = re.compile(r"(?P<comma>[ \t]*,)?[ \t]*(#[^\r\n]*)?(?P<end>\r\n|\r|\n|\Z)")
+_COMMA = re.compile(r"[ \t]*,?[ \t]*")
 
 
 class Expression(NamedTuple):
@@ -61,13 +69,8 @@ class _Converter:
     def __init__(self, source: ConfigText) -> None:
         self.source = source
         self.constructor = yaml.constructor.SafeConstructor()
-        self.done: dict[int, Node] = {}
-
-    def convert(self, node: yaml.Node) -> Node:
-        """An alias gives the very node that it names, so that it is never expanded."""
-        if id(node) not in self.done:
-            self.done[id(node)] = self._convert(node)
-        return self.done[id(node)]
+        # An alias gives the very node that it names, so that it is never expanded.
+        self.convert = cache(self._convert)
 
     def _convert(self, node: yaml.Node) -> Node:
         start, end = node.start_mark.index, node.end_mark.index
@@ -102,11 +105,6 @@ class _Converter:
             return self.constructor.construct_object(node)
         except (ValueError, LookupError):
             return node.value
-
-
-_BEFORE = re.compile(r" *(- +)?")
-_AFTER = re.compile(r"(?P<comma>[ \t]*,)?[ \t]*(#[^\r\n]*)?(?P<end>\r\n|\r|\n|\Z)")
-_COMMA = re.compile(r"[ \t]*,?[ \t]*")
 
 
 def remove_items(listed: Node, positions: Collection[int]) -> list[Splice]:
@@ -152,3 +150,50 @@ def _line_before(item: Node) -> str | None:
     """The indent and dash before an item that starts its line. None if it does not."""
     before = item.source.text[item.start - item.source.column(item.start) : item.start]
     return before if _BEFORE.fullmatch(before) else None
+
+
+def _parse(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tuple[Node, Node]:
+    own = parse_yaml(source)
+    return own, inherit(own.get("_BASE_"))
+
+
+def _locate(reference: Node) -> Path:
+    path = reference.source.path.parent / os.path.expanduser(reference.value)
+    if not os.path.isfile(path):
+        raise reference.error(f"the base file {str(path)!r} does not exist")
+    return path
+
+
+def _override(own: Node, keys: Keys, value: Any) -> Splice:
+    mapping, rest = deepest_dict(own, keys)
+    source = own.source
+    try:
+        if mapping.style == "flow":
+            start = source.text.index("{", mapping.start) + 1
+            return Splice(start, start, _flow(nested(rest, value))[1:-1] + ", ")
+        lines = _block_lines(rest, value, " " * source.column(mapping.start))
+        return source.lines_after(mapping.end, ["", *lines] if mapping is own else lines)
+    except yaml.YAMLError:
+        raise mapping.error(f"{keys[-1]} holds a Python tag; copy it into this file") from None
+
+
+def _block_lines(keys: Keys, value: Any, indent: str) -> Iterator[str]:
+    if len(keys) > 1:
+        yield f"{indent}{keys[0]}:"
+        yield from _block_lines(keys[1:], value, indent + "  ")
+    elif isinstance(value, list) and isinstance(value[0], dict):
+        yield f"{indent}{keys[0]}:"
+        for item in value:
+            yield f"{indent}  - {_flow(item)[1:-1] if len(item) == 1 else _flow(item)}"
+    else:
+        yield f"{indent}{keys[0]}: {_flow(value)}"
+
+
+def _flow(value: Any) -> str:
+    # Inside a list, because a scalar alone is followed by a line that ends the document.
+    listed = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf)
+    return listed.strip()[1:-1]
+
+
+LANGUAGE = Language(_parse, _locate, _override)
+"""YAML files that name their bases in `_BASE_`."""

@@ -11,12 +11,11 @@ from typing import Any
 from anchorkit.configs import generator_values as values
 from anchorkit.configs.config import Config
 from anchorkit.configs.description import Assumptions, Description, ReadOptions, Scaling
-from anchorkit.configs.syntax import inheritance
 from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, deepest_dict, merged
 from anchorkit.configs.syntax.python import evaluate_string
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import UNKNOWN, Keys, Node, plain_lists
-from anchorkit.configs.syntax.yaml_tree import Expression, parse_yaml
+from anchorkit.configs.syntax.yaml_tree import LANGUAGE, Expression, parse_yaml
 from anchorkit.configs.trainer import Command, Trainer
 from anchorkit.configs.trainers import SCALE_AND_RATIO
 from anchorkit.detector import Detector, Padding, Preprocessing
@@ -273,10 +272,8 @@ def _sides(tree: Node, name: str) -> list[int]:
         is_huge = type(node.value) is int and node.value > values.MAX_INPUT_PX
         return [values.MAX_INPUT_PX if is_huge else values.side_px(node)]
     # A config that was dumped from a script may have one number in place of a tuple.
-    is_tuple = name == "MIN_SIZE_TRAIN" and isinstance(node.value, list)
-    return [
-        0 if n.value == 0 else values.side_px(n) for n in (node.items() if is_tuple else [node])
-    ]
+    items = node.items() if name == "MIN_SIZE_TRAIN" and isinstance(node.value, list) else [node]
+    return [0 if item.value == 0 else values.side_px(item) for item in items]
 
 
 def _check_sampling(tree: Node) -> None:
@@ -316,7 +313,7 @@ def _parse(source: ConfigText, inherit: Callable[[Node | None], Node]) -> tuple[
 
 
 def _override(own: Node, keys: Keys, value: Any) -> Splice:
-    splice = inheritance.LANGUAGE.override(own, keys, value)
+    splice = LANGUAGE.override(own, keys, value)
     # Between braces, YAML would split a tuple at its commas. A list is accepted too.
     is_tuple = keys[-1] == "MIN_SIZE_TRAIN" and isinstance(value, list)
     if is_tuple and deepest_dict(own, keys)[0].style == "block":
@@ -324,4 +321,4 @@ def _override(own: Node, keys: Keys, value: Any) -> Splice:
     return splice
 
 
-_LANGUAGE = replace(inheritance.LANGUAGE, parse=_parse, override=_override)
+_LANGUAGE = replace(LANGUAGE, parse=_parse, override=_override)

@@ -16,14 +16,10 @@ from anchorkit.configs.description import (
     Scaling,
     assumed_size,
 )
-from anchorkit.configs.syntax.inheritance import (
-    LANGUAGE,
-    InheritedConfig,
-    changed,
-    class_count_changes,
-)
+from anchorkit.configs.syntax.inheritance import InheritedConfig, changed, class_count_changes
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.tree import Keys, Node, plain_lists, plain_numbers
+from anchorkit.configs.syntax.yaml_tree import LANGUAGE
 from anchorkit.configs.trainer import Command, Trainer, mask_problems
 from anchorkit.configs.trainers import ANCHOR_FREE, SCALE_AND_RATIO
 from anchorkit.detector import AnchorList, BestShape, Detector, Preprocessing
