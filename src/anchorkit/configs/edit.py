@@ -50,15 +50,9 @@ class Edit:
     @property
     def diff(self) -> str:
         """A unified diff to show, with plain line ends. Empty if nothing changes."""
-        old, new = self.origin.source, self.after
-        lines = difflib.unified_diff(
-            old.printable.splitlines(),
-            new.printable.splitlines(),
-            str(old.path),
-            str(new.path),
-            n=1,
-            lineterm="",
-        )
+        paths = str(self.origin.source.path), str(self.after.path)
+        old, new = (each.printable.splitlines() for each in (self.origin.source, self.after))
+        lines = difflib.unified_diff(old, new, *paths, n=1, lineterm="")
         return "".join(f"{line}\n" for line in lines)
 
     def verify(self, source: ConfigText) -> None:

@@ -265,7 +265,9 @@ class Script:
         for file in (*self._files("config.py" if imports_config else ""), source):
             in_order = sorted(_settings(parse_python(file)), key=lambda found: found[1].lineno)
             for name, node in evaluate_settings(file, in_order):
-                self._settings.setdefault(_usual_name(name), []).append(node)
+                # Forks write ANCHORS_MASK, anchor_masks and so on.
+                usual_name = re.sub(r"^anchors?_(mask|path)s?$", r"anchors_\1", name.lower())
+                self._settings.setdefault(usual_name, []).append(node)
 
     def values(self, name: str) -> list[Node]:
         """The values of `name`, in order. Those known only by running are left out."""
@@ -313,11 +315,6 @@ def _find_script(folder: Path, assumed: Assumptions) -> Script | None:
                 raise
             assumed.append(f"The script's settings are the usual ones ({error}).")
     return None
-
-
-def _usual_name(name: str) -> str:
-    """Forks write ANCHORS_MASK, anchor_masks and so on."""
-    return re.sub(r"^anchors?_(mask|path)s?$", r"anchors_\1", name.lower())
 
 
 def _assigned(target: ast.expr | None, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:

@@ -52,13 +52,8 @@ MAX_BOXES = 200
 RANDOM_LIMIT = 1.4
 
 _V2_FLAGS = ("rescore", "bias_match")
-_V2_LOSS = {
-    "thresh": 0.5,
-    "object_scale": 1,
-    "noobject_scale": 1,
-    "coord_scale": 1,
-    "class_scale": 1,
-}
+_V2_SCALES = ("object_scale", "noobject_scale", "coord_scale", "class_scale")
+_V2_LOSS = {"thresh": 0.5, **dict.fromkeys(_V2_SCALES, 1)}
 _V3_LOSS = {"ignore_thresh": 0.5, "truth_thresh": 1}
 _V4_LOSS = _V3_LOSS | {"iou_thresh": 1, "iou_normalizer": 0.75, "label_smooth_eps": 0}
 _V4_KEYS = {"scale_x_y", "new_coords", "iou_loss", "obj_normalizer", *_V4_LOSS} - set(_V3_LOSS)
@@ -188,8 +183,7 @@ def _augmentation(head: Section) -> Augmentation:
 
 def _head_problems(heads: list[HeadSection]) -> Iterator[Problem]:
     for head in heads:
-        yield from _list_problems(head)
-        yield from _filters_problems(head)
+        yield from _own_problems(head)
     first = heads[0]
     if first.section.kind != "region":
         n_anchors = min(first.num, len(first.sides) // 2)
@@ -197,9 +191,8 @@ def _head_problems(heads: list[HeadSection]) -> Iterator[Problem]:
         yield from mask_problems(n_anchors, [head.mask for head in heads], place.problem)
         if other := next((head for head in heads if head.sides != first.sides), None):
             line = first.listed.source.line(first.listed.start)
-            yield other.listed.problem(
-                "lists_differ", f"anchors= differs from the list on line {line}"
-            )
+            message = f"anchors= differs from the list on line {line}"
+            yield other.listed.problem("lists_differ", message)
     if other := next((head for head in heads if head.classes != first.classes), None):
         yield (other.section.get("classes") or other.section.title).problem(
             "classes_differ",
@@ -207,7 +200,7 @@ def _head_problems(heads: list[HeadSection]) -> Iterator[Problem]:
         )
 
 
-def _list_problems(head: HeadSection) -> Iterator[Problem]:
+def _own_problems(head: HeadSection) -> Iterator[Problem]:
     section = head.section
     if head.glued:
         item = head.glued[0]
@@ -224,13 +217,8 @@ def _list_problems(head: HeadSection) -> Iterator[Problem]:
         )
     outside = [index for index in head.mask if not 0 <= index < head.num]
     if outside and (mask := section.get("mask")):
-        yield mask.problem(
-            "mask_out_of_range",
-            f"mask indices {outside} are not from 0 to num - 1 = {head.num - 1}",
-        )
-
-
-def _filters_problems(head: HeadSection) -> Iterator[Problem]:
+        message = f"mask indices {outside} are not from 0 to num - 1 = {head.num - 1}"
+        yield mask.problem("mask_out_of_range", message)
     needed, convolution = head.filters_for(len(head.mask)), head.convolution
     if convolution and (filters := convolution.whole("filters", 1)) != needed:
         yield (convolution.get("filters") or convolution.title).problem(

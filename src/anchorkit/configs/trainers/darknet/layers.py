@@ -135,12 +135,6 @@ def _references(layer: Section, index: int) -> list[tuple[Node, int]]:
     return [(item, _number(item, index)) for item in (option.value if option else ())]
 
 
-def _layer_sources(layer: Section, index: int) -> list[int]:
-    """The numbers of the layers that it reads. The image is -1."""
-    has_input = layer.kind != "route" and not layer.kind.startswith("implicit")
-    return [index - 1] * has_input + [number for _, number in _references(layer, index)]
-
-
 def _is_unknown(layer: Section) -> bool:
     return not (layer.kind in _KNOWN or _GROWING.search(layer.kind))
 
@@ -155,7 +149,7 @@ def _output(layer: Section, earlier: list[_Output]) -> _Output:
     if kind == "route":
         return _route(layer, earlier)
     if kind in ("scale_channels", "sam"):
-        return _Output(_named(layer.need("from").value[0], earlier).stride)
+        return _Output(earlier[_number(layer.need("from").value[0], len(earlier))].stride)
     if _GROWING.search(kind):
         step = layer.whole("stride", 2 if "upsample" in kind else 1, -MAX_NUMBER) or 1
         return _Output(previous.stride / step if step > 0 else previous.stride * -step)
@@ -180,16 +174,12 @@ def _step(layer: Section) -> int:
 
 def _route(layer: Section, earlier: list[_Output]) -> _Output:
     option = layer.need("layers")
-    joined = [_named(item, earlier) for item in option.value]
+    joined = [earlier[_number(item, len(earlier))] for item in option.value]
     if len({output.stride for output in joined}) > 1:
         strides = " and ".join(f"{output.stride:g}" for output in joined)
         raise option.error(f"this route joins layers of strides {strides}; expected one stride")
     is_whole_layer = len(joined) == 1 and layer.whole("groups", 1) == 1
     return joined[0] if is_whole_layer else _Output(joined[0].stride)
-
-
-def _named(item: Node, earlier: list[_Output]) -> _Output:
-    return earlier[_number(item, len(earlier))]
 
 
 def _number(item: Node, n_earlier: int) -> int:
@@ -278,7 +268,12 @@ class CfgLayers(Layers):
 
     @cached_property
     def sources(self) -> list[list[int]]:
-        return [_layer_sources(layer, index) for index, layer in enumerate(self.layers)]
+        """For each layer, the numbers of the layers that it reads. The image is -1."""
+        return [
+            ([] if layer.kind == "route" or layer.kind.startswith("implicit") else [index - 1])
+            + [number for _, number in _references(layer, index)]
+            for index, layer in enumerate(self.layers)
+        ]
 
     def _variant(self, strides: Strides) -> Variant:
         if strides == self.strides:
