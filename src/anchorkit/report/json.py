@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from anchorkit.datasets import Boxes, Summary
     from anchorkit.geometry.arrays import Floats
     from anchorkit.models import Model
-    from anchorkit.tuning.dataset_fit import DatasetFit
+    from anchorkit.report.fits import DatasetFit
     from anchorkit.tuning.evaluation import Evaluation
     from anchorkit.tuning.tuner import TuningResult
 

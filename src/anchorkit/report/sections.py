@@ -13,9 +13,9 @@ from anchorkit.geometry.arrays import Floats
 from anchorkit.planning.planner import Plan
 from anchorkit.report import fits, plans, plots, tuning
 from anchorkit.report.blocks import Block, Gallery, Plot, Table, Text, name, percent, problem_blocks
+from anchorkit.report.fits import DatasetFit
 from anchorkit.report.plots import thumbnail
 from anchorkit.report.tuning import paste_blocks
-from anchorkit.tuning.dataset_fit import DatasetFit
 from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.tuner import TuningResult
 
