@@ -38,7 +38,7 @@ def strides(_ctx: click.Context, _param: click.Parameter, text: str | None) -> l
     return None if text is None else [int(word) for word in text.split(",")]
 
 
-def _output_file(*suffixes: str) -> Callable[..., Path | None]:
+def _output_file(name: str, suffixes: tuple[str, ...], metavar: str, words: str) -> Decorator:
     """Refuses before any work is done. The suffix keeps a mistake from overwriting labels."""
 
     def checked(_ctx: click.Context, _param: click.Parameter, path: Path | None) -> Path | None:
@@ -48,7 +48,7 @@ def _output_file(*suffixes: str) -> Callable[..., Path | None]:
             raise click.BadParameter(f"there is no folder {path.parent}")
         return path
 
-    return checked
+    return click.option(name, type=PATH, callback=checked, metavar=metavar, help=words)
 
 
 data_paths = click.argument("data", nargs=-1, required=True, type=PATH)
@@ -106,19 +106,9 @@ trainer = _together(
 )
 
 outputs = _together(
-    click.option(
-        "--report",
-        type=PATH,
-        callback=_output_file(".html", ".htm"),
-        metavar="FILE.html",
-        help="Also write a page with plots and tables.",
+    _output_file(
+        "--report", (".html", ".htm"), "FILE.html", "Also write a page with plots and tables."
     ),
-    click.option(
-        "--plot",
-        type=PATH,
-        callback=_output_file(".png", ".svg"),
-        metavar="FILE.png|svg",
-        help="Also save the main plot.",
-    ),
+    _output_file("--plot", (".png", ".svg"), "FILE.png|svg", "Also save the main plot."),
     as_json,
 )

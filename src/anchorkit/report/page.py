@@ -40,7 +40,8 @@ def save_report(
         >>> ak.save_report(ak.check("demo/labels", "demo/model.yaml"), "report.html")
     """
     path = _checked(result, path, ".html", ".htm")
-    _write(path, page(title, sections.of_result(result, steps, thumbnails)).encode())
+    blocks = sections.of_result(result, steps, thumbnails)
+    _write(path, _render("page.html", blocks, title).encode())
 
 
 def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
@@ -63,6 +64,10 @@ def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
     _write(path, plots.encoded(sections.main_plot(result), path.suffix[1:].lower()))
 
 
+def fragment(result: sections.Result) -> str:
+    return _render("blocks.html", sections.of_result(result), "")
+
+
 def _checked(result: object, path: str | PathLike[str], *suffixes: str) -> Path:
     require_type("result", result, sections.Result, "the result of plan, check, tune, fit or sweep")
     require_type("path", path, str | PathLike, "a file name")
@@ -76,14 +81,6 @@ def _write(path: Path, data: bytes) -> None:
         path.write_bytes(data)
     except OSError as error:
         raise AnchorkitError(f"{path}: cannot be written: {error.strerror}") from None
-
-
-def page(title: str, blocks: Iterable[Block]) -> str:
-    return _render("page.html", blocks, title)
-
-
-def fragment(result: sections.Result) -> str:
-    return _render("blocks.html", sections.of_result(result), "")
 
 
 def _render(template: str, blocks: Iterable[Block], title: str) -> str:

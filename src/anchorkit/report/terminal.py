@@ -31,12 +31,15 @@ def show(blocks: Iterable[Block], *, stderr: bool = False) -> None:
     for i, block in enumerate(shown):
         if i:
             console.print()
+        if isinstance(block, Table) and _least_width(block) > console.width:
+            block = _as_points(block)
         if isinstance(block, Text):
             console.print(as_text(block.text), style=_STYLES.get(block.tone))
         elif isinstance(block, Points):
-            _show_points(console, block)
-        elif isinstance(block, Table) and _least_width(block) > console.width:
-            _show_points(console, _as_points(block))
+            console.print(block.title, style="bold")
+            for point in map(as_text, block.points):
+                lines = textwrap.wrap(point, console.width - 4, break_on_hyphens=False)
+                console.print("  - " + "\n    ".join(lines))
         elif isinstance(block, Table):
             _show_table(console, block)
         elif isinstance(block, Code):
@@ -53,13 +56,6 @@ class _Console(Console):
         raise BrokenPipeError
 
 
-def _show_points(console: Console, block: Points) -> None:
-    console.print(block.title, style="bold")
-    for point in block.points:
-        first, *rest = textwrap.wrap(as_text(point), console.width - 4, break_on_hyphens=False)
-        console.print("\n    ".join([f"  - {first}", *rest]))
-
-
 def _least_width(block: Table) -> int:
     """Words may be folded, but a number that is folded reads as another."""
     numbers = list(zip(block.header, *block.rows, strict=True))[block.names :]
@@ -67,12 +63,8 @@ def _least_width(block: Table) -> int:
 
 
 def _as_points(block: Table) -> Points:
-    rows = [
-        ", ".join(
-            f"{key} {cell}".strip() for key, cell in zip(block.header, row, strict=True) if cell
-        )
-        for row in block.rows
-    ]
+    labelled = (zip(block.header, row, strict=True) for row in block.rows)
+    rows = [", ".join(f"{key} {cell}".strip() for key, cell in row if cell) for row in labelled]
     return Points(block.title, [*rows, block.note] if block.note else rows)
 
 

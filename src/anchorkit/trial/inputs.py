@@ -48,13 +48,9 @@ def read_inputs(
         what = first if isinstance(first, str | PathLike) else "the model"
         raise AnchorkitError(f"DATA comes first and CONFIG last, so {what} belongs at the end")
     reading: dict[str, Any] = dict(options)
-    names = (
-        "size",
-        "resize",
-        "hyp",
-        "model_strides",
-        *["classes"] * isinstance(options.get("classes"), int),
-    )
+    names = ["size", "resize", "hyp", "model_strides"]
+    if isinstance(options.get("classes"), int):
+        names.append("classes")
     config = read_config(config, **{name: reading.pop(name, None) for name in names})
     # Unless it is stretched, such an image makes an input of its own shape.
     all_sizes |= bool(config.detector.preprocessing.padding) and config.resize != "stretch"

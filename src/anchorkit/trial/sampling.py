@@ -1,4 +1,4 @@
-"""Boxes as a trainer will see them: resized, then scaled and shifted at random, image by image."""
+"""Boxes as a trainer will see them, resized and augmented, and the levels that they belong on."""
 
 from __future__ import annotations
 
@@ -24,6 +24,13 @@ _MIN_PLACED_BOXES, _MAX_PLACED_BOXES = 1_500, 20_000
 _TILES = 64
 # A class with this many boxes weighs half as much as a large one: too few to learn it well.
 _FEW_BOXES = 4
+# A box belongs to the coarsest level on which it spans this many cells: from 44 px at stride 16,
+# and from 88 px at stride 32. Limits of 0.7 or 1.5 times these trained a little worse.
+MIN_CELLS = 2.75
+# A level is needed if this share of the boxes belongs on it,
+_NEEDED = 0.05
+# or if this share is more than twice too large or too small for every other level that is.
+_STRANDED = 0.002
 
 
 @dataclass(frozen=True)
@@ -111,45 +118,33 @@ def draw_sample(labelled: GroundTruth, class_id: Ints, preprocessing: Preprocess
     shift = rng.random((n_views, 2))[view] * (1 - scale if is_placed else 1)
     # What falls outside the input is seen in another crop, not lost.
     tile, centre_xy = np.divmod(labelled.centre_xy[box] * scale + shift, 1)
-    labelled_wh_px = labelled.wh_px[box]
-    if is_placed:
-        seen = _cut_to_image(labelled, box, centre_xy, scale)
+    wh_px, image_wh, padded_wh = labelled.wh_px[box], None, None
+    if labelled.image_wh is None or labelled.padded_wh is None:
+        wh_px = np.minimum(wh_px * scale, preprocessing.input_size)
     else:
-        seen = {
-            "centre_xy": centre_xy,
-            "wh_px": np.minimum(labelled_wh_px * scale, preprocessing.input_size),
-        }
+        # The parts of a box that leave its image are cut off.
+        image_wh = labelled.image_wh[box].astype(float)
+        padded_wh = labelled.padded_wh[box].astype(float)
+        half_wh = wh_px / image_wh * scale / 2
+        low, high = np.maximum(centre_xy - half_wh, 0), np.minimum(centre_xy + half_wh, 1)
+        centre_xy, wh_px = (low + high) / 2, (high - low) * image_wh
     tile_x, tile_y = (tile.astype(np.int64) % _TILES).T
     _, view = np.unique((view * _TILES + tile_x) * _TILES + tile_y, return_inverse=True)
-    is_thin = np.minimum(*seen["wh_px"].T) < preprocessing.min_side_px
-    is_dropped = np.tile(is_extra, epochs) | is_thin
+    is_dropped = np.tile(is_extra, epochs) | (np.minimum(*wh_px.T) < preprocessing.min_side_px)
     sample = Sample(
         view,
+        centre_xy,
+        wh_px,
+        image_wh=image_wh,
+        padded_wh=padded_wh,
         box=box,
         image=labelled.view[box],
         class_id=class_id[box],
         weight=weight,
-        labelled_wh_px=labelled_wh_px,
+        labelled_wh_px=labelled.wh_px[box],
         dropped_share=float(np.average(is_dropped, weights=weight)),
-        **seen,
     )
-    return sample[~(is_dropped | too_long(sample.wh_px, preprocessing))]
-
-
-def _cut_to_image(
-    labelled: GroundTruth, box: Ints, centre_xy: Floats, scale: Floats
-) -> dict[str, Floats]:
-    """The scaled boxes, without the parts that leave their image."""
-    assert labelled.image_wh is not None and labelled.padded_wh is not None
-    image_wh = labelled.image_wh[box].astype(float)
-    half_wh = labelled.wh_px[box] / image_wh * scale / 2
-    low, high = np.maximum(centre_xy - half_wh, 0), np.minimum(centre_xy + half_wh, 1)
-    return {
-        "centre_xy": (low + high) / 2,
-        "wh_px": (high - low) * image_wh,
-        "image_wh": image_wh,
-        "padded_wh": labelled.padded_wh[box].astype(float),
-    }
+    return sample[~(is_dropped | too_long(wh_px, preprocessing))]
 
 
 def balanced_weights(class_id: Ints, weight: Floats) -> Floats:
@@ -194,15 +189,6 @@ def _some_images(
     rows = np.flatnonzero(is_drawn[image])
     rows = rows[np.argsort(image[rows], kind="stable")]
     return rows, chance[image[rows]]
-
-
-# A box belongs to the coarsest level on which it spans this many cells: from 44 px at stride 16,
-# and from 88 px at stride 32. Limits of 0.7 or 1.5 times these trained a little worse.
-MIN_CELLS = 2.75
-# A level is needed if this share of the boxes belongs on it,
-_NEEDED = 0.05
-# or if this share is more than twice too large or too small for every other level that is.
-_STRANDED = 0.002
 
 
 def size_px(wh_px: Floats) -> Floats:

@@ -95,19 +95,19 @@ class Metric:
 
     Attributes:
         label: Its name in a row of a table.
-        column: Its name above a column, or empty to leave it out of the tables by class and size.
         wording: The words after a percentage in a sentence.
-        threshold: New anchors are worth a change if they lower its mean by this much.
         measure: A value for each box.
+        column: Its name above a column, or empty to leave it out of the tables by class and size.
+        threshold: New anchors are worth a change if they lower its mean by this much.
         harmless_below: New anchors gain nothing by lowering it if the old ones' mean is under both
             of these: with every box equal, and with every class equal.
     """
 
     label: str
-    column: str
     wording: str
-    threshold: float
-    measure: Callable[[Trial], NDArray[Any]]
+    measure: Callable[[Trial], Any]
+    column: str = ""
+    threshold: float = 0.02
     harmless_below: tuple[float, float] = (0, 0)
 
 
@@ -145,26 +145,18 @@ def _lives_on_fallback(trial: Trial) -> Bools:
     return trial.is_matched & (trial.iou < (trial.detector.assigner.positive_iou or 0))
 
 
-def _is_out_of_reach(trial: Trial) -> Bools:
-    assert trial.assignment.out_of_reach is not None
-    return trial.assignment.out_of_reach
-
-
-# A box that is not trained is the worst case: 2% is also where YOLOv5's AutoAnchor starts. A far
-# anchor is the mildest, because training learns most of the distance.
+# A box that is not trained is the worst case, with the default threshold: 2% is also where YOLOv5's
+# AutoAnchor starts. A far anchor is the mildest, because training learns most of the distance.
 METRICS = {
     "unmatched": Metric(
         label="boxes without a match",
-        column="",
         wording="of the boxes match no anchor and are not trained",
-        threshold=0.02,
         measure=lambda trial: ~trial.is_matched,
     ),
     "crowded": Metric(
         label="boxes that lose their slot",
         column="lose slot",
         wording="of the boxes lose their slot to another box",
-        threshold=0.02,
         measure=lambda trial: trial.is_matched & ~trial.assignment.has_slot,
     ),
     "coarse": Metric(
@@ -192,7 +184,6 @@ METRICS = {
     # Boxes that are much smaller than a cell cannot reach 0.5, but they can come nearer to it.
     "very_low_iou": Metric(
         label=f"boxes under an IoU of {_POOR_IOU:g}",
-        column="",
         wording=f"of the boxes reach no anchor with an IoU of {_POOR_IOU:g}",
         threshold=0.15,
         measure=lambda trial: trial.iou < _POOR_IOU,
@@ -217,21 +208,18 @@ METRICS = {
         label="boxes without a candidate cell",
         column="no candidate",
         wording="of the boxes have no candidate cell",
-        threshold=0.02,
         measure=lambda trial: ~trial.is_matched,
     ),
     "no_centre": Metric(
         label="boxes that hold no cell centre",
         column="no centre",
         wording="of the boxes hold no cell centre",
-        threshold=0.02,
         measure=_holds_no_centre,
     ),
     "out_of_reach": Metric(
         label="boxes beyond the head's reach",
         column="beyond reach",
         wording="of the boxes are beyond the head's reach",
-        threshold=0.02,
-        measure=_is_out_of_reach,
+        measure=lambda trial: trial.assignment.out_of_reach,
     ),
 }
