@@ -95,6 +95,8 @@ def test_coarse_scores_are_named_and_the_advice_cures_them(path, image, write, f
     )
     assert "coarse_scores" in run("detect", ruined, image).stderr
 
+    assert problem["message"] in " ".join(run("inspect", ruined).stdout.split())
+
     nodes = ast.literal_eval(problem["message"].partition("nodes_to_exclude=")[2])
     cured = detect_files(quantise("cured.onnx", nodes_to_exclude=nodes), image)
     assert cured.problems == ()
@@ -148,6 +150,20 @@ def test_saved_outputs(board, style, change, layout, has_config):
     assert_finds(found, IN_INPUT)
     assert found.layout == layout
     assert has_config or "from YOLOv8" in found.assumptions[0]
+
+
+@pytest.mark.parametrize(
+    ("write", "options"), [(write_v8, {}), (write_v8, {"style": "split"}), (write_yolox, {})]
+)
+def test_saved_outputs_are_read_as_a_model(board, write, options):
+    saved = board(write, **options)
+    model = ak.read_model(saved)
+    assert (model.head, model.input_size) == (ak.read_head(saved.with_name("m.onnx")), (128, 128))
+    assert run_json("inspect", saved)["format"] == "outputs"
+    assert ak.read_config(saved).input_size == (128, 128)
+    np.savez(saved, *support.raw_outputs())
+    with pytest.raises(ak.ModelError, match="do not show their head"):
+        ak.read_model(saved)
 
 
 def test_rknns_sum_of_scores_is_not_taken_for_objectness(board):

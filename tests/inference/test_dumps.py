@@ -6,7 +6,8 @@ from models_support import FIELDS, INPUT_WH, RED_SQUARE_BOX, raw_outputs, write_
 from PIL import Image
 
 import anchorkit as ak
-from anchorkit.inference import detect_files, runtimes
+from anchorkit.inference import detect_files
+from anchorkit.models import saved_outputs
 
 KERAS = Path(__file__).parent / "wild" / "decode-with-anchors-file"
 
@@ -137,7 +138,7 @@ def test_a_pickle_is_never_loaded(tmp_path, yaml):
     ],
 )
 def test_bad_dumps(save, yaml, monkeypatch, arrays, message):
-    monkeypatch.setattr(runtimes, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(saved_outputs, "MAX_BYTES", 1 << 20)
     with pytest.raises(ak.ModelError, match=f"out.npz: .*{message}"):
         detect_files(save(arrays), config=yaml)
 

@@ -76,7 +76,7 @@ def command(paths: tuple[Path, ...], as_json: bool, **settings: Any) -> None:
     """
     from anchorkit.cli.shared import progress
     from anchorkit.inference import detect_files
-    from anchorkit.inference.runtimes import is_dump
+    from anchorkit.models.saved_outputs import is_dump
     from anchorkit.report.detections import run_blocks, run_payload
 
     sources = list(takewhile(is_dump, paths)) or [paths[0]]

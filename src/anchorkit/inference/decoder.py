@@ -25,9 +25,9 @@ from anchorkit.head.coding import Activated
 from anchorkit.head.layouts import Shape
 from anchorkit.head.outputs import Outputs, Quantization
 from anchorkit.head.spec import OutputLayout, slot_counts
-from anchorkit.inference.guessing import NO_LEVELS, fits, guess_head, rows_head, square_with
 from anchorkit.models import Model, looks_like_model, read_model
 from anchorkit.models.model import anchors_text, head_outputs, same_anchors
+from anchorkit.models.saved_outputs import NO_LEVELS, fits, guess_head, rows_head, square_with
 
 _USUAL_WH = (640, 640)
 # A centre may lie outside its cell, but the mean of all moves much less than a stock stride.

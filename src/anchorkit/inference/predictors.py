@@ -24,11 +24,11 @@ from anchorkit.head import Detections, Head
 from anchorkit.head.decode import Candidates, DetectSettings, find_candidates
 from anchorkit.head.outputs import Outputs
 from anchorkit.inference.decoder import DecodeOptions, Decoder
-from anchorkit.inference.guessing import NO_LEVELS, rows_head
 from anchorkit.inference.images import Frame
-from anchorkit.inference.runtimes import Network, is_dump, read_dumps
+from anchorkit.inference.network import Network
 from anchorkit.models import Model, read_model
 from anchorkit.models.model import coarse_scores
+from anchorkit.models.saved_outputs import NO_LEVELS, is_dump, read_dumps, rows_head
 
 __all__ = ["Candidates", "Frame", "Predictor", "Thresholds", "in_parallel", "open_predictor"]
 
@@ -98,6 +98,10 @@ class Predictor(ABC):
 
 def open_predictor(path: PathLike, **options: Any) -> Predictor:
     """An ONNX export, or a folder of saved outputs. The options are those of `DecodeOptions`."""
+    if is_dump(Path(path)):
+        raise ModelError(
+            f"{path}: these are one batch's outputs; pass a folder with a file for each image"
+        )
     kind = SavedFolder if os.path.isdir(path) else Export
     return kind(Path(path), DecodeOptions(**options))
 

@@ -26,8 +26,8 @@ from anchorkit.inference.predictors import (
     Thresholds,
     in_parallel,
 )
-from anchorkit.inference.runtimes import is_dump
 from anchorkit.inference.tiling import Tiled
+from anchorkit.models.saved_outputs import is_dump
 
 Progress: TypeAlias = Callable[[int, int], None]
 

@@ -156,9 +156,10 @@ def _is_plausible(
 def _float_advice(subgraph: DecodeSubgraph) -> str:
     # onnxruntime's QOperator format adds a suffix to the names that it replaces.
     names = [node.name.removesuffix("_quant") for node in subgraph.arithmetic]
-    return "Quantise again, and leave the nodes after the last convolutions in float. " + (
-        f"For onnxruntime: nodes_to_exclude={names}" if all(names) else "Give them names first"
-    )
+    fix = "Quantise again, and leave the nodes after the last convolutions in float."
+    if not all(names):
+        return f"{fix} Some have no names; give them names first."
+    return f"{fix} `anchorkit inspect` lists them all, for onnxruntime: nodes_to_exclude={names}"
 
 
 def _output_conv(tensor: Feed, input_wh: tuple[int, int]) -> OutputConv:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from anchorkit.errors import AnchorkitError, ModelError, require_type
+from anchorkit.errors import ModelError, require_type
 from anchorkit.head import Head
-from anchorkit.models.model import Model
+from anchorkit.models.model import Model, errors_about
+from anchorkit.models.saved_outputs import is_dump, read_saved
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".torchscript", ".ptl")
 _PORTED = "pass the .pt or decoded .onnx file that it was made from"
@@ -30,7 +29,13 @@ def looks_like_model(path: str | os.PathLike[str]) -> bool:
     suffixes = {suffix.lower() for suffix in Path(path).suffixes[-2:]}
     # Detectors are also saved as `.pth.tar`.
     suffix = ".pth" if suffixes == {".pth", ".tar"} else Path(path).suffix.lower()
-    return suffix in (*_TORCH_SUFFIXES, ".onnx", *_UNREAD_SUFFIXES) and not os.path.isdir(path)
+    return suffix in (
+        *_TORCH_SUFFIXES,
+        ".onnx",
+        ".npy",
+        ".npz",
+        *_UNREAD_SUFFIXES,
+    ) and not os.path.isdir(path)
 
 
 def read_head(path: str | os.PathLike[str]) -> Head:
@@ -59,7 +64,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
     `onnx` extra.
 
     Args:
-        path: The trained file.
+        path: The trained file, or the saved outputs of an anchor-free model.
 
     Returns:
         Its head, strides, classes and input size, as far as the file holds them.
@@ -83,6 +88,8 @@ def read_model(path: str | os.PathLike[str]) -> Model:
             raise ModelError("a Git LFS pointer, not the model; run `git lfs pull`")
         if refusal := _UNREAD_SUFFIXES.get(path.suffix.lower()):
             raise ModelError(refusal)
+        if is_dump(path):
+            return read_saved(path)
         if start.startswith((_ZIP, _PICKLE)):
             from anchorkit.models.checkpoints import read_checkpoint
 
@@ -91,17 +98,6 @@ def read_model(path: str | os.PathLike[str]) -> Model:
             return _read_onnx(path)
         found = f"starts with {start[:16]!r}" if start else "is empty"
         raise ModelError(f"the file {found}; expected a checkpoint or an ONNX export")
-
-
-@contextmanager
-def errors_about(path: Path) -> Iterator[None]:
-    """Turns any error about the input into a ModelError whose message starts with `path`."""
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"{path}: {error.strerror or error}") from None
-    except AnchorkitError as error:
-        raise ModelError(f"{path}: {error}") from None
 
 
 def _read_onnx(path: Path) -> Model:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -11,11 +12,11 @@ import numpy as np
 
 from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.detector.assigners.region import REG_MAX
-from anchorkit.errors import ModelError, Problem
+from anchorkit.errors import AnchorkitError, ModelError, Problem
 from anchorkit.geometry.arrays import Floats
 from anchorkit.head import Flavour, Head
 
-ModelFormat: TypeAlias = Literal["checkpoint", "state_dict", "torchscript", "onnx"]
+ModelFormat: TypeAlias = Literal["checkpoint", "state_dict", "torchscript", "onnx", "outputs"]
 
 MAX_CLASSES = 100_000
 MAX_NAME_LENGTH = 200
@@ -35,7 +36,7 @@ class Model:
 
     Attributes:
         path: The file that was read.
-        format: `"checkpoint"`, `"state_dict"`, `"torchscript"` or `"onnx"`.
+        format: `"checkpoint"`, `"state_dict"`, `"torchscript"`, `"onnx"` or `"outputs"`.
         head: None if it needs anchors that the file lacks, as in a graph cut at the convolutions.
             A problem with the code `no_anchors` then says why.
         strides: Finest first.
@@ -78,6 +79,17 @@ class Model:
         if self.head is None:
             raise ModelError(" ".join(str(p) for p in self.problems if p.code == "no_anchors"))
         return self.head
+
+
+@contextmanager
+def errors_about(path: Path) -> Iterator[None]:
+    """Turns any error about the input into a ModelError whose message starts with `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror or error}") from None
+    except AnchorkitError as error:
+        raise ModelError(f"{path}: {error}") from None
 
 
 def model_of(head: Head, path: Path, **known: Any) -> Model:

@@ -99,7 +99,9 @@ def model_blocks(model: Model) -> Iterator[Block]:
             yield Text(f"It predicts boxes with sides of up to {longest_px:.0f} input pixels.")
     if model.final_rows:
         yield Text(f"It gives up to {model.final_rows} final detections, and needs no NMS.")
-    yield from (Text(p.message) for p in model.problems if p.code == "no_anchors")
+    yield from (
+        Text(p.message) for p in model.problems if p.code in ("no_anchors", "coarse_scores")
+    )
     if model.assumptions:
         yield Text(" ".join(model.assumptions), "aside")
 

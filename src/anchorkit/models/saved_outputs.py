@@ -1,27 +1,110 @@
-"""Guesses the head of saved outputs that come without a model, if it needs no anchors."""
+"""Outputs that were saved on a board, and the head that they show if it needs no anchors."""
 
 from __future__ import annotations
 
 import math
+import tokenize
+import zipfile
+import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 
 import numpy as np
 
 from anchorkit.detector.assigners.region import REG_MAX
-from anchorkit.errors import AnchorkitError
+from anchorkit.errors import AnchorkitError, ModelError
 from anchorkit.geometry.arrays import Array, Floats
 from anchorkit.head import Head
 from anchorkit.head.layouts import FINAL_FIELDS, Shape, arrange
 from anchorkit.head.outputs import Part, are_probabilities, is_final
 from anchorkit.head.spec import OutputLayout, slot_counts
-from anchorkit.models.model import MAX_CLASSES, split_head
+from anchorkit.models.model import (
+    MAX_CLASSES,
+    Model,
+    errors_about,
+    head_outputs,
+    model_of,
+    split_head,
+)
 
 NO_LEVELS = (1, 1)
 """The strides of a head for rows that do not show theirs. Rows could pass for a single level."""
 
+MAX_BYTES = 1 << 30
+MAX_TENSORS = 64
+
+_UNREADABLE = (
+    *(ValueError, EOFError, MemoryError, OverflowError, RuntimeError, SyntaxError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 _STOCK_STRIDES = (8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64)
 _MAX_FINAL_ROWS = 2000
+
+
+def read_saved(path: Path) -> Model:
+    arrays = list(map(_checked, _load(path)))
+    arrays = [arrays[index] for index in head_outputs([array.ndim for array in arrays])]
+    head = guess_head(arrays, None, None)
+    if head is None or head.strides == NO_LEVELS:
+        raise ModelError("these outputs do not show their head; pass the checkpoint or the export")
+    fit = arrange(head, tuple(array.shape for array in arrays), None, None)[-1]
+    input_wh = fit.input_wh or square_with(head, max(arrays[0].shape))
+    assumed = f"The outputs are from {head.traits.words}, at strides {list(head.strides)}."
+    if fit.box_fields < head.coding.box_widths[0]:
+        assumed += f" They do not show reg_max, which is usually {REG_MAX}."
+    return replace(
+        model_of(head, path), format="outputs", input_size=input_wh, assumptions=(assumed,)
+    )
+
+
+def is_dump(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+def read_dumps(paths: Sequence[Path]) -> list[Array]:
+    """Every array, in the order of the files and of each one's members. Nothing is unpickled."""
+    arrays: list[Array] = []
+    for path in paths:
+        with errors_about(path):
+            arrays += map(_checked, _load(path))
+    return arrays
+
+
+def _load(path: Path) -> list[object]:
+    _check_size(path.stat().st_size, 1)
+    try:
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            if isinstance(content, np.ndarray):
+                return [content]
+            members = content.zip.infolist()
+            _check_size(sum(member.file_size for member in members), len(members))
+            return list(content.values())
+    except _UNREADABLE:
+        raise ModelError(
+            "cut short, or not arrays of numbers; save the outputs with "
+            "`numpy.savez(path, *outputs)`. A pickled list is never loaded"
+        ) from None
+
+
+def _check_size(n_bytes: int, n_tensors: int) -> None:
+    if n_bytes > MAX_BYTES or not 0 < n_tensors <= MAX_TENSORS:
+        raise ModelError(f"expected 1 to {MAX_TENSORS} tensors, of {MAX_BYTES >> 30} GiB at most")
+
+
+def _checked(array: object) -> Array:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
+        raise ModelError("it holds something other than arrays of numbers")
+    if array.ndim < 2 or not array.size:
+        raise ModelError(
+            f"it holds an array of shape {array.shape}; reshape each output to the shape that the "
+            "runtime reports before you save it"
+        )
+    if not np.isfinite(array).all():
+        raise ModelError("it holds NaN or infinity, so the conversion or the input is wrong")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def guess_head(
@@ -33,7 +116,8 @@ def guess_head(
     if any(array.ndim not in (3, 4) for array in arrays):
         return None
     # RKNN's sum of scores comes last, after distances. YOLOX's objectness has its shape.
-    has_distances = Part(arrays[0], pair).real(arrays[0]).min() > -0.5
+    is_unscaled = pair is None and arrays[0].dtype.kind != "f"
+    has_distances = is_unscaled or Part(arrays[0], pair).real(arrays[0]).min() > -0.5
     heads = (_of_levels(arrays, channel_axis, input_wh, has_distances) for channel_axis in (-3, -1))
     shapes = tuple(array.shape for array in arrays)
     return next((head for head in heads if head and fits(head, shapes)), None)
