@@ -251,5 +251,5 @@ def test_tensors_keep_their_gradients_and_the_loss_refuses(head):
     np.testing.assert_allclose(rows.detach(), plain_rows(head, levels), rtol=1e-5, atol=1e-4)
     assert all(tensor.grad.any() for tensor in tensors)
     assert_same_detections(head.detect(tensors), detection_rows(head.detect(apart(levels))))
-    with pytest.raises(AnchorkitError, match="only decoded"):
+    with pytest.raises(AnchorkitError, match="only for YOLO models v2 to v5"):
         YoloLoss(head)
