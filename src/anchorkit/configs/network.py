@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from anchorkit.configs.syntax.text import ConfigText
@@ -66,19 +65,16 @@ class Layers(ABC):
     def variant(self, strides: Strides) -> Variant:
         """Raises ConfigError, with the reason, if these levels cannot be written safely."""
         if strides not in self._variants:
-            if strides != self.strides:
-                self._check_strides(strides)
+            if strides != self.strides and len(set(self.strides)) < len(self.strides):
+                raise self.refusal(strides, "two of the model's levels have the same stride")
+            if strides not in (self.strides, *self.runs()):
+                raise self.refusal(
+                    strides,
+                    "levels can be dropped only at either end, and only the next finer one can be "
+                    "added; list them finest first, and keep one of the model's own",
+                )
             self._variants[strides] = self._variant(strides)
         return self._variants[strides]
-
-    @cached_property
-    def writable(self) -> tuple[Strides, ...]:
-        found = [self.strides]
-        for strides in self._runs():
-            with suppress(ConfigError):
-                self.variant(strides)
-                found.append(strides)
-        return tuple(dict.fromkeys(found))
 
     def refusal(self, strides: Strides, reason: str) -> ConfigError:
         return ConfigError(
@@ -89,21 +85,11 @@ class Layers(ABC):
     @abstractmethod
     def _variant(self, strides: Strides) -> Variant: ...
 
-    def _runs(self) -> list[Strides]:
+    def runs(self) -> list[Strides]:
         """Each run of neighbouring levels, among the model's own and one finer level."""
         known = (self.strides[0] // 2, *self.strides)
         ends = range(len(known), 1, -1)
         return [known[start:end] for end in ends for start in range(end)]
-
-    def _check_strides(self, strides: Strides) -> None:
-        if len(set(self.strides)) < len(self.strides):
-            raise self.refusal(strides, "two of the model's levels have the same stride")
-        if strides not in self._runs():
-            raise self.refusal(
-                strides,
-                "levels can be dropped only at either end, and only the next finer one can be "
-                "added; list them finest first, and keep one of the model's own",
-            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +135,12 @@ class Network:
 
     def variants(self) -> tuple[Strides, ...]:
         """The sets of strides that can be written safely. The file's own comes first."""
-        return self.layers.writable
+        found = [self.layers.strides]
+        for strides in self.layers.runs():
+            with suppress(ConfigError):
+                self.layers.variant(strides)
+                found.append(strides)
+        return tuple(dict.fromkeys(found))
 
     @property
     def size_multiple(self) -> int:

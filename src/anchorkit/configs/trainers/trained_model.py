@@ -38,10 +38,7 @@ def read_model(model: Model, options: ReadOptions) -> Description:
     read = {"v8": ultralytics.read_trained, "yolox": yolox.read_trained}.get(head.flavour)
     found = (read or _with_anchors)(model, options)
     return replace(
-        found,
-        classes=head.classes,
-        head_options=found.head_options or {"flavour": head.flavour},
-        assumptions=[*model.assumptions, *found.assumptions],
+        found, classes=head.classes, assumptions=[*model.assumptions, *found.assumptions]
     )
 
 

@@ -27,15 +27,8 @@ from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
-from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, record_input, recorded_input
-from anchorkit.configs.trainers.model_yaml.layers import (
-    Layer,
-    LayerGraph,
-    ModelScale,
-    parse_layers,
-    scale_in_name,
-)
-from anchorkit.configs.trainers.model_yaml.modules import ULTRALYTICS_DIALECT as DIALECT
+from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, recorded_input, written
+from anchorkit.configs.trainers.model_yaml.layers import LayerGraph, parse_layers, scale_in_name
 from anchorkit.configs.trainers.model_yaml.stock import STOCK_NAME, flow_text, model_text
 from anchorkit.configs.trainers.model_yaml.strides import find_levels
 from anchorkit.detector import Detector, Points, Preprocessing, TaskAligned
@@ -75,6 +68,7 @@ _STOCK_HEAD = re.compile(r"(v10|World|YOLOE)?(Detect|Segment|Pose|OBB)(26)?")
 _NO_GRID = re.compile(r"DETR|Decoder|Semantic|Depth")
 _CLASSIFIER = "this model is a classifier: it predicts no boxes. Name a detector"
 _SETTINGS = ("imgsz", "scale", "multi_scale", "max_det")
+_USUAL_SCALE = Scale(0.5, 1.5)
 _MIN_SIDE_PX = 2.0
 _MAX_ASPECT = 100
 _MAX_DET = 300
@@ -92,10 +86,10 @@ class _BareName(Origin):
 def read_graph(graph: LayerGraph, options: ReadOptions, saved: Node | None = None) -> Description:
     """From a model YAML whose head takes no anchors. `saved` holds the settings of its training."""
     source, head, scale = graph.model.source, graph.detect.module, graph.scale
-    _require_grid(graph.detect)
+    _require_grid(graph)
     solution = find_levels(graph, options.model_strides)
     points = Points(tuple(sorted(solution.of_levels)), _reg_max(graph))
-    own = recorded_input(source, DIALECT, points.strides[-1])
+    own = recorded_input(graph, points.strides[-1])
     found = _describe(source.path, head, points, options, saved, own)
     assumed = list(solution.assumptions)
     if scale.is_guessed:
@@ -108,25 +102,21 @@ def read_graph(graph: LayerGraph, options: ReadOptions, saved: Node | None = Non
         found,
         classes=graph.classes().whole(),
         assumptions=[*assumed, *found.assumptions],
-        origin=ConfigFile(source, renamed=partial(_at_scale, scale)),
-        layers=YamlLayers(graph, solution, DIALECT) if solution.of_layers else None,
+        origin=ConfigFile(source, renamed=partial(_at_scale, graph)),
+        layers=YamlLayers(graph, solution) if solution.of_layers else None,
     )
 
 
 def write_graph(graph: LayerGraph, config: Config) -> ConfigText:
     """The file with the `reg_max`, classes and input of `config`. It has its levels already."""
-    model, source, reg_max = graph.model, graph.model.source, config.detector.anchors.reg_max
-    splices = list(rewrite(graph.classes(), config.classes)) if config.classes else []
-    if reg_max != _reg_max(graph) and (stated := model.child("reg_max")):
-        splices += rewrite(stated, reg_max)
-    elif reg_max != _reg_max(graph):
-        line = f"reg_max: {reg_max}  # read by Ultralytics 8.4 and later{source.newline}"
-        splices.append(Splice(model.start, model.start, line))
-    own = recorded_input(source, DIALECT, config.strides[-1]) or Input()
-    is_as_read = not splices and source.text == config.require_file().source.text
-    if is_as_read and (config.input_size, config.resize) == own[:2]:
-        return source
-    return record_input(parse_yaml(source.spliced(splices)), DIALECT, config.detector.preprocessing)
+    model, reg_max, splices = graph.model, config.detector.anchors.reg_max, []
+    if reg_max != _reg_max(graph):
+        stated = model.child("reg_max")
+        line = f"reg_max: {reg_max}  # read by Ultralytics 8.4 and later{model.source.newline}"
+        splices = (
+            [*rewrite(stated, reg_max)] if stated else [Splice(model.start, model.start, line)]
+        )
+    return written(graph, splices, config, recorded_input(graph, config.strides[-1]) or Input())
 
 
 def read_trained(model: Model, options: ReadOptions) -> Description:
@@ -135,10 +125,10 @@ def read_trained(model: Model, options: ReadOptions) -> Description:
     points = Points(tuple(sorted(model.strides)), model.require_head().reg_max or 1)
     # A model whose layers cannot be read is still of use.
     with suppress(ConfigError):
-        graph = parse_layers(parse_yaml(_saved_yaml(model, points.reg_max)))
+        graph = parse_layers(_saved_yaml(model, points.reg_max))
         found = read_graph(graph, replace(options, model_strides=points.strides), run)
         if found.layers and found.detector.anchors == points:
-            return unsaved(found)
+            return replace(found, origin=UnsavedFile(**vars(found.origin)))
     return _describe(model.path, model.layer or "Detect", points, options, run)
 
 
@@ -170,11 +160,6 @@ def stock_model_of_run(source: ConfigText) -> Path | None:
     return Path(named) if STOCK_NAME.fullmatch(named) else None
 
 
-def unsaved(found: Description) -> Description:
-    """`found`, whose text is in no file of its name."""
-    return replace(found, origin=UnsavedFile(**vars(found.origin)))
-
-
 def _saved_yaml(model: Model, reg_max: int) -> ConfigText:
     """A checkpoint's name says nothing of its scale, so only the scale that it had is kept."""
     saved = parse_yaml(ConfigText(model.path, model.yaml))
@@ -188,15 +173,16 @@ def _saved_yaml(model: Model, reg_max: int) -> ConfigText:
     return ConfigText(model.path, model_text(kept))
 
 
-def _require_grid(detect: Layer) -> None:
-    if detect.module == "Classify":
-        raise detect.row.error(_CLASSIFIER)
-    if _NO_GRID.search(detect.module):
-        raise detect.row.error(
-            f"this model is anchor-free, and {detect.module} does not predict a box from each cell"
+def _require_grid(graph: LayerGraph) -> None:
+    row, head = graph.detect.row, graph.detect.module
+    if head == "Classify":
+        raise row.error(_CLASSIFIER)
+    if _NO_GRID.search(head):
+        raise row.error(
+            f"this model is anchor-free, and {head} does not predict a box from each cell"
         )
-    if not isinstance(detect.row.at(0), list):
-        raise detect.row.error(f"{detect.module} reads no list of levels, so this is no detector")
+    if not isinstance(row.at(0), list):
+        raise row.error(f"{head} reads no list of levels, so this is no detector")
 
 
 def _reg_max(graph: LayerGraph) -> int:
@@ -205,10 +191,10 @@ def _reg_max(graph: LayerGraph) -> int:
     return stated.whole() if stated else REG_MAX
 
 
-def _at_scale(scale: ModelScale, copy: ConfigText) -> ConfigText:
+def _at_scale(original: LayerGraph, copy: ConfigText) -> ConfigText:
     """Ultralytics takes the scale from the file's name, so a copy may have to hold only its own."""
-    graph, letter = parse_layers(parse_yaml(copy)), scale_in_name(copy.path)
-    scales = graph.model.get("scales")
+    graph, letter = parse_layers(copy), scale_in_name(copy.path)
+    scale, scales = original.scale, graph.model.get("scales")
     # If no scale was named, the user can choose one by the copy's name.
     if not (scales and scale.letter) or (letter and scale.is_guessed and scales.get(letter)):
         return copy
@@ -242,14 +228,15 @@ def _describe(
     assumed = list(head_assumptions(head, points.reg_max))
     if "scale" not in settings:
         assumed.append("The scale augmentation is the default, 0.5; pass a run's args.yaml if not.")
-    scalings = dict(_scalings(settings))
+    scale, multi_scale = settings.get("scale"), settings.get("multi_scale")
+    scalings = {"scale": Scale(*scale.factor_range()) if scale else _USUAL_SCALE}
+    if multi_scale and multi_scale.value:
+        # Before 8.4 this was a switch.
+        is_switch = multi_scale.value is True
+        scalings["multi_scale"] = _USUAL_SCALE if is_switch else Scale(*multi_scale.factor_range())
     steps = tuple(step for step in scalings.values() if step != Scale(1, 1))
     preprocessing = Preprocessing(
-        own.size_wh,
-        own.resize,
-        Augmentation(steps),
-        _MIN_SIDE_PX,
-        max_aspect=_MAX_ASPECT,
+        own.size_wh, own.resize, Augmentation(steps), _MIN_SIDE_PX, max_aspect=_MAX_ASPECT
     )
     limit = Limit(
         settings["max_det"].whole() if "max_det" in settings else _MAX_DET,
@@ -294,13 +281,3 @@ def _read_run(path: Path) -> Node:
     if tree.get("backbone") or tree.value.keys().isdisjoint({*_SETTINGS, "lr0"}):
         raise tree.error("not the settings of a run; expected keys such as imgsz and scale")
     return tree
-
-
-def _scalings(settings: dict[str, Node]) -> Iterator[tuple[str, Scale]]:
-    """The random changes of size, each with its key."""
-    scale, multi_scale = settings.get("scale"), settings.get("multi_scale")
-    yield "scale", Scale(*(scale.factor_range() if scale else (0.5, 1.5)))
-    if multi_scale and multi_scale.value:
-        # Before 8.4 this was a switch.
-        factors = (0.5, 1.5) if multi_scale.value is True else multi_scale.factor_range()
-        yield "multi_scale", Scale(*factors)

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from anchorkit.configs.config import Config
 from anchorkit.configs.description import (
@@ -20,6 +19,7 @@ from anchorkit.configs.description import (
     ConfigFile,
     Description,
     ReadOptions,
+    UnsavedFile,
     assumed_size,
 )
 from anchorkit.configs.syntax.text import ConfigText, Splice
@@ -27,15 +27,8 @@ from anchorkit.configs.syntax.tree import MAX_ANCHORS, Node, literal, rewrite
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers import ultralytics
-from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, record_input, recorded_input
-from anchorkit.configs.trainers.model_yaml.layers import (
-    PLAIN_HEADS,
-    Layer,
-    LayerGraph,
-    parse_layers,
-)
-from anchorkit.configs.trainers.model_yaml.modules import YOLOV5_DIALECT as DIALECT
-from anchorkit.configs.trainers.model_yaml.modules import YOLOV7_MODULES
+from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, recorded_input, written
+from anchorkit.configs.trainers.model_yaml.layers import LayerGraph, parse_layers
 from anchorkit.configs.trainers.model_yaml.stock import stock_source, unscaled_file
 from anchorkit.configs.trainers.model_yaml.strides import find_levels
 from anchorkit.detector import AnchorList, Detector, Points, Preprocessing, TaskAligned
@@ -45,7 +38,7 @@ from anchorkit.detector.assigners.region import FIRST_SIM_OTA
 from anchorkit.detector.assigners.shape import V5_HYP
 from anchorkit.detector.augmentation import Augmentation, Scale
 from anchorkit.detector.detector import Limit
-from anchorkit.errors import ConfigError, Problem, argument
+from anchorkit.errors import ConfigError, argument
 from anchorkit.models import Model
 
 _V5_COMMAND = Command(
@@ -100,12 +93,17 @@ _FORK = replace(
     command=None,
 )
 
+_V7_MODULES = {"IDetect", "IAuxDetect", "IBin", "IKeypoint", "MP", "SPPCSPC", "ReOrg", "DownC"}
 _V7_HYP = V5_HYP | {"obj": 0.7, "cls": 0.3}
+_HYP_KEYS = {*V5_HYP, "scale", "lr0", "anchors", "max_det"}
 _PREPARATION = {
     "stretch": "Stretch the images to {} before training: the trainer keeps their aspect.",
     "none": "Cut the images into tiles of {} before training: the trainer resizes them.",
     "letterbox": "Pad the images to {} before training: the trainer's input is square.",
 }
+_OVERRIDDEN = (
+    "anchors: in the hyp file makes the trainer drop the model's anchors; delete this line"
+)
 _UNKNOWN_FILE = Path("HYP.yaml")
 _MIN_SIDE_PX = 2.0
 # The first placeholder is 0 wide, which no ratio or logarithm can take.
@@ -114,37 +112,27 @@ _P6_LEVELS = 4
 _MAX_DET = 300
 
 
-class _Run(NamedTuple):
-    """What the file that is given as the hyp file says: a hyp file, or the opt.yaml of a run.
-
-    Attributes:
-        hyp: The hyperparameters. None if they are not known.
-        hyp_path: What to pass to the trainer's --hyp, which does not take an opt.yaml.
-        size: The run's training size.
-        multi_scale: The run drew each batch's size from half to 1.5 times `size`.
-    """
-
-    hyp: Node | None = None
-    hyp_path: Path | None = None
-    size: Node | None = None
-    multi_scale: bool = False
-
-
 def read(source: ConfigText, options: ReadOptions) -> Description:
-    graph = parse_layers(parse_yaml(source))
+    graph = parse_layers(source)
     if (rows := graph.anchors) is None:
         return _read_anchor_free(graph, options)
     solution = find_levels(graph, options.model_strides)
     strides, head, is_count = solution.of_levels, graph.detect.module, type(rows.value) is int
     assumed: Assumptions = list(solution.assumptions)
     listed = _placeholders(rows, strides, assumed) if is_count else _levels(rows, strides)
-    trainer = YOLOV7 if any(layer.module in YOLOV7_MODULES for layer in graph.layers) else YOLOV5
+    trainer = YOLOV7 if any(layer.module in _V7_MODULES for layer in graph.layers) else YOLOV5
     own = _own_input(graph, strides)
     found = training_config(source.path, trainer, _finest_first(listed), options, head, own)
     # The hyp file can show that the trainer is YOLOv7, whose check of the order differs.
     trainer = found.trainer
     anchors = replace(_finest_first(trainer.as_trained(listed)), are_placeholders=is_count)
-    problems = [*found.problems, *_repeated_strides(graph.detect, strides)]
+    problems = list(found.problems)
+    if len(set(strides)) < len(strides):
+        message = (
+            f"{head} reads layers {list(graph.detect.sources[: len(strides)])}, whose strides are "
+            f"{strides}; if you added or removed a layer, correct these numbers"
+        )
+        problems.append(graph.detect.row.problem("repeated_stride", message))
     if not is_count and trainer.would_reverse(listed):
         message = f"the rows are out of order for their strides, so {trainer.name} reverses them"
         problems.append(rows.problem("anchor_order", message))
@@ -152,17 +140,17 @@ def read(source: ConfigText, options: ReadOptions) -> Description:
         found,
         detector=found.detector.with_anchors(anchors),
         classes=graph.classes().whole(),
-        head_options={"flavour": "v5"} if head in PLAIN_HEADS else None,
+        head_options={"flavour": "v5"} if graph.has_plain_head else None,
         problems=problems,
         assumptions=[*assumed, *found.assumptions],
-        layers=YamlLayers(graph, solution, DIALECT) if solution.of_layers else None,
+        layers=YamlLayers(graph, solution) if solution.of_layers else None,
         anchors_at=graph.anchor_rows,
     )
 
 
 def write(source: ConfigText, config: Config) -> ConfigText:
     """The channels follow from the anchors by themselves."""
-    graph = parse_layers(parse_yaml(source))
+    graph = parse_layers(source)
     if (node := graph.anchors) is None:
         return ultralytics.write_graph(graph, config)
     strides = find_levels(graph, config.options.model_strides and config.strides).of_levels
@@ -172,14 +160,7 @@ def write(source: ConfigText, config: Config) -> ConfigText:
     else:
         count = Splice(len(source.text[: node.start].rstrip(" \t")), node.end, "")
         splices = [count, source.lines_after(node.end, (f"  - {literal(row)}" for row in rows))]
-    if config.classes:
-        splices += rewrite(graph.classes(), config.classes)
-    is_as_read = not splices and source.text == config.require_file().source.text
-    if is_as_read and (config.input_size, config.resize) == _own_input(graph, strides)[:2]:
-        return source
-    written = parse_layers(parse_yaml(source.spliced(splices))).anchors
-    assert written
-    return record_input(written, DIALECT, config.detector.preprocessing)
+    return written(graph, splices, config, _own_input(graph, strides))
 
 
 def read_name(path: Path, options: ReadOptions) -> Description | None:
@@ -187,7 +168,7 @@ def read_name(path: Path, options: ReadOptions) -> Description | None:
     found: Description | None
     if source := stock_source(path):
         found = read(source, options)
-        found = ultralytics.unsaved(replace(found, origin=found.origin.file or ConfigFile(source)))
+        found = replace(found, origin=UnsavedFile(**vars(found.origin.file or ConfigFile(source))))
     elif not (found := ultralytics.read_bare_name(path, options)):
         return None
     beside = unscaled_file(path)
@@ -199,9 +180,9 @@ def read_name(path: Path, options: ReadOptions) -> Description | None:
 def saved_layers(model: Model) -> YamlLayers | None:
     """From the YAML in a checkpoint. None if it has none, or one that does not fit the model."""
     with suppress(ConfigError):
-        graph = parse_layers(parse_yaml(ConfigText(model.path, model.yaml)))
+        graph = parse_layers(ConfigText(model.path, model.yaml))
         solution = find_levels(graph, tuple(sorted(model.strides)))
-        return YamlLayers(graph, solution, DIALECT) if solution.of_layers else None
+        return YamlLayers(graph, solution) if solution.of_layers else None
     return None
 
 
@@ -218,10 +199,12 @@ def training_config(
     `head` names the detection layer. `own` is the input that the model's file gives.
     """
     assumed: Assumptions = []
-    run = _read_run(options.hyp, assumed) if options.hyp else _Run()
-    hyp = run.hyp
+    # The file that is given as the hyp file can be the opt.yaml of a run.
+    run = parse_yaml(ConfigText.read(options.hyp) if options.hyp else ConfigText(path, ""))
+    hyp, hyp_path = _hyp_of(run, assumed) if options.hyp else (None, None)
     is_v7 = trainer is YOLOV7 or bool(hyp and hyp.get("loss_ota"))
     trainer, loss, scale = (YOLOV7, _V7_HYP, 0.9) if is_v7 else (YOLOV5, V5_HYP, 0.5)
+    problems = []
     if hyp is None:
         assumed.append(
             f"The hyp file is the default (anchor_t 4, scale {scale}); pass yours if not."
@@ -229,15 +212,17 @@ def training_config(
     else:
         if missing := [key for key in ("anchor_t", "scale") if not hyp.get(key)]:
             assumed.append(f"The hyp file has no {' or '.join(missing)}; the default is used.")
-        loss = {
-            key: hyp.number_at(key, value, 1 if key == "anchor_t" else 0)
-            for key, value in loss.items()
-        }
+        loss = {key: hyp.number_at(key, loss[key], 1 if key == "anchor_t" else 0) for key in loss}
         scale = hyp.number_at("scale", scale)
+        if hyp.at("anchors"):
+            problems.append(hyp.need("anchors").problem("hyp_overrides_anchors", _OVERRIDDEN))
     if is_v7 and (hyp is None or hyp.number_at("loss_ota", 1) == 1):
         assumed.append(OTA_ASSUMPTION)
-    own = (own or _usual_input(anchors.strides[-1])).of_run(run.size, anchors.strides[-1])
-    steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * run.multi_scale]
+    # YOLOv7 lists two sizes, for training and for testing.
+    size, stride = run.get("imgsz") or run.get("img_size"), anchors.strides[-1]
+    own = (own or _usual_input(stride)).of_run(size and (size.get(0) or size), stride)
+    multi_scale = run.at("multi_scale") is True
+    steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * multi_scale]
     augmentation = Augmentation(tuple(step for step in steps if step != Scale(1, 1)))
     preprocessing = Preprocessing(
         own.size_wh, own.resize, augmentation, _MIN_SIDE_PX, max_aspect=20 if is_v7 else 100
@@ -248,8 +233,8 @@ def training_config(
         trainer.command,
         words=trainer.command.words.replace("train.py", script),
         without_config=trainer.command.without_config.replace("train.py", script),
-        hyp=run.hyp_path,
-        flags=("--multi-scale",) * run.multi_scale,
+        hyp=hyp_path,
+        flags=("--multi-scale",) * multi_scale,
     )
     # The trainers have no file for this limit, so the user can state it in the hyp file.
     stated = hyp and hyp.get("max_det")
@@ -265,7 +250,7 @@ def training_config(
         trainer=replace(trainer, command=command),
         detector=Detector(anchors, Ratio(loss["anchor_t"]), preprocessing, max_detections=limit),
         loss_settings=dict(loss),
-        problems=_anchors_override(hyp),
+        problems=problems,
         assumptions=[*assumed, assumed_size(own.size_wh, own.because)],
         follow=_with_advice,
     )
@@ -289,16 +274,6 @@ def _read_anchor_free(graph: LayerGraph, options: ReadOptions) -> Description:
     # Its head is not Ultralytics', whatever its name, so its cost and its outputs are not known.
     found = replace(found, layers=None, head_options=None)
     return replace(found, trainer=_FORK, detector=detector, assumptions=assumed)
-
-
-def _repeated_strides(detect: Layer, strides: list[int]) -> tuple[Problem, ...]:
-    if len(set(strides)) == len(strides):
-        return ()
-    message = (
-        f"{detect.module} reads layers {list(detect.sources[: len(strides)])}, whose strides are "
-        f"{strides}; if you added or removed a layer, correct these numbers"
-    )
-    return (detect.row.problem("repeated_stride", message),)
 
 
 def _finest_first(levels: Sequence[Level]) -> AnchorList:
@@ -342,21 +317,16 @@ def _own_input(graph: LayerGraph, strides: list[int]) -> Input:
     """What the comment says, or else the size that the anchors were most likely made for."""
     is_made_for_stride = graph.anchor_rows and len(strides) >= _P6_LEVELS
     usual = _usual_input(max(strides)) if is_made_for_stride else Input()
-    return recorded_input(graph.model.source, DIALECT, max(strides)) or usual
+    return recorded_input(graph, max(strides)) or usual
 
 
-def _read_run(given: Path, assumed: Assumptions) -> _Run:
-    tree = parse_yaml(ConfigText.read(given))
-    # YOLOv7 lists two sizes, for training and for testing.
-    size = tree.get("imgsz") or tree.get("img_size")
-    inner = tree.child("hyp")
-    values, path = _of_run(inner, assumed) if inner else (tree, given)
-    if values and (
-        values.value.keys().isdisjoint({*V5_HYP, "scale", "lr0", "anchors", "max_det"})
-        or values.get("backbone")
-    ):
+def _hyp_of(run: Node, assumed: Assumptions) -> tuple[Node | None, Path]:
+    """The hyperparameters, if they are found, and the file for --hyp, which takes no opt.yaml."""
+    inner = run.child("hyp")
+    values, path = _of_run(inner, assumed) if inner else (run, run.source.path)
+    if values and (values.value.keys().isdisjoint(_HYP_KEYS) or values.get("backbone")):
         raise values.error("not a hyp file; expected keys such as anchor_t and scale")
-    return _Run(values, path, size and (size.get(0) or size), tree.at("multi_scale") is True)
+    return values, path
 
 
 def _of_run(hyp: Node, assumed: Assumptions) -> tuple[Node | None, Path]:
@@ -374,16 +344,6 @@ def _of_run(hyp: Node, assumed: Assumptions) -> tuple[Node | None, Path]:
         assumed.append(f"The run's hyp file, {hyp.text or 'hyp.yaml'}, was not found.")
         return None, _UNKNOWN_FILE
     return parse_yaml(ConfigText.read(path)), path
-
-
-def _anchors_override(hyp: Node | None) -> tuple[Problem, ...]:
-    count = hyp and hyp.get("anchors")
-    if not (count and count.value):
-        return ()
-    message = (
-        "anchors: in the hyp file makes the trainer drop the model's anchors; delete this line"
-    )
-    return (count.problem("hyp_overrides_anchors", message),)
 
 
 def _with_advice(found: Description) -> Description:

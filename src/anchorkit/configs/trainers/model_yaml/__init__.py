@@ -1,8 +1,8 @@
 """The model YAML that YOLOv5, YOLOv7 and Ultralytics share: its input, and changes of its levels.
 
-`layers` parses the rows, `strides` solves for their strides, `modules` knows what the stock modules
-do and cost, and `stock` has the stock models. Pretrained weights load by layer number, so when
-levels are dropped or added, only the detection layer ever gets another number.
+`layers` parses the rows, `strides` solves for their strides, `costs` counts their operations, and
+`stock` has the stock models. Pretrained weights load by layer number, so when levels are dropped or
+added, only the detection layer ever gets another number.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
-import yaml
-
+from anchorkit.configs.config import Config
 from anchorkit.configs.description import whole_cells
 from anchorkit.configs.network import (
     Flops,
@@ -25,25 +24,12 @@ from anchorkit.configs.network import (
     feeding_only,
 )
 from anchorkit.configs.syntax.text import ConfigText, Splice
-from anchorkit.configs.syntax.tree import Node, literal
-from anchorkit.configs.syntax.yaml_tree import insert_before, parse_yaml, remove_items, replace_item
-from anchorkit.configs.trainers.model_yaml.layers import (
-    IMAGE,
-    Layer,
-    LayerGraph,
-    layer_lists,
-    parse_layers,
-)
-from anchorkit.configs.trainers.model_yaml.modules import (
-    Dialect,
-    count_flops,
-    is_block_variant,
-    stock_step,
-    takes_channels,
-)
+from anchorkit.configs.syntax.tree import Node, literal, rewrite
+from anchorkit.configs.syntax.yaml_tree import insert_before, remove_items, replace_item
+from anchorkit.configs.trainers.model_yaml.costs import count_flops, takes_channels
+from anchorkit.configs.trainers.model_yaml.layers import IMAGE, Layer, LayerGraph, parse_layers
 from anchorkit.configs.trainers.model_yaml.stock import flow_text
-from anchorkit.configs.trainers.model_yaml.strides import Solution, solve_strides
-from anchorkit.detector import Preprocessing
+from anchorkit.configs.trainers.model_yaml.strides import Solution, Solver
 from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError
 from anchorkit.geometry.placement import MAX_SIDE_PX, Resize
@@ -51,6 +37,7 @@ from anchorkit.geometry.placement import MAX_SIDE_PX, Resize
 # Stands where a layer was dropped, so that the layers after it keep their numbers.
 _PLACEHOLDER = "nn.Identity"
 _FINEST_STRIDE = 4
+_TIED_TO_FINEST = ("Segment", "Segment26", "ISegment", "IBin", "IKeypoint")
 # Training and validation pad images to a multiple of this, or of the coarsest level if it is more.
 _PADDED_TO = 32
 _SIZE_IN_COMMENT = r"(\d{1,6})(?: \(input (\d{1,6})x(\d{1,6})\))?(?:, resize (stretch|none))?"
@@ -72,9 +59,9 @@ class Input(NamedTuple):
         return Input((whole_cells(side, stride),) * 2, self.resize, f"as in {size.source.path}")
 
 
-def recorded_input(source: ConfigText, dialect: Dialect, stride: int) -> Input | None:
-    """What the comment of `record_input` says, rounded up to whole cells of `stride`."""
-    if not (match := re.search(dialect.size_comment + _SIZE_IN_COMMENT, source.text)):
+def recorded_input(graph: LayerGraph, stride: int) -> Input | None:
+    """What the comment of `written` says, rounded up to whole cells of `stride`."""
+    if not (match := re.search(_size_comment(graph) + _SIZE_IN_COMMENT, graph.model.source.text)):
         return None
     side = int(match[1])
     w, h = int(match[2] or side), int(match[3] or side)
@@ -84,27 +71,42 @@ def recorded_input(source: ConfigText, dialect: Dialect, stride: int) -> Input |
     return Input(size_wh, cast(Resize, match[4] or "letterbox"), "as the comment in the file says")
 
 
-def record_input(below: Node, dialect: Dialect, given: Preprocessing) -> ConfigText:
-    """Updates the comment, or adds it on a line of its own above `below`."""
-    source, (w, h) = below.source, given.input_size
+def written(graph: LayerGraph, splices: list[Splice], config: Config, own: Input) -> ConfigText:
+    """The file after `splices`, with the classes of `config` and a comment that records its input.
+
+    A new comment goes above the anchors, or else the first key. `own` is the file's present input.
+    """
+    if config.classes:
+        splices = [*splices, *rewrite(graph.classes(), config.classes)]
+    source, lead = graph.model.source.spliced(splices), _size_comment(graph)
+    is_as_read = source.text == config.require_file().source.text
+    if is_as_read and (config.input_size, config.resize) == (own.size_wh, own.resize):
+        return source
+    w, h = config.input_size
     # The flag takes the longer side, so a size that is not square is also written out.
-    comment = f"{dialect.size_comment}{max(w, h)}" + f" (input {w}x{h})" * (w != h)
-    comment += f", resize {given.resize}" * (given.resize != "letterbox")
-    present = re.finditer(dialect.size_comment + _SIZE_IN_COMMENT, source.text)
+    comment = f"{lead}{max(w, h)}" + f" (input {w}x{h})" * (w != h)
+    comment += f", resize {config.resize}" * (config.resize != "letterbox")
+    present = re.finditer(lead + _SIZE_IN_COMMENT, source.text)
     if updates := [Splice(*match.span(), comment) for match in present]:
         return source.spliced(updates)
+    edited = parse_layers(source)
+    below = edited.anchors or edited.model
     start = below.start - source.column(below.start)
     line = source.text[start : below.start]
     indent = line[: len(line) - len(line.lstrip(" "))]
     return source.spliced([Splice(start, start, indent + comment + source.newline)])
 
 
+def _size_comment(graph: LayerGraph) -> str:
+    return "# anchors for --img " if graph.anchors else "# made for imgsz="
+
+
 class YamlLayers(Layers):
     """`solution` must hold the strides of the layers."""
 
-    def __init__(self, graph: LayerGraph, solution: Solution, dialect: Dialect) -> None:
+    def __init__(self, graph: LayerGraph, solution: Solution) -> None:
         super().__init__(graph.model.source, tuple(sorted(solution.of_levels)))
-        self.graph, self.solution, self.dialect = graph, solution, dialect
+        self.graph, self.solution = graph, solution
 
     def _variant(self, strides: Strides) -> Variant:
         if strides == self.strides:
@@ -114,20 +116,28 @@ class YamlLayers(Layers):
         old = self.graph.detect
         in_file_order = zip(old.sources, self.solution.of_levels, strict=True)
         kept = [source for source, stride in in_file_order if stride in strides]
-        is_finer = strides[0] < self.strides[0]
-        # A head keeps its number, and so its weights, unless new layers must come before it.
-        body = self._body_for(kept, shorten=is_finer or old.module in self.dialect.light_heads)
+        is_finer, is_light = strides[0] < self.strides[0], self.graph.has_plain_head
+        # A head with many weights keeps its number, and so them, unless new layers come before it.
+        body = self._body_for(kept, shorten=is_finer or is_light)
         added = self._finer_level(strides, len(body)) if is_finer else []
         sources = (*(layer.index for layer in added[-1:]), *kept)
         detect = replace(old, index=len(body) + len(added), sources=sources)
         graph = replace(self.graph, layers=[*body, *added, detect], detect=detect)
         try:
-            solved = solve_strides(graph, sources)
+            solved = Solver(graph, sources).solve()
         except ConfigError:
             solved = None
         if not solved or tuple(sorted(solved.of_levels)) != strides:
             raise self.refusal(strides, "the layers would no longer show the strides")
-        variant = _Variant(self, strides, graph, solved.of_layers, added)
+        fresh = [f"the new {level_name(strides[0])} layers"] if added else []
+        if detect.index != old.index or sources[0] != old.sources[0]:
+            why = (
+                "as with any new number of classes" if is_light else "the head, which starts afresh"
+            )
+            fresh.append(f"{old.module}, {why}")
+        exceptions = f" except {' and '.join(fresh)}" if fresh else ""
+        advice = f"Pretrained weights still load into every layer{exceptions}."
+        variant = _Variant(self, strides, graph, solved.of_layers, added, (advice,))
         if variant.size_multiple > max(_PADDED_TO, strides[-1]):
             raise self.refusal(
                 strides,
@@ -138,7 +148,7 @@ class YamlLayers(Layers):
 
     def _obstacle(self, strides: Strides) -> str | None:
         graph, module = self.graph, self.graph.detect.module
-        if module not in self.dialect.heads:
+        if not graph.has_stock_head:
             return f"the code of {module} is not known, and it may need these levels"
         if len(graph.detect.sources) > len(self.strides):
             return "trainers with auxiliary outputs have the number of levels in their code"
@@ -148,7 +158,7 @@ class YamlLayers(Layers):
             return "the backbone is a single module"
         if any(IMAGE in layer.sources for layer in graph.layers[1:]):
             return "the model reads two images"
-        if module not in self.dialect.box_heads and strides[0] != self.strides[0]:
+        if module in _TIED_TO_FINEST and strides[0] != self.strides[0]:
             return f"{module} depends on the finest level"
         if strides[0] < min(self.strides[0], _FINEST_STRIDE):
             return f"no level is added below stride {_FINEST_STRIDE}"
@@ -209,7 +219,7 @@ class YamlLayers(Layers):
         backbone = [layer for layer in self.graph.layers if layer.in_backbone]
         wanted, found = strides[0], None
         for layer, stride in zip(backbone, self.solution.of_layers, strict=False):
-            if stock_step(layer) is None and not is_block_variant(layer):
+            if layer.step is None and not layer.is_block_variant():
                 reason = f"the code of {layer.module} is not known, nor which layer has stride"
                 raise self.refusal(strides, f"{reason} {wanted}")
             if stride > wanted:
@@ -231,37 +241,27 @@ class _Variant(Variant):
     graph: LayerGraph
     layer_strides: list[float]
     added: Sequence[Layer] = ()
+    advice: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.size_multiple = round(max(self.layer_strides))
-        if self.graph is self.old.graph:
-            return
-        old, new = self.old.graph.detect, self.graph.detect
-        fresh = [f"the new {level_name(self.strides[0])} layers"] if self.added else []
-        if new.index != old.index or new.sources[0] != old.sources[0]:
-            is_light = new.module in self.old.dialect.light_heads
-            fresh.append(new.module + ", as with any new number of classes" * is_light)
-        exceptions = f" except {' and '.join(fresh)}" if fresh else ""
-        self.advice = (f"Pretrained weights still load into every layer{exceptions}.",)
 
     def flops(self, outputs: Outputs) -> Flops | None:
-        return count_flops(self.graph, self.layer_strides, self.old.dialect, outputs)
+        return count_flops(self.graph, self.layer_strides, outputs)
 
     def text(self) -> ConfigText:
         source = self.old.source
-        if self.graph is self.old.graph:
-            return source
         try:
-            written = source.spliced([*self._rows(), *self._levels()])
-            found = parse_layers(parse_yaml(written)).layers
-        except (ConfigError, yaml.YAMLError):
+            edited = source.spliced([*self._rows(), *self._levels()])
+            found = parse_layers(edited).layers
+        except ConfigError:
             found = []
         if list(map(_meaning, found)) != list(map(_meaning, self.graph.layers)):
             raise ConfigError(
                 f"{source.path}: the layers cannot be edited as they are written; put each on a "
                 "line of its own, with no YAML aliases"
             )
-        return written
+        return edited
 
     def _rows(self) -> Iterator[Splice]:
         old, n_kept = self.old.graph, self.graph.detect.index - len(self.added)
@@ -269,7 +269,7 @@ class _Variant(Variant):
             if _meaning(before) != _meaning(after):
                 yield replace_item(before.row, _row_text(after), "dropped; keeps the layer numbers")
         removed = [layer.row for layer in old.layers[n_kept:-1]]
-        for part in layer_lists(old.model):
+        for part in old.parts:
             yield from remove_items(part, {i for i, row in enumerate(part.value) if row in removed})
         if self.added:
             note = f"{self.added[-1].index} ({level_name(self.strides[0])})"
@@ -308,7 +308,7 @@ def _narrower(layer: Layer) -> list[Any] | None:
     if layer.module in ("Concat", "A2C2f"):
         return layer.arguments
     channels, rest = layer.argument(0), layer.arguments[1:]
-    is_simple = is_block_variant(layer) and all(isinstance(value, bool) for value in rest)
+    is_simple = layer.is_block_variant() and all(isinstance(value, bool) for value in rest)
     is_known = type(channels) is int and (takes_channels(layer) or is_simple)
     return [channels // 2, *rest] if is_known else None
 

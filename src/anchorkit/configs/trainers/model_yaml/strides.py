@@ -10,21 +10,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import log2
 from typing import TypeAlias
 
 from anchorkit.configs.syntax.tree import MAX_NUMBER
-from anchorkit.configs.trainers.model_yaml.layers import IMAGE, STOCK_HEADS, Layer, LayerGraph
-from anchorkit.configs.trainers.model_yaml.modules import (
-    grid_sources,
-    is_block_variant,
-    is_like_plain_conv,
-    is_like_strided_conv,
-    is_plain,
-    stock_step,
-)
+from anchorkit.configs.trainers.model_yaml.layers import IMAGE, Layer, LayerGraph
 from anchorkit.detector.anchors import in_order_of
 from anchorkit.errors import ConfigError, argument
 
@@ -76,35 +68,25 @@ def find_levels(graph: LayerGraph, given: tuple[int, ...] | None = None) -> Solu
     return Solution(in_order_of(given, solved.of_levels), [], [note])
 
 
-def solve_strides(graph: LayerGraph, levels: Sequence[int]) -> Solution:
-    """`levels` are the numbers of the layers that the levels read.
-
-    Raises:
-        ConfigError: If the layers contradict each other, or leave the strides in doubt.
-    """
-    return _Solver(graph, levels).solve()
-
-
 def _count_levels(graph: LayerGraph) -> int | None:
     """None if neither rows of anchors nor the head's known code show how many there are."""
-    detect, rows = graph.detect, graph.anchor_rows
-    n_inputs = len(detect.sources)
-    if not (rows or (graph.anchors and detect.module in STOCK_HEADS)):
+    rows, n_inputs = graph.anchor_rows, len(graph.detect.sources)
+    if not (rows or (graph.anchors and graph.has_stock_head)):
         return None
     # A second half of the inputs is auxiliary, and uses the anchors of the first again.
-    if detect.module == "IAuxDetect" or (rows and n_inputs == 2 * len(rows.value) > 2):
+    if graph.detect.module == "IAuxDetect" or (rows and n_inputs == 2 * len(rows.value) > 2):
         return n_inputs // 2 or 1
     return n_inputs
 
 
 def _counted_levels(graph: LayerGraph, n_levels: int) -> Solution:
     detect = graph.detect
-    solution = solve_strides(graph, detect.sources[:n_levels])
-    if detect.module in STOCK_HEADS:
+    solution = Solver(graph, detect.sources[:n_levels]).solve()
+    if graph.has_stock_head:
         return solution
     if len(set(solution.of_levels)) < n_levels < len(detect.sources):
         # Not auxiliary inputs, but two branches for each level.
-        solution = solve_strides(graph, detect.sources[::2])
+        solution = Solver(graph, detect.sources[::2]).solve()
     note = f"{detect.module} uses its anchors as Detect does."
     return replace(solution, assumptions=[*solution.assumptions, note])
 
@@ -117,7 +99,7 @@ def _distinct_levels(graph: LayerGraph) -> Solution:
             f"the code of {detect.module} is not known, and no rows of anchors show how many "
             f"levels it has; {_how_to_settle()}"
         )
-    solution = solve_strides(graph, detect.sources)
+    solution = Solver(graph, detect.sources).solve()
     strides = list(dict.fromkeys(solution.of_levels))
     if detect.module != "Detect" and sorted(strides) not in (strides, strides[::-1]):
         # YOLOv9's DSegment reads the features for its masks last.
@@ -127,23 +109,25 @@ def _distinct_levels(graph: LayerGraph) -> Solution:
 
 
 def _how_to_settle() -> str:
-    return (
-        f"give the strides, or a checkpoint or export of this model, as {argument('model_strides')}"
-    )
+    option = argument("model_strides")
+    return f"give the strides, or a checkpoint or export of this model, as {option}"
 
 
-class _Solver:
+class Solver:
+    """`levels` are the numbers of the layers that the levels read."""
+
     def __init__(self, graph: LayerGraph, levels: Sequence[int]) -> None:
         self.graph, self.levels = graph, levels
         self.layers = graph.layers[: graph.detect.index]
         self.grids = _Grids()
         self.assumptions: list[str] = []
-        self.unknown = [layer for layer in self.layers if stock_step(layer) is None]
+        self.unknown = [layer for layer in self.layers if layer.step is None]
         self.single = [layer for layer in self.unknown if len(layer.sources) == 1]
         self.after_stem = [x for x in self.single if x.row is not self.layers[0].row]
         self.fusions = [layer for layer in self.unknown if len(layer.sources) > 1]
 
     def solve(self) -> Solution:
+        """Raises ConfigError if the layers contradict each other, or leave a doubt."""
         self._add_facts()
         if not self._are_levels_tied_to(IMAGE):
             self._add_customs()
@@ -157,10 +141,9 @@ class _Solver:
 
     def _add_facts(self) -> None:
         for layer in self.layers:
-            if (step := stock_step(layer)) is None:
+            if layer.step is None:
                 continue
-            octaves = log2(step) * self.graph.repeats(layer)
-            sources = grid_sources(layer)
+            octaves, sources = log2(layer.step) * self.graph.repeats(layer), layer.grid_sources()
             if not self.grids.link((source, layer.index, octaves) for source in sources):
                 strides = [self.grids.stride(source) or 0 for source in sources]
                 joined = f"strides {_listed(strides)}" if all(strides) else "different strides"
@@ -171,9 +154,7 @@ class _Solver:
 
     def _add_customs(self) -> None:
         resizing = {layer.module for layer in self.single if self._step(layer)}
-        self._keep_grid(
-            [x for x in self.single if is_block_variant(x) and x.module not in resizing]
-        )
+        self._keep_grid(x for x in self.single if x.is_block_variant() and x.module not in resizing)
         self._settle_neck()
         self._copy_steps()
         self._follow_stride_arguments()
@@ -202,7 +183,7 @@ class _Solver:
             if len(layer.sources) > 1:
                 if all(self.grids.octaves(a, b) == 0 for a, b in pairwise(layer.sources)):
                     self._keep_grid([layer])
-            elif not layer.in_backbone and layer.index not in joined and is_plain(layer):
+            elif not layer.in_backbone and layer.index not in joined and layer.is_plain():
                 self._keep_grid([layer])
 
     def _copy_steps(self) -> None:
@@ -211,8 +192,7 @@ class _Solver:
         for layer in self.after_stem:
             alike[layer.module, repr(layer.arguments[1:])].append(layer)
         for layers in alike.values():
-            steps = set(map(self._step, layers))
-            known = [step for step in steps if step is not None]
+            known = [step for step in set(map(self._step, layers)) if step is not None]
             if len(known) == 1:
                 self.grids.link((layer.sources[0], layer.index, known[0]) for layer in layers)
 
@@ -222,16 +202,18 @@ class _Solver:
         for layer in self.after_stem:
             uses[layer.module, len(layer.arguments)].append(layer)
         for layers in uses.values():
-            if self.grids.allows((x.sources[0], x.index, 0) for x in layers):
+            if self.grids.copy().link((x.sources[0], x.index, 0) for x in layers):
                 continue
-            fitting = {links for links in _by_each_argument(layers) if self.grids.allows(links)}
+            fitting = {
+                links for links in _by_each_argument(layers) if self.grids.copy().link(links)
+            }
             if len(fitting) == 1:
                 self.grids.link(*fitting)
                 self._assume(f"the argument of {layers[0].module} that is 1 or 2 is its stride")
 
     def _space_levels(self) -> None:
         """Each level has twice the stride of the one before, or else half."""
-        strided = [x for x in self.single if is_like_strided_conv(x) and self._step(x) is None]
+        strided = [x for x in self.single if x.is_like_strided_conv() and self._step(x) is None]
         # So many inputs are several branches, each with all the levels.
         for octaves in (1, -1) if len(self.levels) <= _MAX_LEVELS else ():
             if self.grids.link((a, b, octaves) for a, b in pairwise(self.levels)):
@@ -260,7 +242,7 @@ class _Solver:
             return
         coarsest = max(self.levels, key=lambda level: self.grids.octaves(first, level) or 0)
         custom = backbone[-1], coarsest, 0
-        plain = [layer for layer in neck if is_plain(layer) and self._step(layer) is None]
+        plain = [layer for layer in neck if layer.is_plain() and self._step(layer) is None]
         if_kept = self.grids.copy()
         for layer in plain:
             if_kept.link([(layer.sources[0], layer.index, 0)])
@@ -274,10 +256,9 @@ class _Solver:
         first = self.levels[0]
         entry = next(x for x in self.layers if self.grids.are_tied(x.index, first))
         path = self._open_path_to(entry)
-        others = [layer for layer in reversed(self.single) if layer not in path]
-        for layer in others:
+        for layer in reversed(self.single):
             ends = layer.sources[0], layer.index
-            if not any(self.grids.are_tied(end, IMAGE) for end in ends):
+            if layer not in path and not any(self.grids.are_tied(end, IMAGE) for end in ends):
                 self._keep_grid([layer])
         self._keep_grid(path[1:])
         stem = path[0]
@@ -301,8 +282,8 @@ class _Solver:
     def _choose_extra_octaves(self, at_least: dict[Layer, float], path: list[Layer]) -> int:
         """`at_least` is log2 of each layer's stride, if all of `path` keep the grid."""
         deepest = round(max(at_least.values()))
-        by_arguments = sum(not is_plain(layer) for layer in path)
-        fewest = sum(is_like_strided_conv(x) or not (x.index or is_plain(x)) for x in path)
+        by_arguments = sum(not layer.is_plain() for layer in path)
+        fewest = sum(x.is_like_strided_conv() or not (x.index or x.is_plain()) for x in path)
         possible = range(deepest + fewest, deepest + sum(map(self._most_octaves, path)) + 1)
         in_backbone = {layer: n for layer, n in at_least.items() if layer.in_backbone}
         # A head can go below the backbone to add a level, or to make up for a shallow backbone.
@@ -329,8 +310,8 @@ class _Solver:
 
         A stride of 2 sets no limit: a stem with those arguments often pools as well.
         """
-        most = sum(0 if is_like_plain_conv(x) else self._most_octaves(x) for x in path)
-        fewest = sum(map(is_like_strided_conv, path))
+        most = sum(0 if x.is_like_plain_conv() else self._most_octaves(x) for x in path)
+        fewest = sum(layer.is_like_strided_conv() for layer in path)
         # A first layer that cuts the image into patches: [64, 4, 4], [64, 7, 4] or [64, 4].
         if not path[0].index and path[0].arguments[1:3][-1:] == [4]:
             fewest += 2
@@ -360,15 +341,13 @@ class _Solver:
     def _check_comment(self) -> None:
         """A comment that names other levels than P3 to P5 was not left over from a stock file."""
         comment = self.graph.levels_in_comment()
-        named = sorted(
-            2 ** int(digit) for digit in re.findall(r"\d", comment[1] if comment else "")
-        )
+        named = sorted(2 ** int(n) for n in re.findall(r"\d", comment[1])) if comment else []
         found = sorted(self.grids.stride(level) or 0 for level in self.levels)
         is_guess = self.assumptions and all(found) and len(named) == len(found)
         if is_guess and named not in (found, [8, 16, 32], [8, 16, 32, 64]):
             raise self._doubt(f"the comment says {named}, but the layers suggest {_listed(found)}")
 
-    def _keep_grid(self, layers: Sequence[Layer]) -> None:
+    def _keep_grid(self, layers: Iterable[Layer]) -> None:
         for layer in layers:
             self.grids.link([(layer.sources[0], layer.index, 0)])
 
@@ -404,11 +383,10 @@ def _end_in_comments(backbone: dict[Layer, float]) -> int | None:
     """
     after = 0.0
     for layer, octaves in reversed(backbone.items()):
-        source, end = layer.row.source, layer.row.end
-        comment = _STRIDE_COMMENT.search(source.text, end, source.line_end(end))
+        comment = layer.comment(_STRIDE_COMMENT)
         if comment and octaves + after == max(backbone.values()):
             return int(comment[1]).bit_length() - 1 + round(after)
-        after += log2(stock_step(layer) or 1)
+        after += log2(layer.step or 1)
     return None
 
 
@@ -420,11 +398,11 @@ def _listed(strides: Sequence[float]) -> str:
     return ", ".join(f"{stride:g}" for stride in strides)
 
 
+@dataclass
 class _Grids:
     """A union-find of layers. Within one set, every ratio of strides is known."""
 
-    def __init__(self) -> None:
-        self._parents: dict[int, tuple[int, float]] = {}
+    _parents: dict[int, tuple[int, float]] = field(default_factory=dict)
 
     def octaves(self, a: int, b: int) -> float | None:
         """log2 of b's stride over a's, or None if nothing ties them together yet."""
@@ -436,31 +414,22 @@ class _Grids:
 
     def link(self, links: Iterable[Link]) -> bool:
         """Adds all of the links, or none if one contradicts what is known. Says which it did."""
-        moved = []
+        before = dict(self._parents)
         for a, b, octaves in links:
             (root_a, above_a), (root_b, above_b) = self._find(a), self._find(b)
             gap = above_a + octaves - above_b
-            if root_a != root_b:
-                # The earlier layer stays the root, which keeps the trees flat.
-                root, child, gap = (
-                    (root_a, root_b, gap) if root_a < root_b else (root_b, root_a, -gap)
-                )
-                self._parents[child] = root, gap
-                moved.append(child)
+            # The earlier layer stays the root, which keeps the trees flat.
+            if root_a < root_b:
+                self._parents[root_b] = root_a, gap
+            elif root_b < root_a:
+                self._parents[root_a] = root_b, -gap
             elif abs(gap) > _TOLERANCE:
-                for child in moved:
-                    del self._parents[child]
+                self._parents = before
                 return False
         return True
 
-    def allows(self, links: Iterable[Link]) -> bool:
-        """Whether `link` would add them."""
-        return self.copy().link(links)
-
     def copy(self) -> _Grids:
-        other = _Grids()
-        other._parents = dict(self._parents)
-        return other
+        return _Grids(dict(self._parents))
 
     def stride(self, layer: int) -> float | None:
         octaves = self.octaves(IMAGE, layer)
