@@ -85,6 +85,67 @@ def test_each_trainer_has_its_own_bottleneck():
     assert extra(f"nc: 2\nbackbone:{LAYERS}") == 2 * 128 * 64 * (9 + 9)
 
 
+@pytest.mark.parametrize(
+    "block", ["C2f, [128, True, 4, 0.25]", "C2PSA, [128, 0.25]", "Bottleneck, [128, True, 2]"]
+)
+def test_arguments_that_are_not_counted_give_no_cost(block):
+    assert read(text=MODEL.replace("SPPF, [128, 5]", block)).network.flops((64, 64)) is None
+
+
+def test_the_groups_of_a_c3_are_counted():
+    plain, grouped = (
+        read("a.yaml", model_text().replace("SPPF, [128, 5]", block)).network.flops((32, 32))
+        for block in ("C3, [128]", "C3, [128, True, 4]")
+    )
+    # On one cell: a 3x3 convolution of 64 channels, of which a quarter is left.
+    assert plain - grouped == 2 * 9 * 64 * 64 * 3 / 4
+
+
+@pytest.mark.parametrize("stem", ["[64, 4, 4]", "[64, 8, 8]", "[64, 16, 16]"])
+def test_patches_overrule_the_usual_strides(stem):
+    rest = LAYERS.split("\n", 2)[2]
+    with pytest.raises(ak.ConfigError, match="arguments of PatchEmbed"):
+        read(text=f"nc: 2\nbackbone:\n  - [-1, 1, PatchEmbed, {stem}]\n{rest}")
+
+
+def test_tune_says_when_the_head_starts_afresh():
+    def advice(*strides):
+        return ak.read_config("yolov8n.pt").with_levels(Points(strides, 16).levels).trainer.advice
+
+    assert "Detect, the head, which starts afresh" in advice(4, 8, 16, 32)[0]
+    assert advice(8, 16) == ("Pretrained weights still load into every layer.",)
+
+
+def test_a_copys_name_does_not_change_its_blocks():
+    text = MODEL.replace(SCALES, "").replace("SPPF, [128, 5]", "C3k2, [128, False]")
+    for old, new in [("yolo11m.yaml", "m.yaml"), ("mine.yaml", "yolo11l.yaml")]:
+        with pytest.raises(ak.ConfigError, match="other blocks under this name"):
+            write(read(old, text), None, new)
+    assert write(read("yolo11m.yaml", text), None, "yolo11m-long.yaml").strides == (8, 16, 32)
+
+
+@pytest.mark.parametrize(
+    ("model", "strides"),
+    [
+        ("yolov3-tinyu.pt", (16, 32)),
+        ("yolov3-spp.pt", (8, 16, 32)),
+        ("yolov3.yaml", (8, 16, 32)),
+        ("yolov5s.yaml", (8, 16, 32)),
+        ("yolov8n-oiv7.pt", (8, 16, 32)),
+        ("yolov8s-worldv2.pt", (8, 16, 32)),
+    ],
+)
+def test_rarer_stock_models_of_a_run(model, strides):
+    config = read("args.yaml", f"task: detect\nmodel: {model}\nimgsz: 320\nclose_mosaic: 10\n")
+    assert (config.trainer.name, config.strides) == ("Ultralytics", strides)
+
+
+def test_a_runs_model_at_another_scale_is_the_users_own():
+    read("yolo11.yaml")
+    with pytest.raises(ak.ConfigError, match="pass this file as hyp"):
+        read("args.yaml", "task: detect\nmodel: yolo11s.yaml\nimgsz: 320\nclose_mosaic: 10\n")
+
+
 def test_reg_max_changes_nothing_else():
     write(read(size=1280), Points((8, 16, 32), 28), "yolov8s.yaml")
     added = "# made for imgsz=1280\nreg_max: 28  # read by Ultralytics 8.4 and later\n"
@@ -159,6 +220,7 @@ def test_commands():
     assert command(ak.read_config("yolo11n.pt")) == start("yolo11n.pt")
     assert command(read("yolo11.yaml")) == start("yolo11.yaml") + " pretrained=yolo11n.pt"
     assert command(read("yolov5s.yaml")) == start("yolov5s.yaml") + " pretrained=yolov5su.pt"
+    assert command(read("yolo12s-seg.yaml")).endswith(" pretrained=yolo12s.pt")
     changed = ak.read_config("yolo26s-seg.yaml").with_levels(Points((8, 16), 1).levels)
     assert command(changed, "m.yaml") == start("m.yaml") + " pretrained=yolo26s-seg.pt"
     assert command(changed) is None

@@ -29,7 +29,12 @@ from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, recorded_input, written
 from anchorkit.configs.trainers.model_yaml.layers import LayerGraph, parse_layers, scale_in_name
-from anchorkit.configs.trainers.model_yaml.stock import STOCK_NAME, flow_text, model_text
+from anchorkit.configs.trainers.model_yaml.stock import (
+    STOCK_NAME,
+    flow_text,
+    model_text,
+    unscaled_file,
+)
 from anchorkit.configs.trainers.model_yaml.strides import find_levels
 from anchorkit.detector import Detector, Points, Preprocessing, TaskAligned
 from anchorkit.detector.assigners.region import REG_MAX
@@ -45,10 +50,13 @@ _COMMAND = Command(
     without_config="yolo train model={weights} data={data} imgsz={size}",
     data_suffixes=(".yaml", ".yml"),
     stock_weights=(
-        (r"yolo(v8|v9|v10|11|12|26)[ntsmblcxe](-seg|-pose|-obb)?", r"\g<0>.pt"),
-        (r"(yolov5[nsmlx]6?)u?", r"\1u.pt"),
+        (r"yolo(v8|11|26)[nsmlx](-seg|-pose|-obb)?|yolov9[ce]-seg", r"\g<0>.pt"),
+        # Of these, only weights that detect are published.
+        (r"yolo(v9|v10|12)[ntsmblcxe]", r"\g<0>.pt"),
+        (r"(yolov5[nsmlx]6?|yolov3(?:-spp|-tiny)?)u?", r"\1u.pt"),
         # A name without a letter gives the first scale.
-        (r"(yolo(?:v8|11|12|26))(-seg|-pose|-obb)?", r"\1n\2.pt"),
+        (r"(yolo(?:v8|11|26))(-seg|-pose|-obb)?", r"\1n\2.pt"),
+        ("yolo12", "yolo12n.pt"),
     ),
     other_weights="WEIGHTS.pt",
 )
@@ -138,7 +146,8 @@ def read_bare_name(path: Path, options: ReadOptions) -> Description | None:
         return None
     if name["task"] == "-cls":
         raise ConfigError(f"{path}: {_CLASSIFIER}")
-    strides = {None: (8, 16, 32), "-p2": (4, 8, 16, 32)}.get(name["levels"], (8, 16, 32, 64))
+    known = {None: (8, 16, 32), "-p2": (4, 8, 16, 32), "-tinyu": (16, 32)}
+    strides = known.get(name["levels"], (8, 16, 32, 64))
     is_26 = name["family"] == "26"
     head = {"-obb": "OBB", "-pose": "Pose" + "26" * is_26}.get(name["task"], "Detect")
     head = "v10Detect" if name["family"] == "v10" else head
@@ -154,9 +163,11 @@ def stock_model_of_run(source: ConfigText) -> Path | None:
     named = str(parse_yaml(source).at("model"))
     # Weights keep their name in any folder. A YAML in a folder, or at hand, is the user's own.
     if named.endswith(".pt"):
-        named = re.sub(r"^(yolov5[nsmlx]6?)\.", r"\1u.", PureWindowsPath(named).name)
-    elif os.path.lexists(named):
+        named = PureWindowsPath(named).name
+    elif os.path.lexists(named) or unscaled_file(Path(named)):
         return None
+    # Ultralytics runs its own anchor-free YOLOv3 and YOLOv5 under these names too.
+    named = re.sub(r"^(yolov5[nsmlx]6?|yolov3(?:-spp|-tiny)?)\.", r"\1u.", named)
     return Path(named) if STOCK_NAME.fullmatch(named) else None
 
 
@@ -195,6 +206,13 @@ def _at_scale(original: LayerGraph, copy: ConfigText) -> ConfigText:
     """Ultralytics takes the scale from the file's name, so a copy may have to hold only its own."""
     graph, letter = parse_layers(copy), scale_in_name(copy.path)
     scale, scales = original.scale, graph.model.get("scales")
+    # Even without scales:, the letters m, l and x change these blocks.
+    is_changed = letter != scale.letter and {letter, scale.letter} & {"m", "l", "x"}
+    if not scales and is_changed and any(x.module in ("C3k2", "A2C2f") for x in graph.layers):
+        raise ConfigError(
+            f"{copy.path}: Ultralytics would build other blocks under this name; choose one with "
+            f"the same scale letter as {original.model.source.path.name}, or none if that has none"
+        )
     # If no scale was named, the user can choose one by the copy's name.
     if not (scales and scale.letter) or (letter and scale.is_guessed and scales.get(letter)):
         return copy

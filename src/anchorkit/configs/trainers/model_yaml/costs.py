@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import gcd
+from math import gcd, inf
 from typing import TypeAlias
 
 from anchorkit.configs.network import Flops, Outputs
@@ -33,7 +33,7 @@ def _csp(c1: float, c2: float, inner: float, expansion: float = 0.5) -> float:
 
 def _c3(c1: int, c2: int, n: int, layer: Layer) -> float:
     expansion = layer.argument(3, 0.5)
-    return _csp(c1, c2, n * 10 * (c2 * expansion) ** 2, expansion)
+    return _csp(c1, c2, n * (1 + 9 / layer.argument(2, 1)) * (c2 * expansion) ** 2, expansion)
 
 
 def _c2f(c1: int, c2: int, n: int, hidden: float, block: float) -> float:
@@ -105,6 +105,14 @@ _IN_ULTRALYTICS: dict[str, _Cost] = {
     "Bottleneck": lambda c1, c2, n, _: 4.5 * (c1 + c2) * c2,
     "BottleneckCSP": lambda c1, c2, n, _: _csp(c1, c2, (4.5 * n + 0.25) * c2**2),
 }
+# Later arguments, such as groups and expansion, change these modules in ways that are not counted.
+_MAX_ARGUMENTS = {
+    **dict.fromkeys(("C2PSA", "PSA"), 1),
+    **dict.fromkeys(("Bottleneck", "BottleneckCSP", "C2", "C2f", "C3Ghost"), 2),
+    **dict.fromkeys(("GhostConv", "C2fCIB"), 3),
+    "C3k2": 4,
+    "A2C2f": 5,
+}
 _FREE = {
     *("nn.Upsample", "nn.MaxPool2d", "nn.AvgPool2d", "nn.ZeroPad2d", "nn.BatchNorm2d"),
     *("nn.Identity", "MP", "SP", "Shortcut"),
@@ -149,7 +157,8 @@ def _layer_cost(
         return sum(inputs), 0, 0
     if layer.step and module in _FREE | _INTO_CHANNELS:
         return (c1 if module in _FREE else round(c1 * layer.step**2)), 0, 0
-    if not (layer.step and takes_channels(layer)):
+    is_counted = len(layer.arguments) <= _MAX_ARGUMENTS.get(module, inf)
+    if not (layer.step and takes_channels(layer) and is_counted):
         return None
     c2, n = graph.channels(layer.argument(0)), graph.repeats(layer)
     # Ultralytics' parser changes these arguments for the larger scales.

@@ -18,9 +18,9 @@ import yaml
 from anchorkit.configs.syntax.text import ConfigText
 
 STOCK_NAME = re.compile(
-    r"yolo(?=v5[nsmlx]6?u|v9[tsmce]|v10[nsmblx]|(?:v8|11|12|26)[nsmlx]?[-.])"
-    r"(?P<family>v?\d+)(?P<letter>[a-z])?u?(?P<task>-seg|-pose|-obb|-cls)?"
-    r"(?P<levels>-p[26]|6u)?\.(?:yaml|pt)"
+    r"yolo(?=v3(?:-spp|-tiny)?u|v5[nsmlx]6?u|v9[tsmce]|v10[nsmblx]|(?:v8|11|12|26)[nsmlx]?[-.])"
+    r"(?P<family>v?\d+)(?P<letter>[a-z])?u?(?P<task>-seg|-pose|-obb|-cls|-oiv7|-world(?:v2)?)?"
+    r"(?:-sppu)?(?P<levels>-p[26]|6u|-tinyu)?\.(?:yaml|pt)"
 )
 """The models that Ultralytics finds or downloads itself."""
 
@@ -94,6 +94,7 @@ _FAMILIES = {"v5": _V5, "v8": _V8, "11": _11, "12": _12, "26": _26}
 # The head, its arguments after nc, and the file's other keys.
 _TASKS: dict[str | None, tuple[str, tuple[Any, ...], dict[str, Any]]] = {
     None: ("Detect", (), {"nc": 80}),
+    "-oiv7": ("Detect", (), {"nc": 601}),
     "-seg": ("Segment", (32, 256), {"nc": 80}),
     "-pose": ("Pose", ("kpt_shape",), {"nc": 1, "kpt_shape": [17, 3]}),
     "-obb": ("OBB", (1,), {"nc": 15}),
@@ -109,7 +110,7 @@ def stock_source(path: Path) -> ConfigText | None:
         keys = {"nc": 80, "depth_multiple": depth, "width_multiple": width, "anchors": _ANCHORS}
         return ConfigText(path, model_text(keys | _layers(_V5, (1, "Detect", "nc", "anchors"))))
     name = STOCK_NAME.fullmatch(str(path))
-    if not name or name["family"] not in _FAMILIES or name["task"] == "-cls":
+    if not name or name["family"] not in _FAMILIES or name["task"] not in _TASKS:
         return None
     family, letter = _FAMILIES[name["family"]], name["letter"] or "n"
     if name["levels"] == "-p2" and family in (_V8, _26):

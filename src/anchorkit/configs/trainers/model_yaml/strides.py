@@ -312,9 +312,10 @@ class Solver:
         """
         most = sum(0 if x.is_like_plain_conv() else self._most_octaves(x) for x in path)
         fewest = sum(layer.is_like_strided_conv() for layer in path)
-        # A first layer that cuts the image into patches: [64, 4, 4], [64, 7, 4] or [64, 4].
-        if not path[0].index and path[0].arguments[1:3][-1:] == [4]:
-            fewest += 2
+        # A first layer that cuts the image into patches: [64, 4], [64, 7, 4] or [64, 8, 8].
+        patch = [] if path[0].index else path[0].arguments[1:3]
+        if patch[-1:] == [4] or patch in ([8, 8], [16, 16]):
+            fewest += round(log2(patch[-1]))
         return fewest <= octaves <= most
 
     def _most_octaves(self, layer: Layer) -> int:
