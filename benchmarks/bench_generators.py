@@ -14,7 +14,7 @@ from timing import best_seconds, print_table, process_cost
 import anchorkit as ak
 from anchorkit.trial.sampling import as_labelled, draw_sample
 from anchorkit.tuning.metrics import Trial
-from anchorkit.tuning.proposers.generator_fit import GeneratorFit, ServedBoxes
+from anchorkit.tuning.proposers.generator import GeneratorFit, ServedBoxes
 from anchorkit.tuning.proposers.generator_space import GeneratorSpace
 
 RETINANET, FASTER_RCNN, SSD = "retinanet_resnet50_fpn", "fasterrcnn_resnet50_fpn", "ssd300_vgg16"

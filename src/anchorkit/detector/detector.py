@@ -12,6 +12,7 @@ import numpy as np
 from anchorkit.detector.anchors import AnchorsT, Level
 from anchorkit.detector.assigners import Assigner
 from anchorkit.detector.augmentation import Augmentation
+from anchorkit.detector.generators import rounded_up
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import Resize
 
@@ -24,8 +25,7 @@ class Padding:
     to_wh: tuple[int, int] | None = None
 
     def padded(self, image_wh: Floats) -> Floats:
-        at_least_wh = np.maximum(image_wh, self.to_wh or 0)
-        return np.ceil(at_least_wh / self.multiple) * self.multiple
+        return rounded_up(np.maximum(image_wh, self.to_wh or 0), self.multiple)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""What all anchor generators share. Each framework's formulas are in a module of its own."""
+"""Anchors that a trainer makes from sizes and ratios, as RetinaNet, Faster R-CNN and SSD do.
+
+After `Generator` come the formulas of torchvision, Detectron2 and MMDetection, whose ratios are
+h / w, and those of the TensorFlow Object Detection API, whose ratios are w / h.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,11 @@ from anchorkit.geometry.arrays import Floats
 Numbers: TypeAlias = tuple[float, ...]
 Kind: TypeAlias = Literal["size", "ratio", "elongation"]
 _G = TypeVar("_G", bound="Generator")
+_P = TypeVar("_P", bound="PerLevel")
 
 _SHAPES_LISTED = 5
+
+_LOWEST_LAYER_SCALE = 0.1
 
 
 class Grid(NamedTuple):
@@ -57,14 +64,16 @@ class Generator(Anchors):
 
     name: ClassVar[str]
     """Its name in the framework."""
+    parameter_names: ClassVar[tuple[str, ...]]
     decimals = 0
 
     feature_strides: tuple[int, ...]
 
     @property
-    @abstractmethod
     def parameters(self) -> dict[str, Any]:
         """Its numbers, under the framework's names."""
+        values = {"strides": self.feature_strides, **vars(self)}
+        return {name: values[name.lower()] for name in self.parameter_names}
 
     @abstractmethod
     def exact_wh(self) -> list[Floats]:
@@ -142,15 +151,8 @@ def default_boxes(side: float, next_side: float, ratios: Numbers) -> Floats:
     return np.vstack([shapes([side, (side * next_side) ** 0.5], [1]), shapes([side], tallness)])
 
 
-def spread_grid(padded_wh: Floats, stride: int) -> Grid:
-    """Cells of equal size that fill the input, with an anchor in the middle of each."""
-    cells = np.ceil(padded_wh / stride)
-    return Grid(cells, padded_wh / cells, padded_wh / cells / 2)
-
-
-def spread_strides(input_wh: tuple[int, int], feature_strides: Sequence[int]) -> tuple[int, ...]:
-    """The steps of `spread_grid` along the longer side, to the nearest pixel."""
-    return tuple(round(max(input_wh) / -(-max(input_wh) // s)) for s in feature_strides)
+def rounded_up(wh_px: Floats, multiple: int) -> Floats:
+    return np.ceil(wh_px / multiple) * multiple
 
 
 def numbers(values: Floats) -> Any:
@@ -158,9 +160,6 @@ def numbers(values: Floats) -> Any:
     if values.ndim:
         return tuple(map(numbers, values))
     return int(values) if values % 1 == 0 else float(values)
-
-
-_P = TypeVar("_P", bound="PerLevel")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,10 +192,7 @@ class PerLevel(Generator):
 @dataclass(frozen=True, kw_only=True)
 class TorchvisionAnchors(PerLevel):
     name = "AnchorGenerator"
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return {"sizes": self.sizes, "aspect_ratios": self.aspect_ratios}
+    parameter_names = "sizes", "aspect_ratios"
 
     def exact_wh(self) -> list[Floats]:
         return list(map(shapes, self.sizes, self.aspect_ratios))
@@ -215,12 +211,9 @@ class Detectron2Anchors(PerLevel):
     """`offset` is the first centre, in strides."""
 
     name = "DefaultAnchorGenerator"
+    parameter_names = "SIZES", "ASPECT_RATIOS", "OFFSET"
 
     offset: float = 0.0
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return {"SIZES": self.sizes, "ASPECT_RATIOS": self.aspect_ratios, "OFFSET": self.offset}
 
     def exact_wh(self) -> list[Floats]:
         pairs = zip(self.sizes, self.aspect_ratios, strict=True)
@@ -240,17 +233,13 @@ class MMDetectionAnchors(Generator):
     """`ratios` are h / w. `center_offset` is the first centre, in base sizes."""
 
     name = "AnchorGenerator"
+    parameter_names = "strides", "base_sizes", "scales", "ratios", "scale_major", "center_offset"
 
     base_sizes: Numbers
     scales: Numbers
     ratios: Numbers
     scale_major: bool = True
     center_offset: float = 0.0
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        names = "base_sizes", "scales", "ratios", "scale_major", "center_offset"
-        return {"strides": self.feature_strides, **{name: getattr(self, name) for name in names}}
 
     def exact_wh(self) -> list[Floats]:
         cell = shapes(self.scales, self.ratios, ratio_first=self.scale_major)
@@ -278,6 +267,7 @@ class TorchvisionDefaultBoxes(Generator):
     """`scales` are fractions of each side of the input. There is one more than there are levels."""
 
     name = "DefaultBoxGenerator"
+    parameter_names = "aspect_ratios", "scales", "steps", "clip"
 
     input_wh: tuple[int, int]
     aspect_ratios: tuple[Numbers, ...]
@@ -286,13 +276,9 @@ class TorchvisionDefaultBoxes(Generator):
     clip: bool = True
 
     @property
-    def parameters(self) -> dict[str, Any]:
-        names = "aspect_ratios", "scales", "steps", "clip"
-        return {name: getattr(self, name) for name in names}
-
-    @property
     def strides(self) -> tuple[int, ...]:
-        return self.steps or spread_strides(self.input_wh, self.feature_strides)
+        side = max(self.input_wh)
+        return self.steps or tuple(round(side / -(-side // s)) for s in self.feature_strides)
 
     def exact_wh(self) -> list[Floats]:
         cells = map(default_boxes, self.scales, self.scales[1:], self.aspect_ratios)
@@ -302,11 +288,10 @@ class TorchvisionDefaultBoxes(Generator):
         return np.minimum(wh_px, np.array(self.input_wh, wh_px.dtype)) if self.clip else wh_px
 
     def grid(self, level: int, padded_wh: Floats) -> Grid:
-        grid = spread_grid(padded_wh, self.feature_strides[level])
-        if self.steps is None:
-            return grid
-        step = np.full_like(padded_wh, self.steps[level])
-        return Grid(grid.cells, step, step / 2)
+        """Without `steps`, cells of equal size fill the input."""
+        cells, _, zeros = super().grid(level, padded_wh)
+        step = zeros + self.steps[level] if self.steps else padded_wh / cells
+        return Grid(cells, step, step / 2)
 
     def tunable(self) -> list[Tunable]:
         return [Tunable.of("size", self.scales), *_ratios(self.aspect_ratios)]
@@ -324,16 +309,12 @@ class MMDetectionDefaultBoxes(Generator):
     """`min_sizes` and `max_sizes` are in pixels, with one of each for every level."""
 
     name = "SSDAnchorGenerator"
+    parameter_names = "strides", "min_sizes", "max_sizes", "ratios", "scale_major"
 
     min_sizes: Numbers
     max_sizes: Numbers
     ratios: tuple[Numbers, ...]
     scale_major: bool = False
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        names = "min_sizes", "max_sizes", "ratios", "scale_major"
-        return {"strides": self.feature_strides, **{name: getattr(self, name) for name in names}}
 
     def exact_wh(self) -> list[Floats]:
         cell = _scale_major_cell if self.scale_major else default_boxes
@@ -361,9 +342,6 @@ def _scale_major_cell(side: float, next_side: float, ratios: Numbers) -> Floats:
 
 def _ratios(per_level: Sequence[Numbers]) -> list[Tunable]:
     return [Tunable.of("elongation", ratios, free=True) for ratios in per_level]
-
-
-_LOWEST_LAYER_SCALE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -442,7 +420,7 @@ class MultiscaleAnchors(Generator):
         return [cell * stride for stride in self.feature_strides]
 
     def grid(self, level: int, padded_wh: Floats) -> Grid:
-        cells, step, _ = super().grid(level, _padded(padded_wh, self.pad_multiple))
+        cells, step, _ = super().grid(level, rounded_up(padded_wh, self.pad_multiple))
         return Grid(cells, step, step / 2 * ((padded_wh % step == 0) | (not self.knows_input)))
 
     def tunable(self) -> list[Tunable]:
@@ -507,7 +485,7 @@ class SsdAnchors(Generator):
         return [cell * self.base_wh * min(self.input_wh) for cell in cells]
 
     def grid(self, level: int, padded_wh: Floats) -> Grid:
-        cells, _, zeros = super().grid(level, _padded(padded_wh, self.pad_multiple))
+        cells, _, zeros = super().grid(level, rounded_up(padded_wh, self.pad_multiple))
         step = _filled(self.steps_xy[level], zeros) if self.steps_xy else padded_wh / cells
         origin = _filled(self.offsets_xy[level], zeros) if self.offsets_xy else step / 2
         return Grid(cells, step, origin)
@@ -537,10 +515,6 @@ class SsdAnchors(Generator):
         return np.vstack(
             [_shapes([scale], self.aspect_ratios), _shapes([(scale * next_scale) ** 0.5], between)]
         )
-
-
-def _padded(input_wh: Floats, multiple: int) -> Floats:
-    return input_wh if multiple == 1 else np.ceil(input_wh / multiple) * multiple
 
 
 def _filled(xy: tuple[float, float], zeros: Floats) -> Floats:

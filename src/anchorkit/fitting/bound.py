@@ -5,8 +5,8 @@ A box's IoU is at most its price plus its surplus under its best anchor. So, wha
 
     mean IoU of k anchors <= mean(v) + k * (the highest surplus of any anchor).
 
-This module looks for prices that make that small; they need not be the best. The proof is in
-`branch_and_bound.py`, which bounds the surplus of every possible anchor, and in `spreading.py`,
+This module looks for prices that make that small. Poor ones make the bound higher, never wrong.
+The proof is `highest_surplus`, which bounds the surplus of every possible anchor, and `spread`,
 which first replaces very many boxes by fewer.
 """
 
@@ -32,6 +32,11 @@ _MOMENTUM = 0.9
 # What the search for the highest surplus may add to the bound. Its time is proportional to the
 # number of boxes divided by the slack, so very many boxes get more. Spreading may add half as much.
 _SLACK, _SLACK_PER_BOX, _MAX_SLACK = 3e-4, 4e-9, 2e-3
+_MAX_CURVATURE = 1 / 27
+# More than float32 can lose in a box's sides, its IoU and a pairwise sum of surpluses.
+_ROUNDING = 5e-6
+# Halving must stop while float32 still has numbers between the ends.
+_SHORTEST = 1e-5
 
 
 def upper_bound(wh: ArrayLike, k: int = 9, *, weights: ArrayLike | None = None) -> float:
@@ -102,29 +107,20 @@ def _candidates(wh: Floats) -> Floats:
     return np.stack(np.broadcast_arrays(wh[:, :1], wh[neighbours, 1]), axis=2).reshape(-1, 2)
 
 
-# The highest surplus of any anchor (see `bound.py`), by branch and bound on rectangles of sizes.
-#
-# Over a rectangle of log(w), log(h), take each box on one axis at a time:
-#
-# - If the box's side lies within the rectangle, its IoU is highest with an anchor of that side.
-# - Otherwise its IoU is smooth along that axis: 1 / (e^t + c) or c * e^-t with t, c >= 0. The
-#   second derivative of either is at least -1/27, so the IoU exceeds its chord by at most
-#   length^2 / 216.
-#
-# With those changes every box's surplus is convex along each axis, and so is their sum, whose
-# maximum therefore lies at a corner. The slack shrinks with the square of the rectangle's side.
-
-MAX_CURVATURE = 1 / 27
-# More than float32 can lose in a box's sides, its IoU and a pairwise sum of surpluses.
-_ROUNDING = 5e-6
-# Halving must stop while float32 still has numbers between the ends.
-_SHORTEST = 1e-5
-
-
 def highest_surplus(sizes: Sizes, prices: Floats, guess_wh: Floats, slack: float) -> float:
     """At least the surplus of every anchor, and at most `slack` more than that of the best.
 
     `sizes.weights` sum to 1. A good `guess_wh` saves time.
+
+    It is branch and bound on rectangles of log(w), log(h). Take each box on one axis at a time:
+
+    - If the box's side lies within the rectangle, its IoU is highest with an anchor of that side.
+    - Otherwise its IoU is smooth along that axis: 1 / (e^t + c) or c * e^-t with t, c >= 0. The
+      second derivative of either is at least -1/27, so the IoU exceeds its chord by at most
+      length^2 / 216.
+
+    With those changes every box's surplus is convex along each axis, and so is their sum, whose
+    maximum therefore lies at a corner. The slack shrinks with the square of the rectangle's side.
     """
     # One array, so that a rectangle hands its boxes on in one copy: w, h, price, weight.
     everything = np.vstack([sizes.wh.T, prices, sizes.weights], dtype=np.float32)
@@ -140,7 +136,7 @@ def highest_surplus(sizes: Sizes, prices: Floats, guess_wh: Floats, slack: float
         gains = shape_iou(box_wh, nearest_wh) > boxes[2]
         boxes = boxes.compress(gains, axis=1)
         bound = _best_corner(boxes, low_wh, high_wh)
-        bound += MAX_CURVATURE / 8 * float(lengths @ lengths) * float(boxes[3].sum())
+        bound += _MAX_CURVATURE / 8 * float(lengths @ lengths) * float(boxes[3].sum())
         middle_wh = np.sqrt(low_wh * high_wh)
         if bound > reached + slack:
             reached = max(reached, _surplus(boxes, middle_wh))
@@ -167,24 +163,21 @@ def _best_corner(boxes: Floats, low_wh: Floats, high_wh: Floats) -> float:
     return _surplus(boxes, corners.swapaxes(2, 3))
 
 
-# Replaces many boxes by the nodes of a grid, at a proven cost to the bound of `bound.py`.
-#
-# A box's weight is spread over the corners of its cell, as in bilinear interpolation on log(w),
-# log(h). Take one axis, and a box at the fraction t of a strip of length d between two grid lines.
-# Its IoU with an anchor exceeds the interpolated IoU by at most the sum of
-#
-# - `MAX_CURVATURE` * d^2 * t * (1 - t) / 2, where the IoU is smooth, and
-# - 2 * d * t * (1 - t), if the anchor's side lies in that strip: the slope of the IoU falls by
-#   IoU * (1 + IoU) <= 2 where the two sides are equal.
-#
-# Each anchor lies in one strip, so the second term counts for at most k strips on each axis.
-
-
 def spread(sizes: Sizes, k: int, allowance: float) -> tuple[Sizes, float]:
-    """The nodes, and the most that any k anchors score higher on `sizes` than on them.
+    """The nodes of a grid, and the most that any k anchors gain on `sizes` over them.
 
     That excess is about `allowance` at most. Gives `sizes` itself if such a grid has more nodes.
     `sizes.weights` sum to 1.
+
+    A box's weight is spread over the corners of its cell, as in bilinear interpolation on log(w),
+    log(h). Take one axis, and a box at the fraction t of a strip of length d between two lines.
+    Its IoU with an anchor exceeds the interpolated IoU by at most the sum of
+
+    - `_MAX_CURVATURE` * d^2 * t * (1 - t) / 2, where the IoU is smooth, and
+    - 2 * d * t * (1 - t), if the anchor's side lies in that strip: the slope of the IoU falls by
+      IoU * (1 + IoU) <= 2 where the two sides are equal.
+
+    Each anchor lies in one strip, so the second term counts for at most k strips on each axis.
     """
     log_wh = np.log(sizes.wh.T)
     lines = [_lines(sides, sizes.weights, allowance / k) for sides in log_wh]
@@ -198,7 +191,7 @@ def spread(sizes: Sizes, k: int, allowance: float) -> tuple[Sizes, float]:
         lengths = np.diff(at)
         t = (sides - at[strip]) / lengths[strip]
         sags = lengths * np.bincount(strip, sizes.weights * t * (1 - t), len(lengths))
-        excess += MAX_CURVATURE / 2 * float(lengths @ sags) + 2 * float(np.sort(sags)[-k:].sum())
+        excess += _MAX_CURVATURE / 2 * float(lengths @ sags) + 2 * float(np.sort(sags)[-k:].sum())
         neighbours.append([(strip, 1 - t), (strip + 1, t)])
     weights = np.zeros(n_columns * n_rows)
     for column, w_part in neighbours[0]:

@@ -1,4 +1,4 @@
-"""Box sizes in, anchors and their exact score out."""
+"""`fit` and `sweep`: box sizes in, anchors and their exact scores out."""
 
 from __future__ import annotations
 
@@ -30,6 +30,10 @@ from anchorkit.geometry.boxes import by_area
 
 Method: TypeAlias = Literal["search", "median", "mean", "euclidean"]
 ObjectiveName: TypeAlias = Literal["iou", "ratio"]
+
+# One more anchor is worthwhile if it adds this much mean IoU.
+_WORTHWHILE_GAIN = 0.01
+_FOLDS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +102,78 @@ def fit(
     return fitter.scored(fitter.anchors(k, checked_seed(seed)), rounded)
 
 
+@dataclass(frozen=True, eq=False)
+class Sweep(Displayable):
+    """One fit for each k, by rising k. Their mean IoU never falls.
+
+    Attributes:
+        fits: The fits, each on all the boxes.
+        held_out_iou: The cross-validated mean IoU for each k. None if there are too few images.
+    """
+
+    fits: tuple[Fit, ...]
+    held_out_iou: tuple[float, ...] | None
+
+    @property
+    def ks(self) -> tuple[int, ...]:
+        """The number of anchors of each fit."""
+        return tuple(len(fit.anchors) for fit in self.fits)
+
+    @property
+    def enough(self) -> Fit:
+        """The fit after which each anchor adds less than 0.01 of mean IoU, or else the last."""
+        iou = np.array(self.held_out_iou or [fit.mean_iou for fit in self.fits])
+        return self.fits[int(np.argmax(iou - _WORTHWHILE_GAIN * np.array(self.ks)))]
+
+
+def sweep(
+    wh: ArrayLike,
+    ks: Iterable[int] = range(3, 13),
+    *,
+    image_index: ArrayLike | None = None,
+    method: Method = "search",
+    objective: ObjectiveName = "iou",
+    weights: ArrayLike | None = None,
+    seed: int = 0,
+    rounded: bool = False,
+) -> Sweep:
+    """Runs `fit` for several values of k. Each fit starts from the previous one.
+
+    Args:
+        wh: As for `fit`, and so are `method`, `objective`, `weights`, `seed` and `rounded`.
+        ks: The numbers of anchors to try.
+        image_index: (n,) the image of each box. The boxes of one image are held out together.
+            Without it, every row is held out on its own.
+
+    Returns:
+        The fits, their held-out scores, and the k that is enough.
+
+    Raises:
+        AnchorkitError: As for `fit`, and if `ks` is empty or `image_index` does not fit the boxes.
+
+    Example:
+        >>> boxes = ak.read_boxes("demo/labels")
+        >>> ak.sweep(boxes.wh_at(640), range(2, 5), image_index=boxes.image_index).ks
+        (2, 3, 4)
+    """
+    sizes, seed = checked_sizes(wh, weights), checked_seed(seed)
+    require_type("ks", ks, Iterable, "several values of k, such as range(3, 13)")
+    counts = sorted({checked_count(k) for k in islice(ks, MAX_ANCHORS + 1)})
+    if not counts:
+        raise AnchorkitError("there are no values of k to try")
+    images = np.arange(len(sizes)) if image_index is None else _images(image_index, wh, weights)
+
+    fitter = Fitter(sizes, counts[-1], method, objective, ONWARD)
+    fits = [fitter.scored(fitter.anchors(counts[0], seed), rounded)]
+    for k in counts[1:]:
+        last = fits[-1]
+        new = fitter.scored(fitter.anchors(k, seed, last.anchors), rounded)
+        if new.mean_iou < last.mean_iou or new.score < last.score:
+            new = fitter.scored(_extended(last.anchors, new.anchors), rounded=False)
+        fits.append(new)
+    return Sweep(tuple(fits), _cross_validated(sizes, images, counts, method, objective, seed))
+
+
 class Fitter:
     """Prepares boxes once for fits of up to `max_k` anchors."""
 
@@ -162,83 +238,6 @@ class Fitter:
             objective=self._objective_name,
             summary=self.summary,
         )
-
-
-# One more anchor is worthwhile if it adds this much mean IoU.
-WORTHWHILE_GAIN = 0.01
-_FOLDS = 3
-
-
-@dataclass(frozen=True, eq=False)
-class Sweep(Displayable):
-    """One fit for each k, by rising k. Their mean IoU never falls.
-
-    Attributes:
-        fits: The fits, each on all the boxes.
-        held_out_iou: The cross-validated mean IoU for each k. None if there are too few images.
-    """
-
-    fits: tuple[Fit, ...]
-    held_out_iou: tuple[float, ...] | None
-
-    @property
-    def ks(self) -> tuple[int, ...]:
-        """The number of anchors of each fit."""
-        return tuple(len(fit.anchors) for fit in self.fits)
-
-    @property
-    def enough(self) -> Fit:
-        """The fit after which each anchor adds less than 0.01 of mean IoU, or else the last."""
-        iou = np.array(self.held_out_iou or [fit.mean_iou for fit in self.fits])
-        return self.fits[int(np.argmax(iou - WORTHWHILE_GAIN * np.array(self.ks)))]
-
-
-def sweep(
-    wh: ArrayLike,
-    ks: Iterable[int] = range(3, 13),
-    *,
-    image_index: ArrayLike | None = None,
-    method: Method = "search",
-    objective: ObjectiveName = "iou",
-    weights: ArrayLike | None = None,
-    seed: int = 0,
-    rounded: bool = False,
-) -> Sweep:
-    """Runs `fit` for several values of k. Each fit starts from the previous one.
-
-    Args:
-        wh: As for `fit`, and so are `method`, `objective`, `weights`, `seed` and `rounded`.
-        ks: The numbers of anchors to try.
-        image_index: (n,) the image of each box. The boxes of one image are held out together.
-            Without it, every row is held out on its own.
-
-    Returns:
-        The fits, their held-out scores, and the k that is enough.
-
-    Raises:
-        AnchorkitError: As for `fit`, and if `ks` is empty or `image_index` does not fit the boxes.
-
-    Example:
-        >>> boxes = ak.read_boxes("demo/labels")
-        >>> ak.sweep(boxes.wh_at(640), range(2, 5), image_index=boxes.image_index).ks
-        (2, 3, 4)
-    """
-    sizes, seed = checked_sizes(wh, weights), checked_seed(seed)
-    require_type("ks", ks, Iterable, "several values of k, such as range(3, 13)")
-    counts = sorted({checked_count(k) for k in islice(ks, MAX_ANCHORS + 1)})
-    if not counts:
-        raise AnchorkitError("there are no values of k to try")
-    images = np.arange(len(sizes)) if image_index is None else _images(image_index, wh, weights)
-
-    fitter = Fitter(sizes, counts[-1], method, objective, ONWARD)
-    fits = [fitter.scored(fitter.anchors(counts[0], seed), rounded)]
-    for k in counts[1:]:
-        last = fits[-1]
-        new = fitter.scored(fitter.anchors(k, seed, last.anchors), rounded)
-        if new.mean_iou < last.mean_iou or new.score < last.score:
-            new = fitter.scored(_extended(last.anchors, new.anchors), rounded=False)
-        fits.append(new)
-    return Sweep(tuple(fits), _cross_validated(sizes, images, counts, method, objective, seed))
 
 
 def _images(image_index: Any, wh: Any, weights: ArrayLike | None) -> Ints:

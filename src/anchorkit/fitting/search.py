@@ -21,7 +21,6 @@ from anchorkit.geometry.arrays import Floats
 class Stage(NamedTuple):
     """`sets` sets of anchors climb on a summary of `sizes` sizes; each round adds as many tries.
 
-    The first step is `reach` times the boxes' mean shortfall, which is the scale of the clusters.
     Sets and sizes grow by up to `max_effort` times where many boxes share a bin.
     """
 
@@ -69,21 +68,23 @@ def climb(
     points: Floats,
     survey: Callable[[Floats], tuple[Floats, Floats]],
     move: Callable[[Floats, Floats], Floats],
-    first_step: float,
+    reach: float,
     n_steps: int,
     halved_after: Container[int] = (),
 ) -> tuple[Floats, Floats]:
     """The best place that each of the (S, ...) `points` passes through, and its score.
 
     `survey` gives the points' scores and slopes, and `move` takes them by some steps. After each of
-    the steps in `halved_after`, only the better half climbs on.
+    the steps in `halved_after`, only the better half climbs on. The first step is `reach` times the
+    best score's shortfall from 1, which is the scale of the clusters.
 
     Scores of anchors are made of ridges, so the size of a slope says little and only its sign is
     used (Rprop; Riedmiller and Braun, 1993): each coordinate has its own step, which grows while
     the sign holds and shrinks when it flips. That also moves anchors that few boxes use.
     """
     best, (best_scores, slopes) = points.copy(), survey(points)
-    step, last_sign = np.full_like(points, first_step), np.zeros_like(points)
+    step = np.full_like(points, reach * max(1 - best_scores.max(), 1e-5))
+    last_sign = np.zeros_like(points)
     for done in range(n_steps):
         if done in halved_after:
             ahead = np.argsort(-best_scores, kind="stable")[: (len(points) + 1) // 2]
@@ -155,9 +156,7 @@ def _climbed(
         return wh * np.exp(steps @ objective.axes)
 
     survey = partial(_survey, sizes, objective)
-    (score,), _ = survey(sets_wh[:1])
-    first_step = stage.reach * max(1 - score, 1e-5)
-    return climb(sets_wh, survey, move, first_step, stage.steps, stage.halved_after)
+    return climb(sets_wh, survey, move, stage.reach, stage.steps, stage.halved_after)
 
 
 def _survey(sizes: Sizes, objective: Objective, sets_wh: Floats) -> tuple[Floats, Floats]:

@@ -1,4 +1,8 @@
-"""Box sizes with their weights, and the checks of a caller's arguments."""
+"""Box sizes with their weights: the checks of a caller's arguments, and summaries of bounded size.
+
+A summary replaces boxes of similar size by their mean. `binned` is one cheap pass over the boxes;
+`coarsened` works on its result and is more exact where few sizes represent many boxes.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,14 @@ from anchorkit.geometry.arrays import Floats, Ints, has_mask, real_array, whole_
 MAX_ANCHORS = 1024
 # The search works in float32, which holds the area of any two sides in this range.
 MIN_SIDE, MAX_SIDE = 1e-18, 1e18
+
+_CHUNK_ROWS = 1 << 18
+_GRID_CELLS = 1 << 16
+# The bits of a positive float32 rise almost as its logarithm does. Dropping the last 11 leaves
+# 4,096 ticks for each doubling.
+_TICK_SHIFT = 11
+# A cell with less variance than this holds one size.
+_ROUNDING_VARIANCE = 1e-10
 
 
 @dataclass(frozen=True)
@@ -118,20 +130,6 @@ def _require_range(values: NDArray[Any], low: float, high: float, name: str, exp
     raise AnchorkitError(f"row {row} of the {name} is {values[row].tolist()}; expected {expected}")
 
 
-# Summarises any number of boxes as a bounded number of weighted sizes.
-#
-# Both steps replace boxes of similar size by their mean. `binned` is one cheap pass over the boxes;
-# `coarsened` works on its result and is more exact where few sizes represent many boxes.
-
-_CHUNK_ROWS = 1 << 18
-_GRID_CELLS = 1 << 16
-# The bits of a positive float32 rise almost as its logarithm does. Dropping the last 11 leaves
-# 4,096 ticks for each doubling.
-_TICK_SHIFT = 11
-# A cell with less variance than this holds one size.
-_ROUNDING_VARIANCE = 1e-10
-
-
 def binned(sizes: Sizes) -> Sizes:
     """The occupied cells of a grid on log(w), log(h).
 
@@ -148,14 +146,10 @@ def binned(sizes: Sizes) -> Sizes:
     rows = row_of.max() + 1
 
     n_cells = (column_of.max() + 1) * rows
-    # Few boxes, which make one chunk, number their own cells: quicker than clearing the whole grid.
-    are_few = len(sizes) < n_cells // 2
-    sums = np.zeros((3, len(sizes) if are_few else n_cells))
+    sums = np.zeros((3, n_cells))
     for wh, weights in sizes.chunks(_CHUNK_ROWS, np.float32):
         w_ticks, h_ticks = _ticks(wh.T) - first
         cell = column_of.take(w_ticks) * rows + row_of.take(h_ticks)
-        if are_few:
-            _, cell = np.unique(cell, return_inverse=True)
         for total, column in zip(sums, (weights, *(wh.T * weights)), strict=True):
             total += np.bincount(cell, column, len(total))
     return _means(sums.take(np.flatnonzero(sums[0] > 0), axis=1))

@@ -32,6 +32,20 @@ from anchorkit.geometry.boxes import shape_iou, shape_ratio
 _BATCH_IMAGES = 16
 _CHUNK_ROWS = 1 << 13
 
+V4_IOU_THRESH = 0.213
+"""The `iou_thresh` of the stock yolov4.cfg."""
+V5_HYP = {
+    "anchor_t": 4.0,
+    "box": 0.05,
+    "obj": 1.0,
+    "cls": 0.5,
+    "obj_pw": 1.0,
+    "cls_pw": 1.0,
+    "fl_gamma": 0.0,
+    "label_smoothing": 0.0,
+}
+"""The settings for assignment and loss in YOLOv5's default hyp file."""
+
 
 class ShapeAssigner(Assigner[AnchorList]):
     """A subclass defines `matches`, and overrides the other defaults where its trainer differs."""
@@ -128,10 +142,6 @@ def cell_at(position: Array, grid_wh: Array) -> Array:
     return astype(xp.minimum(clip(position, 0.0), grid_wh - 1), xp.int64)
 
 
-V4_IOU_THRESH = 0.213
-"""The `iou_thresh` of the stock yolov4.cfg."""
-
-
 @dataclass(frozen=True)
 class BestShape(ShapeAssigner):
     """Darknet's rule: the anchor with the highest shape IoU, and any other above `iou_thresh`.
@@ -153,19 +163,6 @@ class BestShape(ShapeAssigner):
         iou = shape_iou(box_wh_px[..., None, :], anchor_wh_px)
         is_best = iou.argmax(-1)[..., None] == arange(iou.shape[-1], like=iou)
         return is_best | (iou > self.iou_thresh) if self.iou_thresh < 1 else is_best
-
-
-V5_HYP = {
-    "anchor_t": 4.0,
-    "box": 0.05,
-    "obj": 1.0,
-    "cls": 0.5,
-    "obj_pw": 1.0,
-    "cls_pw": 1.0,
-    "fl_gamma": 0.0,
-    "label_smoothing": 0.0,
-}
-"""The settings for assignment and loss in YOLOv5's default hyp file."""
 
 
 @dataclass(frozen=True)

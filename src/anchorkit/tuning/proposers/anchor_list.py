@@ -39,6 +39,14 @@ _MANY_MISSED = 0.1
 _REFITS = 3
 _BOOST = 4.0
 
+# Widths and heights are blurred by this, in logarithms, before fitting. Anchors that are almost
+# equal split similar boxes at random, and train worse.
+BLUR = 0.35
+# Every level also sees all the shapes, scaled to its own size, with this total weight. So a level
+# with few boxes or none still gets sensible anchors.
+_PRIOR_WEIGHT = 0.005
+_FIT_ROWS, _PRIOR_ROWS = 6000, 2000
+
 
 def propose(
     detector: Detector[AnchorList], sample: Sample, labelled_wh_px: Floats, options: ProposalOptions
@@ -188,15 +196,6 @@ class _Proposer:
     def _class_iou(self, anchors: AnchorList) -> Floats:
         iou = best_iou(self._sample.labelled_wh_px, anchors.wh_px[anchors.used])
         return self._sample.class_means(iou)
-
-
-# Widths and heights are blurred by this, in logarithms, before fitting. Anchors that are almost
-# equal split similar boxes at random, and train worse.
-BLUR = 0.35
-# Every level also sees all the shapes, scaled to its own size, with this total weight. So a level
-# with few boxes or none still gets sensible anchors.
-_PRIOR_WEIGHT = 0.005
-_FIT_ROWS, _PRIOR_ROWS = 6000, 2000
 
 
 class LevelFitter:

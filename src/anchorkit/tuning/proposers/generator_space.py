@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 import numpy as np
 
@@ -109,10 +108,6 @@ class GeneratorSpace:
             for group in [places.ravel()] if part.kind == "size" else np.atleast_2d(places):
                 if len(group) > 1:
                     yield group[self.start[group].argsort(kind="stable")]
-
-
-generator_space = lru_cache(maxsize=8)(GeneratorSpace)
-"""Each fold of a cross-validation searches the same space."""
 
 
 def _respaced(values: Floats, count: int) -> Floats:

@@ -13,6 +13,7 @@ import numpy as np
 from anchorkit.detector import Generator
 from anchorkit.detector.anchors import consecutive_masks
 from anchorkit.detector.assigners.grid_iou import Border, BoxesOnGrid, PlacedBoxes
+from anchorkit.fitting.scoring import best_anchor
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.trial.sampling import drawn_rows, size_px
 
@@ -29,8 +30,7 @@ _COVERED_IOU, _ENOUGH = 0.55, 0.538
 _BOXES_PER_WATCHED, _FEW_BOXES = 40, 2
 _STEP = 0.001
 # Factors on w and on h: no change, a wider anchor, and a taller one.
-_NUDGES = np.exp(_STEP * np.eye(2, 3, 1))[..., None, None]
-_MAX_KNOWN = 200
+_NUDGES = np.exp(_STEP * np.eye(2, 3, 1, np.float32))[..., None, None]
 
 
 class Targets(NamedTuple):
@@ -119,17 +119,11 @@ class GridObjective:
             rows = slice(*np.searchsorted(sizes_px, [low, high]))
             on_grid = BoxesOnGrid.of_level(boxes.take(rows), generator, i, border)
             self._levels.append((on_grid, slice(mask[0], mask[-1] + 1), rows))
-        self._known: dict[tuple[int, bytes], Floats] = {}
 
     def score(self, anchor_wh: Floats) -> float:
-        """Most changes leave most levels as they were, so each level's result is kept."""
         best, wh = np.zeros(self._n_boxes, np.float32), anchor_wh.T.astype(np.float32)
         for on_grid, shapes, rows in self._levels:
-            if (key := (shapes.start, wh[:, shapes].tobytes())) not in self._known:
-                self._known[key] = on_grid.best_ious(wh[:, shapes, None]).max(axis=0)
-            np.maximum(best[rows], self._known[key], out=best[rows])
-        if len(self._known) > _MAX_KNOWN:
-            self._known.clear()
+            best[rows] = np.maximum(best[rows], on_grid.best_ious(wh[:, shapes, None]).max(axis=0))
         return float(self._targets.score(best))
 
     def slopes(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
@@ -137,20 +131,23 @@ class GridObjective:
 
         Any border rule can be in force, so the derivatives are differences and not formulas.
         """
-        wh = (anchor_wh.transpose(2, 0, 1)[:, None] * _NUDGES).astype(np.float32)
-        best, found = np.zeros((len(anchor_wh), self._n_boxes), np.float32), []
+        (n_sets, k, _), wh = anchor_wh.shape, anchor_wh.T.astype(np.float32)
+        # For each set and box: its IoU with its best anchor, as it is and nudged, and that anchor.
+        best = np.zeros((3, n_sets, self._n_boxes), np.float32)
+        owner = np.zeros(best.shape[1:], np.intp)
         for on_grid, shapes, rows in self._levels:
-            own_wh = wh[..., shapes]
-            ious = on_grid.best_ious(own_wh.reshape(2, -1, 1), smooth=True)
-            found.append(ious.reshape(*own_wh.shape[1:], -1))
-            np.maximum(best[:, rows], found[-1][0].max(axis=1), out=best[:, rows])
-        gains, weight = [], self._targets.slope(best)
-        for ious, (_, _, rows) in zip(found, self._levels, strict=True):
-            ious[1:] -= ious[0]
-            is_best = np.equal(ious[0], best[:, None, rows], out=ious[0])
-            is_best *= weight[:, None, rows]
-            gains.append(np.einsum("xsan,san->sax", ious[1:], is_best))
-        return self._targets.score(best), np.hstack(gains) / _STEP
+            ious = on_grid.best_ious(wh[:, shapes].reshape(2, -1, 1), smooth=True)
+            _, shape = best_anchor(ious.reshape(shapes.stop - shapes.start, n_sets, -1))
+            own = (shapes.start + shape) * n_sets + np.arange(n_sets)[:, None]
+            nudged_wh = wh.reshape(2, -1).take(own, axis=1)[:, None] * _NUDGES
+            ious = on_grid.best_ious(np.hstack(nudged_wh.swapaxes(0, 1)), smooth=True)
+            ious = ious.reshape(3, *own.shape)
+            wins = ious[0] > best[0, :, rows]
+            np.copyto(best[..., rows], ious, where=wins)
+            np.copyto(owner[:, rows], own, where=wins)
+        gains = (best[1:] - best[0]) * self._targets.slope(best[0]) / _STEP
+        slopes = [np.bincount(owner.ravel(), each.ravel(), k * n_sets) for each in gains]
+        return self._targets.score(best[0]), np.array(slopes, float).reshape(wh.shape).T
 
 
 def _even_points(n: int, dimensions: int) -> Floats:

@@ -36,10 +36,9 @@ _IDLE_ASPECT = 8
 _LONG_SIDE_COST = 0.2
 _MIN_CELLS = 2
 
-
-def spread(n_images: int) -> float:
-    """How far, in logarithms, unseen boxes lie from seen ones. Few images show less range."""
-    return 0.1 + 1 / n_images**0.5
+_CELL_RATIO = 1.07
+_MAX_CELLS = 160
+_HAIR = 1 + 1e-9
 
 
 class RecallRepair:
@@ -70,10 +69,10 @@ class RecallRepair:
             _CROPS_PER_BATCH * len(sample) / np.count_nonzero(np.bincount(sample.view))
         )
         counts = grid.histogram(labelled_wh_px)
-        self._labelled = counts / len(labelled_wh_px)
         self._was_covered = grid.covered(old_wh).any(axis=0)
         self._known = self._was_covered & (counts + self._seen > 0)
-        unseen = grid.blurred(self._labelled, spread(sample.n_images))
+        # Unseen boxes lie near seen ones. Few images show less of the range.
+        unseen = grid.blurred(counts / len(labelled_wh_px), 0.1 + 1 / sample.n_images**0.5)
         self._worth = np.where(self._was_covered, unseen, _NEW_MATCH * self._seen)
         self._worth += _KNOWN_BOX * self._known
         if not keeps_old:
@@ -182,19 +181,13 @@ class RecallRepair:
         return (cells * stride) ** 2 if stride > self._finest else 0
 
 
-# Box sizes as a table of small cells, for anchors that reach only so far.
-#
-# Such an anchor matches a rectangle of sizes: each side within `reach` times its own. So sums over
-# rectangles tell what thousands of candidate anchors would match, without a pass over the boxes.
-
-_CELL_RATIO = 1.07
-_MAX_CELLS = 160
-_HAIR = 1 + 1e-9
-
-
 class SizeGrid:
-    """Tables are (widths, heights). An anchor *covers* a cell if it matches every size in it.
+    """Box sizes as tables of small cells, (widths, heights).
 
+    An anchor matches a rectangle of sizes: each side within `reach` times its own. So sums over
+    rectangles tell what thousands of candidate anchors would match, without a pass over the boxes.
+
+    An anchor *covers* a cell if it matches every size in it.
     The limits of what `old_wh` match are edges of cells, so they cover exactly what they match.
     """
 
