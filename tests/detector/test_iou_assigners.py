@@ -153,6 +153,22 @@ def test_memory_is_bounded_where_boxes_tie_with_very_many_anchors():
         config.assign([[400, 400, 404, 404]] * 500, input_size=800)
 
 
+@pytest.mark.parametrize("fallback", FALLBACKS[1:], ids=str)
+@pytest.mark.parametrize("rule", ["none", "drop", "ignore", "clip"])
+def test_anchors_far_too_large_give_the_same_boxes_a_positive_as_all_their_ties(rule, fallback):
+    huge, rng = per_level(Detectron2Anchors, P2_P6, [(200,)] * 5), np.random.default_rng(0)
+    assigner = MaxIou(positive=0.7, negative=0.3, fallback=fallback, border=Border(rule))
+    config = config_of("detectron2_rpn_fpn", huge, assigner=assigner)
+    centre_px, wh = rng.uniform(100, 220, (5, 6, 2)), rng.uniform(4, 30, (5, 6, 2))
+    truth = GroundTruth(np.arange(30) // 6, centre_px.reshape(-1, 2) / 320, wh.reshape(-1, 2))
+    alone = [
+        config.assign(x, input_size=320)
+        for x in np.dstack([centre_px - wh / 2, centre_px + wh / 2])
+    ]
+    has_positive = np.hstack([np.isin(np.arange(6), x.box_index) for x in alone])
+    assert (assigner.assign(truth, huge, (320, 320)).has_slot != has_positive).sum() <= 1
+
+
 def test_cells_beyond_the_images_own_padding_take_no_part():
     config = config_of("mmdetection_retinanet")
     rule = replace(config.detector.assigner, border=Border(pad_multiple=32))

@@ -14,12 +14,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from anchorkit.detector.generators import Generator, Grid
+from anchorkit.detector.generators import Generator, Grid, rounded_up
 from anchorkit.errors import AnchorkitError
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
 EDGE_CELLS = 2e-5
 """A position this near to a whole number of cells is on it."""
+# Beyond this mean number of pairs, only some cells are tried, but this many along a side of ties.
+_PAIRS_PER_BOX, _MIN_TIED_CELLS = 600, 5
+
+TIE = 1e-9
+"""IoUs that differ by less than this part are equal."""
 
 
 @dataclass(frozen=True)
@@ -76,13 +81,14 @@ class BoxesOnGrid:
     def last_cell(self) -> Floats:
         if (multiple := self.border.pad_multiple) is None:
             return self.grid.cells - 1
-        own_padded_wh = np.ceil(self.boxes.image_wh / multiple) * multiple
+        own_padded_wh = rounded_up(self.boxes.image_wh, multiple)
         return np.minimum(self.grid.cells, np.ceil(own_padded_wh / self.grid.step)) - 1
 
     def best_ious(self, anchor_wh: Floats, *, smooth: bool = False) -> Floats:
-        """With `smooth`, a growing anchor leaves the border bit by bit and not cell by cell."""
+        """With `smooth` it is an estimate for slopes: a growing anchor leaves the border bit by
+        bit and not cell by cell, and a clipped one is tried in fewer cells."""
         if self.border.rule == "clip":
-            return self._best_clipped_ious(anchor_wh)
+            return self._best_clipped_ious(anchor_wh, smooth)
         if self.border.rule in ("none", "ignore"):
             return offset_iou(self.boxes.wh, anchor_wh, self._nearest_px)
         first, last = self._inner_range(anchor_wh) if smooth else self.cell_range(anchor_wh)
@@ -99,6 +105,11 @@ class BoxesOnGrid:
         high = np.floor(high + (EDGE_CELLS if rule == "prune" else -EDGE_CELLS))
         return np.maximum(np.ceil(low - EDGE_CELLS), 0), np.minimum(high, self.last_cell)
 
+    def tied_range(self, anchor_wh: Floats) -> tuple[Floats, Floats]:
+        """The first and the last cell where the anchor's side holds the box's, or lies in it."""
+        slack = np.abs(anchor_wh - self.boxes.wh) / (2 * self.grid.step)
+        return np.ceil(self.position - slack), np.floor(self.position + slack)
+
     @cached_property
     def _nearest_px(self) -> Floats:
         return self._distance_px(0, self.last_cell)
@@ -114,16 +125,14 @@ class BoxesOnGrid:
         far_px = self.boxes.padded_wh if is_pruned else self.boxes.image_wh + margin_px
         return (anchor_wh / 2 - margin_px - origin) / step, (far_px - origin - anchor_wh / 2) / step
 
-    def _best_clipped_ious(self, anchor_wh: Floats) -> Floats:
+    def _best_clipped_ious(self, anchor_wh: Floats, is_estimate: bool) -> Floats:
         """Clipping shrinks an anchor, so its best cell has one of its edges next to the box's."""
-        boxes, step, position = self.boxes, self.grid.step, self.position
-        slack, tried = (anchor_wh - boxes.wh) / (2 * step), []
-        for before in np.floor(position - slack), np.floor(position + slack):
-            for cell in before, before + 1:
-                shift_px = (np.minimum(np.maximum(cell, 0), self.last_cell) - position) * step
-                tried.append(clipped_overlap(boxes, shift_px, anchor_wh))
+        first, last = self.tied_range(anchor_wh)
+        cells = (first, last) if is_estimate else (first - 1, first, last, last + 1)
+        shifts = (np.minimum(x.clip(0, np.inf), self.last_cell) - self.position for x in cells)
+        tried = [clipped_overlap(self.boxes, x * self.grid.step, anchor_wh) for x in shifts]
         # The IoU rises with this part of the two areas, which takes fewer steps to find.
-        best, box_area = np.zeros_like(slack[0]), boxes.wh[0] * boxes.wh[1]
+        best, box_area = np.zeros_like(tried[0][0][0]), self.boxes.wh[0] * self.boxes.wh[1]
         for (overlap_x, _), (width, _) in tried:
             for (_, overlap_y), (_, height) in tried:
                 np.maximum(best, overlap_x * overlap_y / (width * height + box_area), out=best)
@@ -143,21 +152,20 @@ def overlap(box_px: Floats, anchor_px: Floats, offset_px: Floats) -> Floats:
     shared_px = box_px / 2 - offset_px + anchor_px / 2
     np.minimum(shared_px, box_px, out=shared_px)
     np.minimum(shared_px, anchor_px, out=shared_px)
-    return np.maximum(shared_px, 0, out=shared_px)
+    return shared_px.clip(0, np.inf, out=shared_px)
 
 
 def clipped_overlap(
     boxes: PlacedBoxes, shift_px: Floats, anchor_px: Floats
 ) -> tuple[Floats, Floats]:
     """The overlap and the anchor's side, once it is cut to the input. It lies `shift_px` away."""
-    low = np.maximum(shift_px - anchor_px / 2, -boxes.centre_xy)
-    high = np.minimum(shift_px + anchor_px / 2, boxes.padded_wh - boxes.centre_xy)
-    shared_px = np.minimum(high, boxes.wh / 2) - np.maximum(low, boxes.wh / -2)
-    return np.maximum(shared_px, 0), np.maximum(high - low, 0)
-
-
-TIE = 1e-9
-"""IoUs that differ by less than this part are equal."""
+    low, high = shift_px - anchor_px / 2, shift_px + anchor_px / 2
+    np.maximum(low, -boxes.centre_xy, out=low)
+    np.minimum(high, boxes.padded_wh - boxes.centre_xy, out=high)
+    side_px = high - low
+    np.minimum(high, boxes.wh / 2, out=high)
+    high -= np.maximum(low, boxes.wh / -2, out=low)
+    return high.clip(0, np.inf, out=high), side_px.clip(0, np.inf, out=side_px)
 
 
 class TooManyPairs(AnchorkitError):
@@ -203,8 +211,11 @@ class AnchorGrid:
         """(K, n) each box's IoU with each shape in its best cell."""
         return np.vstack([x.best_ious(self.level_wh(i)) for i, x in enumerate(self.levels)])
 
-    def pairs_above(self, shape: Ints, box: Ints, min_iou: Floats) -> Pairs:
-        """For each (shape, box), the cells with an IoU of at least its `min_iou`. 0 gives all."""
+    def pairs_above(self, shape: Ints, box: Ints, min_iou: Floats, view: Ints | None) -> Pairs:
+        """For each (shape, box), the cells with an IoU of at least its `min_iou`. 0 gives all.
+
+        Given each box's `view`, it may skip cells that hardly change which boxes get a positive.
+        """
         on, anchor_wh = self._at(shape, box), self.anchor_wh[:, shape]
         box_wh, min_iou = on.boxes.wh, min_iou * (1 - TIE)
         box_area, is_clipped = box_wh[0] * box_wh[1], self.border.rule == "clip"
@@ -216,7 +227,12 @@ class AnchorGrid:
         low, high = on.cell_range(anchor_wh)
         first = np.maximum(np.ceil(on.position - reach), low)
         last = np.minimum(np.floor(on.position + reach), high)
-        lengths = np.maximum(last - first + 1, 0).astype(np.intp)
+        lengths, starts = np.maximum(last - first + 1, 0).astype(np.intp), first.astype(np.intp)
+        cells: Ints = np.arange(int(on.grid.cells.max(initial=0)))
+        budget = _PAIRS_PER_BOX * self.boxes.wh.shape[1]
+        if view is not None and lengths[0] @ lengths[1] > budget:
+            layer = view[box] * len(self.level) + shape
+            lengths, starts, cells = _fewer_cells(on, anchor_wh, layer, first, last, budget)
         if (n_pairs := lengths[0] @ lengths[1]) > self._max_pairs:
             raise TooManyPairs(
                 f"these boxes compete for anchors in {n_pairs:,} pairs, and the limit is "
@@ -224,7 +240,8 @@ class AnchorGrid:
             )
 
         # The columns of all windows, and then their rows, as one list.
-        window, cell = _expanded(lengths.ravel(), first.astype(np.intp).ravel())
+        window, place = _expanded(lengths.ravel(), starts.ravel())
+        cell = cells.take(place)
         shift_px = (cell - on.position.take(window)) * on.grid.step.take(window)
         anchor_px = anchor_wh.take(window)
         if is_clipped:
@@ -277,6 +294,33 @@ class AnchorGrid:
     def _level_starts(self) -> Ints:
         sizes = (self._grids.cells[0] * self._grids.cells[1]).astype(np.intp) * self.counts[:, None]
         return sizes.cumsum(axis=0) - sizes
+
+
+def _fewer_cells(
+    on: BoxesOnGrid, anchor_wh: Floats, layer: Ints, first: Floats, last: Floats, budget: int
+) -> tuple[Any, Any, Ints]:
+    """The windows from `first` to `last`, as lengths and starts in a short list of cells.
+
+    A box ties with every far larger anchor around it, which can be thousands. Who wins an anchor
+    changes only near the end of some box's ties, so the boxes of a `layer` (one shape in one
+    input) compete for just those cells. In a crowd, the ends also move in to a coarser grid.
+    """
+    span = int(on.grid.cells.max()) + 1
+    offset = (2 * layer + [[0], [1]]) * span
+    low, high = on.tied_range(anchor_wh)
+    low, high = np.maximum(low, first), np.minimum(high, last)
+    coarsest = 2 ** np.floor(np.log2(((high - low) / _MIN_TIED_CELLS).clip(1)))
+    for every in 2 ** np.arange(int(coarsest.max()).bit_length()):
+        step = np.minimum(every, coarsest)
+        inner = np.ceil(low / step) * step, np.floor(high / step) * step
+        trained = np.clip(inner, *on.cell_range(anchor_wh, at_last=True))
+        ends = np.clip([*trained, inner[0] - (step == 1), inner[1] + (step == 1)], first, last)
+        keys = np.unique((offset + ends)[:, first <= last]).astype(np.intp)
+        starts = keys.searchsorted(offset + first)
+        lengths = (keys.searchsorted(offset + last, "right") - starts).clip(0)
+        if lengths[0] @ lengths[1] <= budget:
+            break
+    return lengths, starts, keys % span
 
 
 def _expanded(lengths: Ints, starts: Ints) -> tuple[Ints, Ints]:

@@ -34,6 +34,9 @@ _CHUNK_BOXES = 1024
 # Small boxes tie with every large anchor around them. A pair takes about 100 bytes.
 _CHUNK_PAIRS, _MAX_PAIRS = 1_500_000, 20_000_000
 
+_ANY_OVERLAP = 1e-30
+_INSIDE_PX = 0.01
+
 
 class Matched(NamedTuple):
     """The anchors that are not negative. `pairs.box` is what each is trained on, or `IGNORED`."""
@@ -216,9 +219,6 @@ def _halves(rows: Ints, view: Ints, centre_xy: Floats) -> list[Ints]:
     return [rows[is_first], rows[~is_first]]
 
 
-_ANY_OVERLAP = 1e-30
-
-
 @dataclass(frozen=True)
 class Fallback:
     """Makes each box's best anchors positive, however low their IoU is.
@@ -268,7 +268,8 @@ class MaxIou(IouAssigner):
         lowest = min(self.negative, self.positive) if is_complete else self.positive
         floor = self._floors(ious, best_iou, view, max(lowest, _ANY_OVERLAP), is_complete)
         shape, box = np.nonzero(ious >= floor * (1 - TIE))
-        pairs = grid.pairs_above(shape, box, np.broadcast_to(floor, ious.shape)[shape, box])
+        min_iou = np.broadcast_to(floor, ious.shape)[shape, box]
+        pairs = grid.pairs_above(shape, box, min_iou, None if is_complete else view)
 
         one, number = distinct_anchors(pairs, view)
         best_box, top_iou = best_boxes(pairs, number, len(one))
@@ -316,9 +317,6 @@ class MaxIou(IouAssigner):
             (np.maximum if self.fallback.owner == "last_box" else np.minimum).at(
                 label, claimed, box
             )
-
-
-_INSIDE_PX = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
