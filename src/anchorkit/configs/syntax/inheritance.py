@@ -149,11 +149,11 @@ def class_count_changes(
     """Changes that put `classes` in each `num_classes` below `under` that holds the `old` one."""
     if old is None or classes in (None, old.value):
         return []
-    found = tree.need(*under).walk(under)
-    places = [
-        keys for keys, node in found if keys[-1:] == ("num_classes",) and node.value == old.value
+    return [
+        (keys, classes)
+        for keys, node in tree.need(*under).walk(under)
+        if keys[-1:] == ("num_classes",) and node.value == old.value
     ]
-    return [(keys, classes) for keys in places]
 
 
 def _splices(

@@ -319,14 +319,28 @@ class _Variant(Variant):
             head.convolution: outputs.anchors
             * (head.filters_for(1) - head.classes + outputs.classes)
             for head in cfg.heads.values()
-            if head.convolution
         }
-        costs = _flops_per_cell(cfg, filters)
-        total = 0.0
+        channels, total = {-1: cfg.net.whole("channels", 3)}, 0.0
         for index in self.kept:
-            cost, stride = costs[index], cfg.outputs[index].stride
-            if cost is None:
+            layer, stride = cfg.layers[index], cfg.outputs[index].stride
+            if layer.kind in _UNCOUNTED or _is_unknown(layer):
                 return None
+            inputs = [channels[source] for source in cfg.sources[index]] or [0]
+            c1, size = inputs[0], layer.whole("size", 1)
+            # The cost of one cell, as Darknet counts its BFLOPs.
+            c2, cost = c1, 0.0
+            if layer.kind in _CONVOLUTIONS:
+                c2 = filters.get(layer) or layer.whole("filters", 1)
+                cost = 2 * c1 * c2 * size**2 / layer.whole("groups", 1)
+            elif layer.kind in ("maxpool", "max"):
+                c2 = layer.whole("out_channels", 1) if layer.is_on("maxpool_depth") else c1
+                cost = c2 * size**2
+            elif layer.kind == "route":
+                c2 = sum(inputs) // layer.whole("groups", 1)
+            elif layer.kind in ("reorg", "reorg3d"):
+                before = cfg.outputs[index - 1].stride if index else 1
+                c2 = round(c1 * (stride / (before or 1)) ** 2)
+            channels[index] = c2
             # After a global pool there is one cell, whatever the input.
             total += cost / stride**2 if stride else 0
         return total
@@ -365,30 +379,3 @@ def _removal(layer: Section) -> Splice:
     lines = _SECTION.match(source.text, title.start)
     assert lines
     return Splice(title.start - source.column(title.start), lines.end(), "")
-
-
-def _flops_per_cell(cfg: CfgLayers, filters: dict[Section, int]) -> list[float | None]:
-    """For each layer, as Darknet counts its BFLOPs, or None if it is not known.
-
-    `filters` replace those of some convolutions.
-    """
-    channels, outputs = {-1: cfg.net.whole("channels", 3)}, cfg.outputs
-    costs: list[float | None] = []
-    for index, layer in enumerate(cfg.layers):
-        inputs = [channels[source] for source in cfg.sources[index]] or [0]
-        kind, c1, size = layer.kind, inputs[0], layer.whole("size", 1)
-        c2, cost = c1, 0.0
-        if kind in _CONVOLUTIONS:
-            c2 = filters.get(layer) or layer.whole("filters", 1)
-            cost = 2 * c1 * c2 * size**2 / layer.whole("groups", 1)
-        elif kind in ("maxpool", "max"):
-            c2 = layer.whole("out_channels", 1) if layer.is_on("maxpool_depth") else c1
-            cost = c2 * size**2
-        elif kind == "route":
-            c2 = sum(inputs) // layer.whole("groups", 1)
-        elif kind in ("reorg", "reorg3d"):
-            before = outputs[index - 1].stride if index else 1
-            c2 = round(c1 * (outputs[index].stride / (before or 1)) ** 2)
-        channels[index] = c2
-        costs.append(None if kind in _UNCOUNTED or _is_unknown(layer) else cost)
-    return costs
