@@ -47,12 +47,7 @@ _SSD_KINDS = {
 
 
 class AnchorSettings:
-    """The messages of a `model` that decide its anchors.
-
-    Attributes:
-        stated: The extractor as it is written.
-        extractor: The same, with the levels that are meant.
-    """
+    """The messages of a `model` that decide its anchors. `extractor` has the levels meant."""
 
     def __init__(self, model: Message) -> None:
         stage = "first_stage_" * (model.name == "faster_rcnn")
@@ -65,8 +60,9 @@ class AnchorSettings:
         self.are_relative = self.message.name == SsdAnchors.name
         self.problems: list[Problem] = []
         self.assumed: Assumptions = []
-        self.stated = _extractor(model, self.assumed)
-        self.extractor = replace(self.stated, levels=self._meant_levels())
+        stated = _extractor(model, self.assumed)
+        self._stated_levels = stated.levels
+        self.extractor = replace(stated, levels=self._meant_levels(stated))
 
     def generator(self, resized: Preprocessing) -> Generator:
         build = {
@@ -97,7 +93,11 @@ class AnchorSettings:
         if self.are_relative and "scales" in values:
             values |= self._ssd_scales(values.pop("scales"))
         yield from self.message.update(values)
-        yield from self.stated.changes_for(self.extractor.levels)
+        extractor, levels = self.extractor, self.extractor.levels
+        if levels != self._stated_levels and extractor.pyramid is not None:
+            yield from extractor.pyramid.update({"min_level": levels[0], "max_level": levels[-1]})
+        elif levels != self._stated_levels and extractor.counted_in is not None:
+            yield from extractor.counted_in.update({"num_layers": len(levels)})
 
     def _ssd_scales(self, scales: Numbers) -> dict[str, Any]:
         if listed := self.message.repeated("scales"):
@@ -107,9 +107,9 @@ class AnchorSettings:
         # The API ignores the two ends once it has a list, and they would mislead.
         return {"scales": scales, "min_scale": (), "max_scale": ()}
 
-    def _meant_levels(self) -> range:
+    def _meant_levels(self, extractor: Extractor) -> range:
         """Where the generator and the extractor differ, those of the one that was edited."""
-        extractor, message = self.stated, self.message
+        message = self.message
         if message.name == MultiscaleAnchors.name:
             own = _level_range(message)
             is_stock = own == extractor.usual
@@ -275,12 +275,6 @@ class Extractor:
         if self.pyramid is not None:
             return 2 <= levels[0] <= _BACKBONE_TOP and levels[-1] <= _MAX_LEVEL
         return self.counted_in is not None and levels == self.usual[: len(levels)]
-
-    def changes_for(self, levels: range) -> Iterator[Splice]:
-        if levels != self.levels and self.pyramid is not None:
-            yield from self.pyramid.update({"min_level": levels[0], "max_level": levels[-1]})
-        elif levels != self.levels and self.counted_in is not None:
-            yield from self.counted_in.update({"num_layers": len(levels)})
 
     @property
     def size_multiple(self) -> int:

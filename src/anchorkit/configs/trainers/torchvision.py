@@ -49,6 +49,7 @@ _ADVICE = (
     "Paste the lines into your training program, and also wherever you load the trained model: "
     "its checkpoint holds no anchors."
 )
+_LEFT_TO_USER = 'raise NotImplementedError("build your own {} here, for {}")'
 _SIZES = (32, 64, 128, 256, 512)
 
 
@@ -247,36 +248,33 @@ def _new_layers(
 ) -> Iterator[str]:
     """`classes` is None if their number stays."""
     is_recounted = counts != list(target.head_counts or target.detector.anchors.counts)
-    if not (is_recounted or classes):
-        return
+    is_rcnn = target.family is Family.RCNN
     if classes:
         yield f"num_classes = {classes + 1}  # label 0 is the background"
-    if target.family is Family.RCNN:
-        yield from _roi_predictors(model, target) if classes else ()
-        if not is_recounted:
-            return
+        yield from _roi_predictors(model, target) if is_rcnn else ()
+    # An RPN has one class, whatever the dataset has.
+    if not is_recounted and (is_rcnn or not classes):
+        return
     if target.head is None:
         needs = f"{counts} anchors per cell" + " and num_classes" * bool(classes)
-        yield _left_to_user("head", needs)
-    elif target.family is Family.RCNN:
-        yield from _rpn_head(model, counts[0])
+        yield _LEFT_TO_USER.format("head", needs)
+    elif is_rcnn:
+        yield f"head = {model}.rpn.head"
+        yield f"new = RPNHead(head.cls_logits.in_channels, {counts[0]})"
+        yield "head.cls_logits, head.bbox_pred = new.cls_logits, new.bbox_pred"
+    elif target.family is Family.SSD:
+        if not classes:
+            yield f"num_classes = {model}.head.classification_head.num_columns"
+        yield from _ssd_head(model, target.head, counts, is_recounted)
     else:
         if not classes:
-            name = "num_columns" if target.family is Family.SSD else "num_classes"
-            yield f"num_classes = {model}.head.classification_head.{name}"
-        if target.family is Family.SSD:
-            yield from _ssd_head(model, target.head, counts, is_recounted)
-        else:
-            yield from _retinanet_head(model, counts[0], is_recounted)
-
-
-def _left_to_user(part: str, needs: str) -> str:
-    return f'raise NotImplementedError("build your own {part} here, for {needs}")'
+            yield f"num_classes = {model}.head.classification_head.num_classes"
+        yield from _retinanet_head(model, counts[0], is_recounted)
 
 
 def _roi_predictors(model: str, target: TorchvisionModel) -> Iterator[str]:
     if target.has_own_predictors:
-        yield _left_to_user("predictors", "num_classes")
+        yield _LEFT_TO_USER.format("predictors", "num_classes")
         return
     yield f"roi = {model}.roi_heads"
     yield "channels = roi.box_predictor.cls_score.in_features"
@@ -284,12 +282,6 @@ def _roi_predictors(model: str, target: TorchvisionModel) -> Iterator[str]:
     if target.has_masks:
         yield "channels = roi.mask_predictor.conv5_mask.in_channels"
         yield "roi.mask_predictor = MaskRCNNPredictor(channels, 256, num_classes)"
-
-
-def _rpn_head(model: str, count: int) -> Iterator[str]:
-    yield f"head = {model}.rpn.head"
-    yield f"new = RPNHead(head.cls_logits.in_channels, {count})"
-    yield "head.cls_logits, head.bbox_pred = new.cls_logits, new.bbox_pred"
 
 
 def _retinanet_head(model: str, count: int, is_recounted: bool) -> Iterator[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import takewhile
 from operator import attrgetter
 from typing import Any
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from anchorkit.configs.description import Description
-from anchorkit.configs.trainer import Reporter
 from anchorkit.configs.trainers import ANCHOR_FREE
 from anchorkit.configs.trainers.torchvision import (
     MATCHER_FALLBACK,
@@ -70,7 +68,6 @@ def _detector_in(given: Any) -> Any:
 
 
 def _described(model: Any, name: str, *, is_wrapped: bool) -> Description:
-
     family = _FAMILIES[str(_base(model, *_FAMILIES))]
     owner = _part(model, "rpn", "RegionProposalNetwork") if family is Family.RCNN else model
     transform = _part(model, "transform", "GeneralizedRCNNTransform")
@@ -85,24 +82,20 @@ def _described(model: Any, name: str, *, is_wrapped: bool) -> Description:
     if list(strides) != sorted(strides):
         raise ConfigError(f"its feature maps have strides {list(strides)}; put the finest first")
 
-    report = partial(Problem, path=name)
-    generator: Generator
+    problems: dict[str, str] = {}
     if family is Family.SSD:
         if not is_fixed:
             raise ConfigError("its transform has no fixed_size, which SSD's default boxes need")
-        boxes = _unchanged(owner, "anchor_generator", "DefaultBoxGenerator")
-        generator, problems = _default_boxes(boxes, strides, input_wh, report)
+        generator = _default_boxes(owner, strides, input_wh, problems)
     else:
-        anchors = _unchanged(owner, "anchor_generator", "AnchorGenerator")
-        generator, problems = _anchors(anchors, strides, report)
+        generator = _anchors(owner, strides, problems)
 
     head_counts = _head_counts(owner.head, len(strides))
     if head_counts and list(head_counts) != generator.counts:
-        message = (
+        problems["head_mismatch"] = (
             f"the head predicts {list(head_counts)} anchors per cell, but the generator makes "
             f"{generator.counts}; the head's last layers must be rebuilt"
         )
-        problems.append(report("head_mismatch", message))
     assumptions = [
         f"Your {type(part).__name__} resizes and matches as torchvision's class does."
         for part in dict.fromkeys([model, owner, transform])
@@ -122,7 +115,7 @@ def _described(model: Any, name: str, *, is_wrapped: bool) -> Description:
         has_masks="mask_predictor" in roi_heads,
         has_own_predictors=not all(_base(each, *_PREDICTORS) for each in predictors),
         is_wrapped=is_wrapped,
-    ).describe(name, assumptions, problems)
+    ).describe(name, assumptions, [Problem(code, text, name) for code, text in problems.items()])
 
 
 def _preprocessing(transform: Any) -> Preprocessing:
@@ -217,22 +210,22 @@ def _base(part: Any, *names: str) -> str | None:
     return next((kind.__name__ for kind in _bases(part) if kind.__name__ in names), None)
 
 
-def _anchors(
-    generator: Any, strides: tuple[int, ...], report: Reporter
-) -> tuple[TorchvisionAnchors, list[Problem]]:
-    sizes, ratios = (_rows(name, getattr(generator, name)) for name in ("sizes", "aspect_ratios"))
+def _anchors(owner: Any, strides: tuple[int, ...], problems: dict[str, str]) -> Generator:
+    generator = _unchanged(owner, "anchor_generator", "AnchorGenerator")
+    sizes = tuple(_numbers("sizes", row) for row in generator.sizes)
+    ratios = tuple(_numbers("aspect_ratios", row) for row in generator.aspect_ratios)
     # torchvision pairs them with zip.
     n_given, n_levels = min(len(sizes), len(ratios)), len(strides)
     if n_given == n_levels:
         made = list(map(generator.generate_anchors, sizes, ratios))
-        problems = list(_stale(generator.cell_anchors, made, report))
+        _check_current(generator.cell_anchors, made, problems)
     else:
         mismatch = _mismatch(n_given, n_levels)
         sizes, ratios = _as_meant(sizes, n_levels), ratios[:1] * n_levels * (len(set(ratios)) == 1)
         if not len(sizes) == len(ratios) == n_levels:
             raise ConfigError(f"{mismatch}; give it sizes and aspect ratios for each")
         message = f"{mismatch}, so the model cannot run; the sizes are taken as {sizes}"
-        problems = [report("level_mismatch", message)]
+        problems["level_mismatch"] = message
     anchors = TorchvisionAnchors(
         feature_strides=strides, sizes=sizes[:n_levels], aspect_ratios=ratios[:n_levels]
     )
@@ -241,12 +234,13 @@ def _anchors(
             f"its levels have {anchors.counts} anchors per cell; they share one head, so give "
             "each the same number"
         )
-    return anchors, problems
+    return anchors
 
 
 def _default_boxes(
-    generator: Any, strides: tuple[int, ...], input_wh: tuple[int, int], report: Reporter
-) -> tuple[TorchvisionDefaultBoxes, list[Problem]]:
+    owner: Any, strides: tuple[int, ...], input_wh: tuple[int, int], problems: dict[str, str]
+) -> Generator:
+    generator = _unchanged(owner, "anchor_generator", "DefaultBoxGenerator")
     ratios = tuple(_numbers("aspect_ratios", row, 0) for row in generator.aspect_ratios)
     if len(ratios) != len(strides):
         raise ConfigError(f"{_mismatch(len(ratios), len(strides))}; give it ratios for each")
@@ -263,8 +257,8 @@ def _default_boxes(
         steps=steps,
         clip=bool(generator.clip),
     )
-    made = generator._generate_wh_pairs(len(strides))
-    return boxes, list(_stale(generator._wh_pairs, made, report))
+    _check_current(generator._wh_pairs, generator._generate_wh_pairs(len(strides)), problems)
+    return boxes
 
 
 def _as_meant(sizes: tuple[Numbers, ...], n_levels: int) -> tuple[Numbers, ...]:
@@ -280,22 +274,17 @@ def _mismatch(n_given: int, n_levels: int) -> str:
     return f"the number of feature maps is {n_levels}, but the generator has anchors for {n_given}"
 
 
-def _stale(kept: Sequence[Any], made: Sequence[Any], report: Reporter) -> Iterator[Problem]:
+def _check_current(kept: Sequence[Any], made: Sequence[Any], problems: dict[str, str]) -> None:
     """A generator makes its anchors once, in its constructor."""
     is_current = len(kept) == len(made) and all(
         old.shape == new.shape and old.to(new).allclose(new, rtol=_CACHE_TOLERANCE)
         for old, new in zip(kept, made, strict=True)
     )
     if not is_current:
-        yield report(
-            "stale_anchors",
+        problems["stale_anchors"] = (
             "the generator's numbers were set after it was built, so the model still uses the "
-            "old anchors; assign a new generator",
+            "old anchors; assign a new generator"
         )
-
-
-def _rows(name: str, rows: Any) -> tuple[Numbers, ...]:
-    return tuple(_numbers(name, row) for row in rows)
 
 
 def _numbers(name: str, given: Any, at_least: int = 1) -> Any:
