@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.datasets import Boxes, GroundTruth
 from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, Problem, argument
@@ -24,7 +23,7 @@ from anchorkit.evaluation.scoring import OTHER_CLASS, SIZE_EDGES_PX, SIZE_NAMES
 from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.geometry.tiles import OVERLAP, Tiling
-from anchorkit.inference.decoder import DecodeOptions
+from anchorkit.inference.decoder import DecodeOptions, read_names
 from anchorkit.inference.images import large_images
 from anchorkit.inference.predictors import PathLike, Predictor, open_predictor
 from anchorkit.inference.tiling import Tiled
@@ -172,9 +171,7 @@ def _opened(
         None if size is None else size_wh(size),
         said.resize or "letterbox",
     )
-    if said.names is not None:
-        lines = ConfigText.read(Path(said.names)).printable.splitlines()
-        final.class_names = tuple(filter(None, map(str.strip, lines)))
+    final.class_names = () if said.names is None else read_names(said.names)
     return final
 
 
