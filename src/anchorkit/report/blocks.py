@@ -111,3 +111,14 @@ def problem_blocks(problems: Sequence[Problem], each: int = 3) -> list[Block]:
     left_out = len(problems) - len(rows)
     note = f"And {left_out:,} more; --json lists them all." if left_out else ""
     return [Table(counted(len(problems), "problem"), ["kind", "where and what"], rows, 2, note)]
+
+
+def input_words(input_wh: tuple[int, int], resize: str) -> str:
+    size = "{}x{}".format(*input_wh)
+    return {
+        "letterbox": f"images letterboxed into {size}",
+        "stretch": f"images stretched to {size}",
+        "short_side": f"images resized to a short side of {min(input_wh)} and a long side of at "
+        f"most {max(input_wh)}",
+        "none": f"images not resized (resize none) for a {size} input",
+    }[resize]

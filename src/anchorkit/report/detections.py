@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from anchorkit.detector.anchors import pairs
-from anchorkit.export.wording import input_words
-from anchorkit.report.blocks import Block, Table, Text, counted, name
+from anchorkit.report.blocks import Block, Table, Text, counted, input_words, name
 from anchorkit.report.json import Payload
 
 if TYPE_CHECKING:

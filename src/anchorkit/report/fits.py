@@ -11,12 +11,11 @@ import numpy as np
 from anchorkit.datasets import Boxes
 from anchorkit.detector.anchors import consecutive_masks, pairs, split_by_level
 from anchorkit.errors import argument
-from anchorkit.export.wording import input_words
 from anchorkit.fitting import Fit, Sweep
 from anchorkit.fitting.scoring import best_iou
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import Resize
-from anchorkit.report.blocks import Block, Code, Table, Text, counted, percent
+from anchorkit.report.blocks import Block, Code, Table, Text, counted, input_words, percent
 from anchorkit.report.inspection import dataset_words
 from anchorkit.trial.sampling import too_coarse
 from anchorkit.tuning.evaluation import Breakdown, ServedBox, break_down, worst_boxes

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from anchorkit.detector.anchors import level_name, level_names, pairs
-from anchorkit.export.wording import input_words
-from anchorkit.report.blocks import Block, Table, Text, counted, name, percent
+from anchorkit.report.blocks import Block, Table, Text, counted, input_words, name, percent
 
 if TYPE_CHECKING:
     from anchorkit.configs import Config

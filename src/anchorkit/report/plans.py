@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from anchorkit.detector.anchors import pairs
-from anchorkit.export.wording import input_words
-from anchorkit.report.blocks import Block, Code, Points, Table, Text, name, percent
+from anchorkit.report.blocks import Block, Code, Points, Table, Text, input_words, name, percent
 from anchorkit.report.inspection import dataset_words
 from anchorkit.report.json import Payload, dataset_payload
 

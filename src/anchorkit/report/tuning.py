@@ -10,8 +10,17 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from anchorkit.detector.anchors import level_name, pairs
-from anchorkit.export.wording import input_words
-from anchorkit.report.blocks import Block, Code, Points, Table, Text, counted, name, percent
+from anchorkit.report.blocks import (
+    Block,
+    Code,
+    Points,
+    Table,
+    Text,
+    counted,
+    input_words,
+    name,
+    percent,
+)
 from anchorkit.report.inspection import dataset_words, trainer_words
 from anchorkit.tuning.metrics import METRICS
 
