@@ -98,7 +98,8 @@ class PlanOption:
     @property
     def sahi_model(self) -> dict[str, int] | None:
         """With tiles, the arguments for SAHI's `AutoDetectionModel.from_pretrained`."""
-        return self.tiling and {"image_size": advice.tile_side_px(self.input_size, self.tiling)}
+        tiling = self.tiling
+        return {"image_size": advice.tile_side_px(self.input_size, tiling)} if tiling else None
 
 
 @dataclass(frozen=True, eq=False)
