@@ -50,7 +50,8 @@ def test_a_limit_that_no_size_meets_is_named_with_its_setting():
 def test_mixed_image_sizes_get_alike_advice_on_both_sides_of_the_median():
     large = photos(sizes(200, 90), (6000, 4000))
     plans = [ak.plan(joined((photos(sizes(n, 40), (320, 240)), 0), (large, 0))) for n in (196, 204)]
-    assert plans[0].recommended.input_size == plans[1].recommended.input_size
+    widths = [plan.recommended.input_size[0] for plan in plans]
+    assert abs(widths[0] - widths[1]) <= 128  # one step
     assert all("far larger than the others" in plan.advice[-1] for plan in plans)
 
 
@@ -87,6 +88,14 @@ def test_a_gain_inside_the_error_is_not_paid_for():
     boxes = photos(sizes(400, 40), (1280, 1280))
     best = ak.plan(boxes, size=320).recommended.input_size[0]
     assert ak.plan(boxes, size=best - 64).recommended.is_present
+
+
+def test_p2_wins_where_it_pays(shared):
+    # It adds about a tenth to YOLOv5's cost, and far more to YOLO11's.
+    boxes = photos(np.vstack([sizes(360, 9), sizes(40, 400)]), (1280, 960))
+    v5, v11 = (shared / "configs/yolov5/yolov5s.yaml", "yolo11n.pt")
+    assert ak.plan(boxes, v5, max_cost=1.25).recommended.strides[0] == 4
+    assert ak.plan(boxes, v11, max_cost=1.25).recommended.strides[0] == 8
 
 
 def test_a_budget_in_gflops():

@@ -130,6 +130,11 @@ def worth_showing(variants: Variants, chosen: Variant, budget: float) -> list[Va
     cheaper = [*alike, *variants.of_levels(present)]
     as_good = [each for each in cheaper if each.kept >= present.kept * (1 - 1e-3)]
     shown += [present, *front(each for each in as_good if each.cost <= 1)[:1]]
+    # P2 at the present size, if it gives clearly more than today and than its cost does without it.
+    for each in (x for own in alike[:1] for x in variants.of_levels(own)):
+        rivals = (other.kept for other in sized if other.cost <= each.cost)
+        if each.kept > max(present.kept * _CLEARLY_MORE, *rivals, 0):
+            shown.append(each)
     if not any(each.tiling for each in shown):
         shown += useful_tiles(variants, budget)
     return by_cost(each for each in shown if each.cost <= budget)

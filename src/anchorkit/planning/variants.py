@@ -135,13 +135,13 @@ class Variants:
         return [*found, *tiled]
 
     def _long_sides(self, strides: Strides) -> Iterator[Wh]:
-        """The shapes of the usual images, and the one that holds nine in ten of them."""
-        scene = self.scene
-        aspects = [scene.image_quantile(np.divide(*scene.sizes_wh.T), q) for q in (0.25, 0.75)]
+        """The shape that holds nine images in ten or, to stretch them to, the usual ones."""
+        quantile, sizes_wh = self.scene.image_quantile, self.scene.sizes_wh
+        aspects = (quantile(np.divide(*sizes_wh.T), q) for q in (0.25, 0.75))
         shapes = {(min(aspect, 1), min(1 / aspect, 1)) for aspect in aspects}
         if self.config.resize == "letterbox":
-            w, h = scene.sizes_wh.T / np.maximum(*scene.sizes_wh.T)
-            shapes.add((scene.image_quantile(w, 0.9), scene.image_quantile(h, 0.9)))
+            widths, heights = sizes_wh.T / np.maximum(*sizes_wh.T)
+            shapes = {(quantile(widths, 0.9), quantile(heights, 0.9))}
         for side_px, (w, h) in product(_SIDES_PX, sorted(shapes)):
             if self.config.trainer.square_input or w * h > _NEARLY_SQUARE:
                 w = h = 1
