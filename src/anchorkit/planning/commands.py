@@ -15,7 +15,8 @@ from anchorkit.geometry.tiles import Tiling
 from anchorkit.planning.variants import MAX_SQUARE_PX, Variant, Variants, can_tune
 
 _TILE_FOLDERS = Path("tiled"), Path("../tiled"), Path("../../tiled")
-_READING = "split", "classes", "skip_difficult", "image_size", "format"
+_ANY_SPLIT = "classes", "image_size", "format"
+_READING = "split", "skip_difficult", *_ANY_SPLIT
 _MODEL = "resize", "hyp", "model_strides"
 
 
@@ -50,8 +51,9 @@ def commands(variant: Variant, variants: Variants, given: Given, *, trains: bool
     if flags and (trains or variant.input_wh != variants.present.input_wh):
         found["export"] = flags.export.format(width=width, height=height, size=max(width, height))
     if variant.tiling:
-        found["eval"] = _line("eval", *given.paths, "BEST.onnx", *_tile_flags(variant.tiling))
-        found["detect"] = _line("detect", "BEST.onnx", "IMAGE", *_tile_flags(variant.tiling))
+        tiles, reading = _tile_flags(variant.tiling), _flags(given.options, _ANY_SPLIT)
+        found["eval"] = _line("eval", *given.paths, "BEST.onnx", *reading, *tiles)
+        found["detect"] = _line("detect", "BEST.onnx", "IMAGE", *tiles)
     return found
 
 

@@ -42,7 +42,11 @@ class Measurement:
         tried += filter(self._can_run, [*shown, *selection.useful_tiles(variants, budget)])
         tried = selection.by_cost([self.present, *(each for each in tried if each.cost <= budget)])
         models, progress = list(map(self._predictor, tried)), options.get("progress")
-        runs = measure(self.truth, models, max_images=_MAX_IMAGES, progress=progress)
+        # Threads are quicker, but spoil the times.
+        in_threads = not self.model.is_dynamic
+        runs = measure(
+            self.truth, models, max_images=_MAX_IMAGES, in_threads=in_threads, progress=progress
+        )
         self.runs: dict[Variant, Run] = dict(zip(tried, runs, strict=True))
 
     def recommended(self) -> Variant | None:
