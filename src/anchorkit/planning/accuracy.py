@@ -20,6 +20,7 @@ from anchorkit.geometry.tiles import Tiling
 from anchorkit.trial.limits import crowds_of
 from anchorkit.trial.sampling import MIN_CELLS, drawn_rows, needed_levels, size_px
 
+# The best fit is 9.5 px. It is rounded up, as small models lose more with size than large ones.
 HALF_SCORE_PX, STEEPNESS = 10.0, 1.5
 P2_GAIN_PX = 1.0
 MEAN_ERROR, TILE_ERROR = 0.035, 0.14
