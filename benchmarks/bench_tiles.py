@@ -81,10 +81,12 @@ def cutting(setting: Setting) -> None:
         command_s, megabytes = process_cost([ANCHORKIT, "tile", data, "-o", output], 1)
         coco = ak.cut_tiles(data, folder.with_suffix(".coco"), tile=4096, form="coco").data
         peer = [setting.peers, PEER, "cut", coco, coco.parents[1] / "images/train", output / "sahi"]
-        peer_s = float(subprocess.run(peer, capture_output=True, check=True).stdout.split()[-1])
-        figures = (f"{each:.2f}" for each in (seconds, floor_s, peer_s, command_s))
+        runs = (subprocess.check_output([*peer, *suffix]) for suffix in ([], [".jpg"]))
+        peer_s = [float(each.split()[-1]) for each in runs]
+        figures = (f"{each:.2f}" for each in (seconds, floor_s, *peer_s, command_s))
         rows.append([n_images, *figures, f"{megabytes:.0f}"])
-    header = ["Images", "`cut_tiles`, s", "Floor, s", "SAHI, s", "Command, s", "Command, MB"]
+    header = ["Images", "`cut_tiles`, s", "Floor, s", "SAHI, s", "SAHI to JPEG, s"]
+    header += ["Command, s", "Command, MB"]
     print_table("Images of 3840x2560 into tiles of 640", header, rows)
 
 

@@ -1,4 +1,4 @@
-"""SAHI, run by the peers' Python: `cut COCO IMAGES OUT`, or `detect MODEL IMAGES CONF OUT`."""
+"""SAHI, run by the peers' Python: `cut COCO IMAGES OUT [EXT]`, or `detect MODEL IMAGES CONF OUT`."""
 
 import json
 import sys
@@ -10,9 +10,9 @@ from sahi.predict import get_sliced_prediction
 from sahi.slicing import slice_coco
 
 
-def cut(labels: str, images: str, output: str) -> None:
+def cut(labels: str, images: str, output: str, suffix: str | None = None) -> None:
     start = time.perf_counter()
-    slice_coco(labels, images, "tiles", output, slice_height=640, slice_width=640, out_ext=".jpg")
+    slice_coco(labels, images, "tiles", output, slice_height=640, slice_width=640, out_ext=suffix)
     print(time.perf_counter() - start)
 
 
@@ -24,7 +24,7 @@ def detect(weights: str, images: str, confidence: str, output: str) -> None:
     for path in sorted(Path(images).iterdir()):
         found = get_sliced_prediction(str(path), model, 320, 320, 0.2, 0.2, verbose=0)
         results += found.to_coco_predictions(path.stem)
-    Path(output).write_text(json.dumps(results))
+    Path(output).write_text(json.dumps(results, default=float))
 
 
 if __name__ == "__main__":

@@ -50,5 +50,7 @@ def encoding_of(data: bytes) -> str | None:
 
     if b"\0" not in data and not data.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)):
         words = (word[0] for word in islice(re.finditer(_NON_ASCII_WORD, data), _WORDS_SAMPLED))
-        data = b"".join(b"name %b\n" % word for word in dict.fromkeys(words))
-    return chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+        data = b"".join(b"name\n%b\n" % word for word in dict.fromkeys(words))
+    # One Chinese name alone is often valid Korean too.
+    candidates = _ENCODINGS if data.count(b"name\n") == 1 else (*_ENCODINGS, "cp949")
+    return chardet.detect(data, include_encodings=candidates, compat_names=False)["encoding"]

@@ -40,3 +40,9 @@ def test_class_names_come_out_as_typed(tmp_path, encoding, write):
     datasets = [*([name] for name in names), [names[3], "cat"] * 50, names[:3], names]
     for typed in datasets:
         assert {*read_boxes(write(tmp_path, typed, encoding)).class_names} == {*typed}
+
+
+@pytest.mark.parametrize("write", [as_csv, as_voc, as_yolo])
+def test_korean_is_read_from_two_names_on(tmp_path, write):
+    for typed in ["사람", "자동차"], ["균열", "안전모", "개"]:
+        assert {*read_boxes(write(tmp_path, typed, "cp949")).class_names} == {*typed}
