@@ -1,4 +1,4 @@
-"""SAHI, run by the peers' Python: `cut COCO IMAGES OUT [EXT]`, or `detect MODEL IMAGES CONF OUT`."""
+"""SAHI in the peers' Python: `cut COCO IMAGES OUT [EXT]`, or `detect MODEL IMAGES CONF OUT`."""
 
 import json
 import sys
