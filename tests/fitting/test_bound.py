@@ -9,11 +9,13 @@ from anchorkit.fitting.bound import highest_surplus, spread
 from anchorkit.fitting.sizes import Sizes
 
 
+@pytest.mark.slow
 @given(few_boxes, st.integers(1, 3))
 def test_the_bound_is_never_below_brute_force(wh, k):
     assert brute_force(wh, k) <= ak.upper_bound(wh, k) <= 1
 
 
+@pytest.mark.slow
 @given(few_boxes, st.integers(0, 99), st.sampled_from([1e-4, 1e-2, 0.2]))
 def test_no_anchor_on_a_fine_grid_has_a_higher_surplus(wh, seed, slack):
     prices = np.random.default_rng(seed).uniform(0, 0.6, len(wh))
@@ -64,6 +66,7 @@ def test_spreading_by_hand():
     assert ak.mean_iou(wh[:3], [[2, 5]], weights=[1, 1, 2]) <= 0.5 + excess
 
 
+@pytest.mark.slow
 def test_the_bound_of_very_many_boxes_lies_just_above_the_fit():
     wh = cloud(60_000, spread=0.3)
     assert 0 <= ak.upper_bound(wh, 2) - ak.fit(wh, 2).mean_iou < 0.002

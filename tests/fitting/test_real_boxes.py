@@ -22,6 +22,7 @@ BEST_KNOWN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", BEST_KNOWN)
 def test_both_scores_reach_the_best_known(shared, name, seed):
@@ -30,6 +31,7 @@ def test_both_scores_reach_the_best_known(shared, name, seed):
         assert 100 * ak.fit(wh, objective=objective, seed=seed).score >= best - 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("k", "search", "median", "ceiling"), [(5, 0.6022, 0.601, 0.610), (9, 0.6727, 0.671, 0.677)]
 )

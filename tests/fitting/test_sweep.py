@@ -5,6 +5,7 @@ from fitting_support import cloud
 import anchorkit as ak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
     "options", [{}, {"objective": "ratio"}, {"method": "mean"}, {"rounded": True}], ids=str

@@ -17,7 +17,6 @@ from layer_support_torch import (
     leaves,
     needs_gpu,
 )
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -38,9 +37,13 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
+@pytest.fixture
+def counting_backend():
+    """A fresh compiler. It takes seconds to import, so only the tests that compile do that."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
     torch.compiler.reset()
+    return CompileCounterWithBackend
 
 
 class Recorder(TorchDispatchMode):
@@ -78,22 +81,24 @@ def test_only_a_torch_that_is_too_old_refuses_to_compile(monkeypatch):
         YoloLoss(head, compile=True)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("name", EVERY_BRANCH)
-def test_the_whole_call_compiles_to_one_graph(name):
-    case, counter = golden(name), CompileCounterWithBackend("aot_eager")
+def test_the_whole_call_compiles_to_one_graph(name, counting_backend):
+    case, counter = golden(name), counting_backend("aot_eager")
     criterion = YoloLoss(case.head, **case.loss_settings)
     assert_golden_loss(torch.compile(criterion, fullgraph=True, backend=counter), case, "cpu")
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("name", ["v4_stock_ciou", "v5_basic"])
-def test_the_switch_takes_any_size_and_count_in_a_few_graphs(name, monkeypatch):
+def test_the_switch_takes_any_size_and_count_in_a_few_graphs(name, monkeypatch, counting_backend):
     head, rng, counter = (
         golden(name).head,
         np.random.default_rng(0),
-        CompileCounterWithBackend("eager"),
+        counting_backend("eager"),
     )
     compiled = torch.compile(YoloLoss._terms, fullgraph=True, backend=counter)
     monkeypatch.setattr(loss_module, "_compiled_terms", lambda: compiled)
@@ -109,10 +114,12 @@ def test_the_switch_takes_any_size_and_count_in_a_few_graphs(name, monkeypatch):
     assert counter.frame_count <= (5 if torch.__version__ < "2.13" else 4)
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.skipif(
     not (os.environ.get("CI") and shutil.which("g++")), reason="slow: runs with CI=1 and g++"
 )
+@pytest.mark.usefixtures("counting_backend")
 def test_generated_code_keeps_the_float32_cell_rule():
     case = golden("v5_cell_edges")
     assert_golden_loss(YoloLoss(case.head, compile=True, **case.loss_settings), case, "cpu")
@@ -121,6 +128,7 @@ def test_generated_code_keeps_the_float32_cell_rule():
 @needs_gpu
 @needs_compiler
 @every_golden
+@pytest.mark.usefixtures("counting_backend")
 def test_goldens_in_a_cuda_graph(name):
     case = golden(name)
     criterion = YoloLoss(case.head, compile=True, **case.loss_settings)
@@ -143,8 +151,10 @@ def test_cuda_sees_no_synchronisation(name):
     assert all(raw.grad.isfinite().all() for raw in outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling decode is tested from torch 2.13")
 @pytest.mark.parametrize("names_size", [False, True])
+@pytest.mark.usefixtures("counting_backend")
 def test_decode_compiles_to_one_graph(names_size):
     case = golden("v4_diou_wide")
     decode = torch.compile(case.head.decode, fullgraph=True, backend="eager")

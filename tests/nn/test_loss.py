@@ -33,6 +33,7 @@ def stock_result(case, device="cpu", targets=None):
     return evaluate(YoloLoss(case.head), leaves(case.raw, device), targets)
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([("v3", 1), ("v4", 1.2), ("v4", 2), ("v5", 2)]),
     st.sampled_from([0.0, 0.1, 0.3, 0.5, 0.7]),

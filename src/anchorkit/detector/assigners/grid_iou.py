@@ -230,7 +230,8 @@ class AnchorGrid:
         lengths, starts = np.maximum(last - first + 1, 0).astype(np.intp), first.astype(np.intp)
         cells: Ints = np.arange(int(on.grid.cells.max(initial=0)))
         budget = _PAIRS_PER_BOX * self.boxes.wh.shape[1]
-        if view is not None and lengths[0] @ lengths[1] > budget:
+        # Boxes that would be too many even so are refused below, and come back in halves.
+        if view is not None and budget < min(lengths[0] @ lengths[1], self._max_pairs):
             layer = view[box] * len(self.level) + shape
             lengths, starts, cells = _fewer_cells(on, anchor_wh, layer, first, last, budget)
         if (n_pairs := lengths[0] @ lengths[1]) > self._max_pairs:
