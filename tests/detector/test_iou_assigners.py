@@ -169,6 +169,19 @@ def test_anchors_far_too_large_give_the_same_boxes_a_positive_as_all_their_ties(
     assert (assigner.assign(truth, huge, (320, 320)).has_slot != has_positive).sum() <= 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("side_px", [10, 60])
+def test_about_as_many_boxes_of_a_huge_crowd_get_a_positive_as_in_the_trainer(side_px):
+    rng, config = np.random.default_rng(0), config_of("torchvision_retinanet")
+    wh = np.minimum(side_px * np.exp(rng.normal(0, 0.6, (5000, 2))), 500)
+    centre_px = rng.uniform(wh / 2, 512 - wh / 2)
+    labels = config.assign(np.hstack([centre_px - wh / 2, centre_px + wh / 2]), input_size=512)
+    truth, detector = GroundTruth(np.zeros(5000, int), centre_px / 512, wh), config.detector
+    found = detector.assigner.assign(truth, detector.anchors, (512, 512))
+    exact = np.isin(np.arange(5000), labels.box_index)
+    assert found.has_slot.mean() == pytest.approx(exact.mean(), abs=0.025)
+
+
 def test_cells_beyond_the_images_own_padding_take_no_part():
     config = config_of("mmdetection_retinanet")
     rule = replace(config.detector.assigner, border=Border(pad_multiple=32))

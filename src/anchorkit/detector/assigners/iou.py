@@ -30,7 +30,7 @@ NEGATIVE, IGNORED = -1, -2
 GOOD_IOU = 0.5
 """A box is well covered from this IoU on. An RPN asks for 0.7, which most boxes never reach."""
 
-_CHUNK_BOXES = 1024
+_CHUNK_BOXES, _CROWD_BOXES, _WORST_SHARE = 1024, 4096, 0.1
 # Small boxes tie with every large anchor around them. A pair takes about 100 bytes.
 _CHUNK_PAIRS, _MAX_PAIRS = 1_500_000, 20_000_000
 
@@ -293,6 +293,9 @@ class MaxIou(IouAssigner):
             claims = np.where(ious >= best_iou * (1 - TIE), floor, lowest)
             starts = np.flatnonzero(np.diff(view, prepend=-1))
             floor = np.minimum.reduceat(claims, starts, axis=1).take(view, axis=1)
+            if len(view) > _CROWD_BOXES and not is_complete:
+                # Most of a crowd's pairs would be rivals for the anchors of its few worst boxes.
+                floor = np.minimum(claims, np.maximum(floor, np.quantile(best_iou, _WORST_SHARE)))
         floor = np.maximum(floor, _ANY_OVERLAP)
         if len(untouched):
             # A box that touches no anchor ties with all of them. Only these can win such a tie.
