@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -92,6 +93,71 @@ def test_whole_images_are_held_out_if_the_dataset_validates_on_its_training_imag
     ak.cut_tiles("src/data.yaml", "out", tile=100, cut_val=True)
     train, val = ({path.name[0] for path, _ in written(split)} for split in ("train", "val"))
     assert (len(val), train | val, train & val) == (1, {*"abcde"}, set())
+
+
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_an_image_that_both_splits_list_is_not_trained_on(is_archive):
+    for name in "abc":
+        add(name, [10, 10, 30, 30], split="all")
+    for split, names in ("train", "ab"), ("val", "bc"):
+        Path(f"src/{split}.txt").write_text("".join(f"./images/all/{n}.png\n" for n in names))
+    Path("src/data.yaml").write_text("train: train.txt\nval: val.txt\nnames: [nut]\n")
+    data = shutil.make_archive("src", "zip", "src") if is_archive else "src/data.yaml"
+    done = ak.cut_tiles(data, "out", tile=100)
+    train, val = ({path.name[0] for path, _ in written(split)} for split in ("train", "val"))
+    assert (train, val) == ({"a"}, {"b", "c"})
+    assert "only for validation: 1" in done.assumptions[-1]
+
+
+def coco_splits():
+    """The class with the id 3 differs between the splits, and the first box is a crowd."""
+    for split, names in ("train", {3: "nut", 7: "bolt"}), ("val", {1: "bolt", 3: "pin"}):
+        Path("src").mkdir(exist_ok=True)
+        Image.new("L", (90, 90)).save(f"src/{split}.png")
+        boxes = [{"image_id": 1, "category_id": i, "bbox": [9 * i, 9, 9, 9]} for i in names]
+        labels = {
+            "images": [{"id": 1, "file_name": f"{split}.png", "width": 90, "height": 90}],
+            "annotations": [{**boxes[0], "bbox": [1, 40, 30, 30], "iscrowd": 1}, *boxes],
+            "categories": [{"id": i, "name": name} for i, name in names.items()],
+        }
+        Path(f"src/{split}.json").write_text(json.dumps(labels))
+
+
+def test_splits_with_other_classes_share_the_training_splits_ids():
+    coco_splits()
+    found = json.loads(ak.cut_tiles("src", "out", form="coco").validation.read_text())
+    assert {x["id"]: x["name"] for x in found["categories"]} == {3: "nut", 7: "bolt", 8: "pin"}
+    assert [box["category_id"] for box in found["annotations"]] == [7, 7, 8]
+
+
+def test_classes_are_those_of_the_training_split_and_crowds_are_not_counted():
+    coco_splits()
+    done = ak.cut_tiles("src", "out", classes=iter([3, 7]))
+    assert [[*parts] for _, parts in written("val")] == [[1]]
+    assert done.splits["train"]["boxes"] == 2
+    assert "no crowds" in done.assumptions[-1]
+
+
+def test_classes_with_one_name_keep_their_numbers():
+    add("a", [[10, 10, 30, 30], [40, 10, 60, 30], [70, 10, 90, 30]])
+    Path("src/data.yaml").write_text("train: images/train\nnames: [crane, crane, boat]\n")
+    assert yaml.safe_load(ak.cut_tiles("src/data.yaml", "out").data.read_text())["nc"] == 3
+    assert [[*parts] for _, parts in written()] == [[0, 1, 2]]
+
+
+def test_a_validation_split_of_which_nothing_is_left_is_refused():
+    add("a", [10, 10, 30, 30])
+    add("b", [10, 10, 30, 30], split="val", suffix=".bmp")
+    os.truncate("src/images/val/b.bmp", 100)
+    with pytest.raises(ak.DatasetError, match="no image of the val split"):
+        ak.cut_tiles("src", "out")
+
+
+def test_damaged_exif_and_a_link_to_a_new_folder_do_no_harm():
+    add("a.1", [10, 10, 30, 30], exif=b"Exif\0\0junkjunk")
+    Path("out").symlink_to("elsewhere")
+    assert ak.cut_tiles("src", "out", tile=100).problems == ()
+    assert Path("elsewhere/images/train/a_1.0_0.png").is_file()
 
 
 def test_coco_keeps_ids_and_crowds_and_names_cannot_lead_out():

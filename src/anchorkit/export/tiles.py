@@ -7,9 +7,12 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, NamedTuple
@@ -21,6 +24,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin
 from anchorkit.datasets import GroundTruth, read_ground_truth
 from anchorkit.datasets.cleaning import refuse_problems
 from anchorkit.errors import AnchorkitError, DatasetError, Problem, argument, require_choice
+from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.placement import Size
@@ -48,7 +52,7 @@ class TiledDataset:
         data: The file to give the trainer: `data.yaml`, or the training split's COCO JSON.
         validation: The same for the validation split.
         splits: For each split, its numbers of `images` (of the source), `tiles`, `empty_tiles`,
-            `whole_images` and `boxes`.
+            `whole_images` and `boxes`. Crowds are not counted.
         not_held: The number of the source's boxes that no tile holds whole.
     """
 
@@ -62,13 +66,14 @@ class TiledDataset:
 
 
 class _Piece(NamedTuple):
-    """An image to write. `rows` are its boxes in the ground truth, and `xyxy` their parts in it."""
+    """An image to write: a window of the source, and the part of each box that it shows."""
 
     name: str
     window: tuple[int, int, int, int]
-    rows: Ints
-    xyxy: Floats
     is_whole: bool
+    xyxy: Floats
+    class_id: Ints
+    crowd: Bools
 
     @property
     def wh(self) -> tuple[int, int]:
@@ -78,27 +83,35 @@ class _Piece(NamedTuple):
 class _Split:
     """Some images of a ground truth, and the pieces that they become."""
 
-    def __init__(self, truth: GroundTruth, images: Iterable[int], tiling: Tiling | None) -> None:
-        self.truth, self.images, self.tiling = truth, sorted(images), tiling
+    def __init__(
+        self, truth: GroundTruth, images: list[int], tiling: Tiling | None, names: list[str]
+    ) -> None:
+        self.truth, self.images, self.tiling = truth, images, tiling
         self.written: list[_Piece] = []
-        self.xyxy = np.hstack(corners(*np.hsplit(truth.cxcywh, 2)))
+        self.not_held = 0
+        # Two classes may have one name, so a number stays wherever its name fits.
+        ids = [i if names[i] == n else names.index(n) for i, n in enumerate(truth.class_names)]
+        self._class_id = np.take(ids, truth.class_id)
         ends = np.bincount(truth.image_index, minlength=truth.n_images).cumsum()
         self._rows_of = np.split(np.argsort(truth.image_index, kind="stable"), ends[:-1])
+        self._crowd = truth.crowd
         self._rng, self._empty_due = np.random.default_rng(0), 1.0
 
     def pieces(self, image: int, stem: str) -> list[_Piece]:
         (w, h), rows = self.truth.image_wh[image].tolist(), self._rows_of[image]
-        whole = _Piece(stem, (0, 0, w, h), rows, self.xyxy[rows], True)
+        xyxy = np.hstack(corners(*np.hsplit(self.truth.cxcywh[rows], 2)))
+        class_id, crowd = self._class_id[rows], self._crowd[rows]
+        whole = _Piece(stem, (0, 0, w, h), True, xyxy, class_id, crowd)
         if self.tiling is None or len(windows := self.tiling.windows((w, h))) == 1:
             return [whole]
+        self.not_held += int((~self.tiling.holds(xyxy, (w, h)) & ~crowd).sum())
         full, empty = [], []
         for x1, y1, x2, y2 in windows.tolist():
-            part = whole.xyxy.clip([x1, y1] * 2, [x2, y2] * 2) - [x1, y1] * 2
-            is_kept = _is_enough(part, whole.xyxy, (x2 - x1) * (y2 - y1))
-            piece = _Piece(
-                f"{stem}.{x1}_{y1}", (x1, y1, x2, y2), rows[is_kept], part[is_kept], False
-            )
-            if (is_kept & ~self.truth.crowd[rows]).any():
+            part = xyxy.clip([x1, y1] * 2, [x2, y2] * 2) - [x1, y1] * 2
+            is_kept = _is_enough(part, xyxy, (x2 - x1) * (y2 - y1))
+            boxes = part[is_kept], class_id[is_kept], crowd[is_kept]
+            piece = _Piece(f"{stem}.{x1}_{y1}", (x1, y1, x2, y2), False, *boxes)
+            if not piece.crowd.all():
                 full.append(piece)
             elif not _sides(part).prod(axis=1).any():
                 empty.append(piece)
@@ -108,19 +121,14 @@ class _Split:
         self._empty_due -= len(chosen)
         return [*full, *(empty[i] for i in chosen), *[whole] * self.tiling.whole_image]
 
-    def labels(self, piece: _Piece) -> Iterator[tuple[str, bool, Floats]]:
-        """The class name of each box, whether it is a crowd, and its corners."""
-        names = (self.truth.class_names[i] for i in self.truth.class_id[piece.rows])
-        return zip(names, self.truth.crowd[piece.rows].tolist(), piece.xyxy, strict=True)
-
     def counts(self) -> dict[str, int]:
         tiles = [piece for piece in self.written if not piece.is_whole]
         return {
             "images": len(self.images),
             "tiles": len(tiles),
-            "empty_tiles": sum(len(piece.rows) == 0 for piece in tiles),
+            "empty_tiles": sum(len(piece.xyxy) == 0 for piece in tiles),
             "whole_images": len(self.written) - len(tiles),
-            "boxes": sum(len(piece.rows) for piece in self.written),
+            "boxes": sum(int((~piece.crowd).sum()) for piece in self.written),
         }
 
 
@@ -164,51 +172,68 @@ def cut_tiles(
     tiling, folder = Tiling.checked(tile, overlap, whole), Path(folder)
     given = [data] if isinstance(data, str | os.PathLike) else list(data)
 
-    def read(**choice: Any) -> GroundTruth:
-        truth = read_ground_truth(given, progress=progress, **choice, **reading)
-        return (truth if classes is None else truth.only_classes(classes)).sized_for(None, progress)
-
-    train, val = read(split=split, for_training=True), read()
+    train = read_ground_truth(given, split=split, for_training=True, progress=progress, **reading)
+    val = read_ground_truth(given, progress=progress, **reading)
+    if classes is not None:
+        # By name, because each split may have other classes, and other numbers for them.
+        train = train.only_classes(classes)
+        shared = _names_used(train) & _names_used(val)
+        val = val.only_classes(shared) if shared else train
+    train, val = train.sized_for(None, progress), val.sized_for(None, progress)
     # The reader's note on the splits that it left out would count the validation split among them.
     assumptions = [line for line in train.assumptions if argument("split") not in line]
     if len(train.splits) > 2:
         assumptions.append("Only the training and the validation split were written.")
-    train_images = {*range(train.n_images)}
-    if val.held_out and not train.held_out and split != "all":
-        val_images = {*range(val.n_images)}
-    else:
-        n_held_out = min(math.ceil(_HELD_OUT * train.n_images), train.n_images - 1)
-        val, val_images = (
-            train,
-            {*np.random.default_rng(0).permutation(train.n_images)[:n_held_out]},
-        )
-        assumptions.append(f"No images are set aside for validation, so {n_held_out:,} now are.")
-        train_images -= val_images
-    splits = {"train": _Split(train, train_images, tiling)}
-    if val_images:
-        splits["val"] = _Split(val, val_images, tiling if cut_val else None)
 
-    _check_outside(folder, given, splits.values())
+    _check_outside(folder, given, [train, val])
+    in_val = set(_identities(val))
+    train_images = [i for i, key in enumerate(_identities(train)) if key not in in_val]
+    val_images = list(range(val.n_images))
+    if not (val.held_out and train_images):
+        n = min(math.ceil(_HELD_OUT * train.n_images), train.n_images - 1)
+        order = np.random.default_rng(0).permutation(train.n_images).tolist()
+        val, val_images, train_images = train, order[:n], order[n:]
+        assumptions.append(f"No other images serve for validation, so {n:,} were set aside.")
+    elif n := train.n_images - len(train_images):
+        assumptions.append(f"Images that both splits list are used only for validation: {n:,}.")
+    if form == "yolo" and (train.crowd.any() or val.crowd.any()):
+        assumptions.append("YOLO's format has no crowds or ignored regions, so they were left out.")
+
+    names = [*train.class_names]
+    names += (Counter(val.class_names) - Counter(names)).elements()
+    splits = {"train": _Split(train, train_images, tiling, names)}
+    if val_images:
+        splits["val"] = _Split(val, val_images, tiling if cut_val else None, names)
     problems = list(dict.fromkeys([*train.problems, *val.problems]))
-    with _draft(folder) as draft, large_images():
+    write_labels, file = _WRITERS[form]
+    with _draft(folder) as draft, large_images(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")  # about damaged EXIF
         problems += _write_images(splits, draft, progress)
-        if not splits["train"].written:
-            raise DatasetError(f"no image can be cut. The last problem: {problems[-1]}")
         if strict:
             refuse_problems(problems)
-        names = list(dict.fromkeys([*train.class_names, *val.class_names]))
-        write, file = _WRITERS[form]
-        write(splits, names, draft, folder.resolve())
-    is_cut = ~tiling.holds(splits["train"].xyxy, train.image_wh[train.image_index]) & ~train.crowd
+        write_labels(splits, names, draft, folder.resolve())
     return TiledDataset(
         data=folder / file.format("train"),
         validation=folder / file.format([*splits][-1]),
         tiling=tiling,
         splits={name: each.counts() for name, each in splits.items()},
-        not_held=int(np.isin(train.image_index[is_cut], list(train_images)).sum()),
+        not_held=splits["train"].not_held,
         assumptions=tuple(assumptions),
         problems=tuple(problems),
     )
+
+
+def _names_used(truth: GroundTruth) -> set[str]:
+    return {truth.class_names[i] for i in np.unique(truth.class_id)}
+
+
+def _identities(truth: GroundTruth) -> list[Hashable]:
+    """What shows that two splits list one image: its file, or in an archive its name and boxes."""
+    sums = np.bincount(truth.image_index, truth.cxcywh.sum(axis=1), truth.n_images)
+    return [
+        path.resolve() if (path := truth.image_path(i)) else (name, sums[i])
+        for i, name in enumerate(truth.image_names)
+    ]
 
 
 def _sides(xyxy: Floats) -> Floats:
@@ -222,9 +247,9 @@ def _is_enough(part: Floats, xyxy: Floats, tile_area: int) -> Bools:
     return (_sides(part).prod(axis=1) >= least_area) & (_sides(part) >= least_wh).all(axis=1)
 
 
-def _check_outside(folder: Path, given: Iterable[PathLike], splits: Iterable[_Split]) -> None:
+def _check_outside(folder: Path, given: Iterable[PathLike], truths: Iterable[GroundTruth]) -> None:
     """Trainers search a dataset's folders in depth, so the tiles would become part of it."""
-    paths = (each.truth.image_path(i) for each in splits for i in each.images)
+    paths = (truth.image_path(i) for truth in truths for i in range(truth.n_images))
     for source in {*map(Path, given), *(path.parent for path in paths if path)}:
         if folder.resolve().is_relative_to(source.resolve()):
             raise AnchorkitError(f"{folder} is inside the dataset, {source}; name another folder")
@@ -233,7 +258,7 @@ def _check_outside(folder: Path, given: Iterable[PathLike], splits: Iterable[_Sp
 @contextmanager
 def _draft(folder: Path) -> Iterator[Path]:
     """A hidden folder, whose contents appear in `folder` only once all are written."""
-    draft, is_new = folder / _DRAFT, not folder.exists()
+    draft, is_new = folder.resolve() / _DRAFT, not folder.exists()
     if not is_new and (folder.is_file() or {*os.listdir(folder)} - {_DRAFT}):
         raise AnchorkitError(f"{folder} is not empty; name a new folder")
     shutil.rmtree(draft, ignore_errors=True)
@@ -245,7 +270,7 @@ def _draft(folder: Path) -> Iterator[Path]:
             path.rename(folder / path.name)
         draft.rmdir()
     except BaseException as error:
-        shutil.rmtree(folder if is_new else draft, ignore_errors=True)
+        shutil.rmtree(draft.parent if is_new else draft, ignore_errors=True)
         if isinstance(error, OSError):
             raise AnchorkitError(f"{folder}: cannot be written: {error.strerror}") from None
         raise
@@ -256,31 +281,37 @@ def _write_images(
 ) -> list[Problem]:
     problems: list[Problem] = []
     stems: set[str] = set()
+    done, total = count(1), sum(len(split.images) for split in splits.values())
 
-    def jobs() -> Iterator[tuple[_Split, int, bytes, list[_Piece], Path]]:
-        for name, split in splits.items():
-            (place := draft / "images" / name).mkdir(parents=True)
-            for i, file in split.truth.read_images(split.images):
-                if isinstance(file, Problem):
-                    problems.append(file)
-                    continue
-                stem = _new_stem(split.truth.image_names[i], stems)
-                yield split, i, file, split.pieces(i, stem), place
+    def jobs(split: _Split, place: Path) -> Iterator[Callable[[], list[_Piece] | Problem]]:
+        for i, file in split.truth.read_images(split.images):
+            if isinstance(file, Problem):
+                problems.append(file)
+                continue
+            name, labelled_wh = split.truth.image_names[i], tuple(split.truth.image_wh[i])
+            pieces = split.pieces(i, _new_stem(name, stems))
+            yield partial(_cut, file, name, labelled_wh, pieces, place)
 
-    total = sum(len(split.images) for split in splits.values())
-    for done, (split, pieces) in enumerate(in_parallel(lambda job: _cut(*job), jobs()), 1):
-        if isinstance(pieces, Problem):
-            problems.append(pieces)
-        else:
-            split.written += pieces
-        if progress:
-            progress(done, total)
+    for name, split in splits.items():
+        (place := draft / "images" / name).mkdir(parents=True)
+        for pieces in in_parallel(lambda job: job(), jobs(split, place)):
+            if isinstance(pieces, Problem):
+                problems.append(pieces)
+            else:
+                split.written += pieces
+            if progress:
+                progress(next(done), total)
+        if not split.written:
+            why = problems[-1] if problems else "its tiles would hold only slivers or crowds"
+            raise DatasetError(f"no image of the {name} split can be written: {why}")
     return problems
 
 
 def _new_stem(name: str, taken: set[str]) -> str:
     """Without dots or slashes, so it stays in its folder and is never the name of a tile."""
-    stem = re.sub(r"[^\w-]", "_", PureWindowsPath(name).stem)[:_MAX_STEM_CHARS] or "image"
+    path = PureWindowsPath(name)
+    stem = path.stem if path.suffix.lower() in IMAGE_SUFFIXES else path.name
+    stem = re.sub(r"[^\w-]", "_", stem)[:_MAX_STEM_CHARS] or "image"
     numbered = (f"{stem}-{n}" for n in count(len(taken)))
     stem = next(each for each in chain([stem], numbered) if each.casefold() not in taken)
     taken.add(stem.casefold())
@@ -288,26 +319,25 @@ def _new_stem(name: str, taken: set[str]) -> str:
 
 
 def _cut(
-    split: _Split, i: int, file: bytes, pieces: list[_Piece], place: Path
-) -> tuple[_Split, list[_Piece] | Problem]:
+    file: bytes, name: str, labelled_wh: tuple[int, ...], pieces: list[_Piece], place: Path
+) -> list[_Piece] | Problem:
     """Writes the pieces of one image, and gives them with their file names."""
-    name, labelled_wh = split.truth.image_names[i], tuple(split.truth.image_wh[i])
     try:
         image: Image.Image = (header := opened(file))
         _check_depth(header, name)
         is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
         sampling = JpegImagePlugin.get_sampling(image) if is_jpeg else -1
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = _orientation(image)
         is_copied = image.format in ("JPEG", "PNG") and orientation == 1
         if not (is_copied and all(piece.is_whole for piece in pieces)):
             image = _as_labelled(image, labelled_wh, orientation)
     except Image.DecompressionBombError:
         raise DatasetError(f"{name}: over {MAX_PIXELS:,} pixels; split the image first") from None
     except (OSError, ValueError, SyntaxError) as error:
-        return split, Problem("unreadable_file", f"not an image that can be read ({error})", name)
+        return Problem("unreadable_file", f"not an image that can be read ({error})", name)
     if image.size != labelled_wh:
         sizes = "the labels are for {}x{}, but the image is {}x{}".format(*labelled_wh, *image.size)
-        return split, Problem("size_mismatch", f"{sizes}; it was left out", name)
+        return Problem("size_mismatch", f"{sizes}; it was left out", name)
     pieces = [each._replace(name=each.name + (".jpg" if is_jpeg else ".png")) for each in pieces]
     for piece in pieces:
         if piece.is_whole and is_copied:
@@ -317,13 +347,21 @@ def _cut(
             image.crop(piece.window).save(
                 place / piece.name, quality=_JPEG_QUALITY, subsampling=sampling, compress_level=1
             )
-    return split, pieces
+    return pieces
+
+
+def _orientation(image: Image.Image) -> int:
+    """Viewers show an image with damaged EXIF as it is stored, and so it was labelled."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError):
+        return 1
 
 
 def _as_labelled(image: Image.Image, labelled_wh: tuple[int, ...], orientation: int) -> Image.Image:
     """Upright, unless the labels' size shows that their tool ignored the EXIF orientation."""
     image.load()
-    if not (orientation > 4 and image.size == labelled_wh != labelled_wh[::-1]):
+    if orientation > 1 and not (orientation > 4 and image.size == labelled_wh != labelled_wh[::-1]):
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):
         return image if image.mode == "I;16" else Image.fromarray(np.asarray(image, np.uint16))
@@ -343,20 +381,13 @@ def _check_depth(image: ImageFile.ImageFile, name: str) -> None:
 
 
 def _write_yolo(splits: dict[str, _Split], names: list[str], draft: Path, home: Path) -> None:
-    """The format has no crowds, so they are left out."""
-    ids = {name: i for i, name in enumerate(names)}
-    for split_name, split in splits.items():
-        (place := draft / "labels" / split_name).mkdir(parents=True)
+    for name, split in splits.items():
+        (place := draft / "labels" / name).mkdir(parents=True)
         for piece in split.written:
-            rows = (
-                "{} {:.8f} {:.8f} {:.8f} {:.8f}\n".format(
-                    ids[name],
-                    *np.r_[(xyxy[:2] + xyxy[2:]) / 2, xyxy[2:] - xyxy[:2]] / (piece.wh * 2),
-                )
-                for name, is_crowd, xyxy in split.labels(piece)
-                if not is_crowd
-            )
-            (place / piece.name).with_suffix(".txt").write_text("".join(rows), "utf-8")
+            wh = _sides(piece.xyxy)
+            cxcywh = np.hstack([piece.xyxy[:, :2] + wh / 2, wh]) / (piece.wh * 2)
+            rows = np.column_stack([piece.class_id, cxcywh])[~piece.crowd]
+            np.savetxt((place / piece.name).with_suffix(".txt"), rows, "%d %.8f %.8f %.8f %.8f")
     # YOLOv5 and v7 would take a relative path from their own folder. Trainers insist on a val.
     paths = {
         key: str(home / "images" / (key if key in splits else "train")) for key in ("train", "val")
@@ -366,19 +397,20 @@ def _write_yolo(splits: dict[str, _Split], names: list[str], draft: Path, home: 
 
 
 def _write_coco(splits: dict[str, _Split], names: list[str], draft: Path, home: Path) -> None:
-    own = {names[i]: int(n) for n, i in splits["train"].truth.category_ids.items() if n.isdecimal()}
-    ids = own if len(own) == len(names) else {name: i for i, name in enumerate(names, 1)}
+    own = {i: int(n) for n, i in splits["train"].truth.category_ids.items() if n.isdecimal()}
+    unused = count(max(own.values(), default=0) + 1)
+    ids = [own[i] if i in own else next(unused) for i in range(len(names))]
+    categories = [{"id": number, "name": name} for number, name in zip(ids, names, strict=True)]
     (draft / "annotations").mkdir()
     for split_name, split in splits.items():
         images, boxes = [], list[dict[str, Any]]()
         for image_id, piece in enumerate(split.written, 1):
             w, h = piece.wh
             images.append({"id": image_id, "file_name": piece.name, "width": w, "height": h})
-            for name, is_crowd, xyxy in split.labels(piece):
-                bbox = np.r_[xyxy[:2], xyxy[2:] - xyxy[:2]].round(4).tolist()
-                box = {"id": len(boxes) + 1, "image_id": image_id, "category_id": ids[name]}
-                boxes.append(box | {"bbox": bbox, "area": bbox[2] * bbox[3], "iscrowd": +is_crowd})
-        categories = [{"id": ids[name], "name": name} for name in names]
+            xywh = np.hstack([piece.xyxy[:, :2], _sides(piece.xyxy)]).round(4).tolist()
+            for bbox, i, crowd in zip(xywh, piece.class_id, piece.crowd, strict=True):
+                box = {"id": len(boxes) + 1, "image_id": image_id, "category_id": ids[i]}
+                boxes.append(box | {"bbox": bbox, "area": bbox[2] * bbox[3], "iscrowd": int(crowd)})
         # pycocotools needs the key info to score results.
         whole = {"info": {}, "images": images, "annotations": boxes, "categories": categories}
         (draft / _COCO_FILE.format(split_name)).write_text(json.dumps(whole), "utf-8")
