@@ -174,6 +174,54 @@ def test_rknns_sum_of_scores_is_not_taken_for_objectness(board):
     assert_finds(detect_files(saved), IN_INPUT)
 
 
+@pytest.mark.parametrize("config", [None, "yolov8n.yaml"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_boxes_and_scores_saved_apart(board, order, config):
+    saved = board(write_v8)
+    np.savez(saved, *np.split(np.load(saved)["arr_0"], [4], axis=1)[::order])
+    assert_finds(detect_files(saved, config=config), IN_INPUT)
+
+
+def test_joined_levels_without_dfl_and_with_rknns_keypoints(board):
+    saved = board(
+        write_v8, lambda x: x + np.r_[[0.5] * 4, 0, 0][:, None, None], style="joined", reg_max=1
+    )
+    assert_finds(detect_files(saved), [28, 16, 60, 48])
+    np.savez(saved, *np.load(saved).values(), np.ones((1, 17, 3, 336), np.float32))
+    assert_finds(detect_files(saved), [28, 16, 60, 48])
+
+
+@pytest.mark.parametrize(("channels", "axes"), [((64, 4, 1), (0, 1, 2)), ((64, 64), (1, 2, 0))])
+def test_classes_that_make_saved_levels_look_like_others(tmp_path, channels, axes):
+    """The first has the channels of a YOLOX. The second's could be the columns of one level."""
+    levels = [np.full((n, side, side), -9.0) for side in (40, 20, 10) for n in channels]
+    np.savez(tmp_path / "board.npz", *(level.transpose(axes) for level in levels))
+    head = ak.Head("v8", strides=[8, 16, 32], classes=channels[1])
+    assert ak.read_head(tmp_path / "board.npz") == head
+
+
+def test_nodes_out_of_order_as_half_precision_exports_have_them(path, image):
+    import onnx
+
+    model = onnx.load(write_v8(path))
+    model.graph.node.reverse()
+    onnx.save(model, path)
+    assert_finds(detect_files(path, image))
+
+
+def test_small_mask_coefficients_of_an_export_are_not_taken_for_classes(path, image):
+    import onnx
+
+    model = onnx.load(write_v8(path))
+    masks = onnx.numpy_helper.from_array(np.full((1, 32, 120), 0.1, np.float32), "masks")
+    model.graph.initializer.append(masks)
+    rows = model.graph.output[0].name
+    model.graph.node.append(onnx.helper.make_node("Concat", [rows, "masks"], ["all"], axis=1))
+    model.graph.output[0].name = "all"
+    onnx.save(model, path)
+    assert_finds(detect_files(path, image))
+
+
 def test_saved_outputs_of_yolox(board):
     assert_finds(detect_files(board(write_yolox)), [36, 22, 52, 30])
 

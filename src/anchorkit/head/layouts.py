@@ -174,7 +174,11 @@ def _as_rows(
     raise _Mismatch(
         f"rows of shape {', '.join(map(str, own.values()))} have {n_fields} values, but "
         f"{head.classes} classes need {wanted} in the layout {layout!r}; "
-        + (f"classes={classes} would fit" if classes > 0 and n_fields < n_rows else fix),
+        + (
+            f"classes={classes} would fit"
+            if classes > 0 and n_fields < n_rows and not is_final
+            else fix
+        ),
         _RIGHT_AXES + 0.5 * (layout == "decoded"),
     )
 

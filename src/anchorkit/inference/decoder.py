@@ -122,6 +122,8 @@ class Decoder:
         elif not (self.head or input_wh):
             self.assume(f"The coarsest stride is 32; pass {argument('size')} if not.")
         outputs = _with_value_range(head, outputs, options)
+        if self.model and self.model.head:  # its classes are certain, whatever follows them
+            outputs = outputs._replace(extra=None)
         values.check_activation(head, outputs)
         if is_counted and (outputs.decoded or outputs.layout == "rows"):
             values.check_row_count(head, outputs)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from anchorkit.geometry.placement import size_wh
 MAX_BYTES = 2 << 30
 MAX_SECONDS = 60.0
 
+_DAMAGED = "the ONNX file is cut short or damaged; copy or export it again"
 _MAX_FED_VALUES = MAX_BYTES // 8
 _SMALL_TENSOR = 64  # shapes, axes and scales, whose values shape inference reads
 _IR_VERSION = 8  # one that every supported onnxruntime reads
@@ -67,7 +69,8 @@ def load_graph(path: Path) -> onnx.ModelProto:
     # Protobuf gives bytes for a name that is not text.
     names = (name for node in model.graph.node for name in (node.op_type, node.name))
     if not (is_whole and all(isinstance(name, str) for name in names)):
-        raise ModelError("the ONNX file is cut short or damaged; copy or export it again")
+        raise ModelError(_DAMAGED)
+    _sort_nodes(model.graph)
     entries = (entry for tensor in tensors_in(model) for entry in tensor.external_data)
     for location in {entry.value for entry in entries if entry.key == "location"}:
         _check_location(path, location)
@@ -122,6 +125,18 @@ def onnx_errors() -> Iterator[None]:
         yield
     except Exception as error:
         raise ModelError(f"the graph cannot be run: {' '.join(str(error).split())[:400]}") from None
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """onnxruntime's conversion to float16, as for `half=True`, puts its casts after their users."""
+    makers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
+    needs = {i: [makers[n] for n in node.input if n in makers] for i, node in enumerate(graph.node)}
+    if any(maker >= i for i, own in needs.items() for maker in own):
+        try:
+            graph.node.extend([graph.node[i] for i in TopologicalSorter(needs).static_order()])
+        except CycleError:
+            raise ModelError(_DAMAGED) from None
+        del graph.node[: len(needs)]
 
 
 def _check_location(path: Path, location: str) -> None:

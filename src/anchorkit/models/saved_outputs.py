@@ -113,14 +113,13 @@ def guess_head(
     """`pair` is the scale and the zero point of the first array."""
     if len(arrays) == 1 and arrays[0].ndim <= 3:
         return _of_rows(arrays[0].reshape(-1, *arrays[0].shape[-2:]), pair, input_wh)
-    if any(array.ndim not in (3, 4) for array in arrays):
-        return None
-    # RKNN's sum of scores comes last, after distances. YOLOX's objectness has its shape.
-    is_unscaled = pair is None and arrays[0].dtype.kind != "f"
-    has_distances = is_unscaled or Part(arrays[0], pair).real(arrays[0]).min() > -0.5
-    heads = (_of_levels(arrays, channel_axis, input_wh, has_distances) for channel_axis in (-3, -1))
     shapes = tuple(array.shape for array in arrays)
-    return next((head for head in heads if head and fits(head, shapes)), None)
+    heads = [_of_boxes_and_scores(shapes, input_wh)]
+    if not heads[0] and all(len(shape) in (3, 4) for shape in shapes):
+        heads = [_of_levels(arrays, channel_axis, pair, input_wh) for channel_axis in (-3, -1)]
+    # Along the wrong axis, equal channels look like the columns of a single level.
+    fitting = [head for head in heads if head and fits(head, shapes)]
+    return max(fitting, key=lambda head: len(head.strides), default=None)
 
 
 def rows_head(classes: int = 1) -> Head:
@@ -162,8 +161,19 @@ def _of_rows(
         if _are_yolox(fields):
             return Head("yolox", strides=strides, classes=n_fields - 5)
     # Masks and keypoints can follow the scores.
-    classes = len(list(takewhile(are_probabilities, fields[4:]))) or _after_dfl(fields)
-    return Head("v8", strides=strides or _STOCK_STRIDES[0], classes=classes) if classes else None
+    strides = strides or _STOCK_STRIDES[0]
+    classes = len(list(takewhile(are_probabilities, fields[4:])))
+    return Head("v8", strides=strides, classes=classes) if classes else _of_joined(fields, strides)
+
+
+def _of_boxes_and_scores(shapes: Sequence[Shape], input_wh: tuple[int, int] | None) -> Head | None:
+    """Rows in two outputs, which lets each have an integer scale of its own."""
+    match [(shape[:-2], *sorted(shape[-2:])) for shape in shapes if len(shape) <= 3]:
+        case [(batch, 4, n_rows), (other, classes, n)] | [(other, classes, n), (batch, 4, n_rows)]:
+            if (batch, n_rows) == (other, n):
+                strides = _strides_for(n_rows, input_wh) or _STOCK_STRIDES[0]
+                return Head("v8", strides=strides, classes=classes)
+    return None
 
 
 def _strides_for(n_cells: int, input_wh: tuple[int, int] | None) -> tuple[int, ...] | None:
@@ -186,27 +196,37 @@ def _are_yolox(fields: Floats) -> bool:
 def _of_levels(
     arrays: Sequence[Array],
     channel_axis: int,
+    pair: tuple[float, float] | None,
     input_wh: tuple[int, int] | None,
-    has_distances: bool,
 ) -> Head | None:
     """Without `input_wh`, the coarsest stride is taken to be 32."""
     levels = [np.moveaxis(array, channel_axis, 0) for array in arrays]
+    h, w = levels[0].shape[-2:]
+    # RKNN's keypoints come in an output that is no grid.
+    levels = [level for level in levels if level.shape[-2] * w == level.shape[-1] * h]
     width = input_wh[0] if input_wh else 32 * min(level.shape[-1] for level in levels)
     channels: dict[int, list[int]] = {}
     for level in levels:
         channels.setdefault(max(width // level.shape[-1], 1), []).append(len(level))
-    if len(channels) < len(levels):
-        return split_head(channels, is_v8=has_distances and len(levels[-1]) == 1)
-    classes = _after_dfl(levels[0])
-    return Head("v8", strides=sorted(channels), classes=classes) if classes else None
+    first = Part(levels[0], pair).real(levels[0])
+    if len(channels) == len(levels):
+        return _of_joined(first, sorted(channels))
+    # RKNN's sum of scores comes last, after bins or distances. YOLOX's objectness has its shape.
+    is_unscaled = pair is None and arrays[0].dtype.kind != "f"
+    has_distances = is_unscaled or len(first) == 4 * REG_MAX or first.min() > -0.5
+    return split_head(channels, is_v8=has_distances and len(levels[-1]) == 1)
 
 
-def _after_dfl(fields: Array) -> int:
-    """The number of scores that follow the bins of a DFL, or 0 if these fields have no bins.
+def _of_joined(fields: Array, strides: Sequence[int]) -> Head | None:
+    """The head whose scores follow the bins of a DFL, or four distances, in these fields.
 
     In background the scores lie below the bins. YOLOv5's lowest field is its fifth, objectness.
+    Distances exceed a cell on average, which no offset, score or logit of other heads does.
     """
-    bins, scores = np.split(
-        fields.reshape(len(fields), -1).mean(axis=1, dtype=float), [4 * REG_MAX]
-    )
-    return len(scores) if len(scores) and min(bins[4], np.median(bins)) > scores.max() else 0
+    means = fields.reshape(len(fields), -1).mean(axis=1, dtype=float)
+    if len(means) > 4 and means[:4].min() > 1 > means[4:].max():
+        return Head("v8", strides=strides, classes=len(means) - 4, reg_max=1)
+    bins, scores = np.split(means, [4 * REG_MAX])
+    if len(scores) and min(bins[4], np.median(bins)) > scores.max():
+        return Head("v8", strides=strides, classes=len(scores))
+    return None
