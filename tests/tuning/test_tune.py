@@ -91,7 +91,7 @@ def test_a_gain_for_one_rare_class_names_it():
 
 
 def test_keep_names_a_class_that_is_badly_served():
-    result = ak.check(dataset(sizes(160, 60), sizes(3, (400, 6), 0.05)), config("v5"))
+    result = ak.check(dataset(sizes(160, 60), sizes(3, (400, 6), 0.05), per_image=25), config("v5"))
     assert result.verdict == "keep"
     assert "1 (100% never trained)" in result.advice[0]
 
