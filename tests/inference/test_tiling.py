@@ -24,7 +24,7 @@ def test_a_box_that_both_tiles_hold_is_given_once():
 
 def test_a_box_that_stays_cut_is_trusted_less_but_not_at_the_images_edge():
     left = found([70, 10, 100, 30, 0.9, 0], [0, 70, 30, 100, 0.8, 0])
-    assert merged(left, found()) == [[0, 70, 30, 100, 0.8, 0], [70, 10, 100, 30, 0.27, 0]]
+    assert merged(left, found()) == [[0, 70, 30, 100, 0.8, 0], [70, 10, 100, 30, 0.54, 0]]
 
 
 def test_neighbours_stay_apart_and_a_small_box_inside_a_large_one_stays():

@@ -22,13 +22,15 @@ from anchorkit.inference.predictors import Predictor, Thresholds
 # Models end a cut box a pixel or two short of the border. This is a share of the tile's side.
 _NEAR_BORDER = 0.01
 _SAME_IOU = 0.5
-_STILL_CUT = 0.3
+_STILL_CUT = 0.6
+# The other part of a cut box often has a low confidence. Under the floor, all is noise.
+_PART_SHARE, _PART_FLOOR = 0.2, 0.001
 _FROM_MODEL = ("class_names", "input_wh", "strides", "is_dynamic", "problems", "assumptions")
 _OUTWARD = np.array([-1, -1, 1, 1])
 
 
 class Tiled(Predictor):
-    """The thresholds, and so the limit of detections, apply to each tile."""
+    """NMS and the limit of detections apply to each tile, and the confidence to merged boxes."""
 
     tiling: Tiling
 
@@ -46,11 +48,15 @@ class Tiled(Predictor):
         tiles = [Frame(frame.name, partial(image.crop, window)) for window in windows]
         if self.tiling.whole_image and len(windows) > 1:
             windows, tiles = [*windows, [0, 0, *image.size]], [*tiles, frame]
+        least = thresholds.conf_thresh or 0
+        for_parts = thresholds._replace(
+            conf_thresh=max(least * _PART_SHARE, min(least, _PART_FLOOR))
+        )
         # A copy of the frame is let go after its tile, and so are its pixels.
-        parts = [self.model.predict(copy(tile), thresholds) for tile in tiles]
+        parts = [self.model.predict(copy(tile), for_parts) for tile in tiles]
         found = merge_tiles(parts, windows)
         self._take_over()
-        n = np.count_nonzero(found.confidence >= (thresholds.conf_thresh or 0))
+        n = np.count_nonzero(found.confidence >= least)
         return Detections(found.xyxy[:n], found.confidence[:n], found.class_id[:n])
 
     def scale(self, image_wh: tuple[int, int]) -> tuple[float, float] | None:
