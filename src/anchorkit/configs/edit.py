@@ -105,7 +105,7 @@ def plan_edit(
     Raises:
         ConfigError: If the trainer would not use the levels as given, or `output` is not a config.
 
-    Example:
+    Examples:
         >>> config = ak.read_config("demo/model.yaml")
         >>> halved = [ak.Level(level.stride, level.anchors / 2) for level in config.levels]
         >>> ak.plan_edit(config, halved).changed
@@ -228,7 +228,7 @@ def apply_edit(edit: Edit) -> Written:
         ConfigError: If the file cannot be written, or if the config or one of its base files has
             changed since it was read. No file is changed then.
 
-    Example:
+    Examples:
         >>> config = ak.read_config("demo/model.yaml")
         >>> ak.apply_edit(ak.plan_edit(config, config.levels, output="copy.yaml")).paths[0].name
         'copy.yaml'

@@ -99,7 +99,7 @@ class Network:
     Attributes:
         strides: The config's levels, finest first.
 
-    Example:
+    Examples:
         >>> network = ak.read_config("demo/model.yaml").network
         >>> network.flops((640, 640), (8, 16)) < network.flops((640, 640))
         True

@@ -70,7 +70,7 @@ def read_config(
         ConfigError: If the file cannot be read, or the model is of a kind that is not covered.
         ModelError: If a trained model cannot be read.
 
-    Example:
+    Examples:
         >>> config = ak.read_config("demo/model.yaml", size=320)
         >>> config.strides, config.input_size
         ((8, 16, 32), (320, 320))

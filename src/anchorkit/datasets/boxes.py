@@ -45,7 +45,7 @@ class Boxes:
     `len(boxes)` never changes. Image headers are opened when a result first needs them. If a needed
     size is unknown, that raises `DatasetError`; `sized_for` leaves such images out instead.
 
-    Example:
+    Examples:
         >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20]], image_wh=(1280, 720))
         >>> len(boxes), boxes.wh.tolist()
         (1, [[40.0, 20.0]])
@@ -87,7 +87,7 @@ class Boxes:
             DatasetError: If shapes or values are wrong, if most boxes are unusable, or if the boxes
                 look like fractions or corners.
 
-        Example:
+        Examples:
             >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20], [5, 5, 0, 9]], image_wh=(640, 480))
             >>> len(boxes), boxes.problems[0].code
             (1, 'zero_area')
@@ -176,7 +176,7 @@ class Boxes:
         Raises:
             DatasetError: If the size of an image is needed and unknown.
 
-        Example:
+        Examples:
             >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20]], image_wh=(1280, 720))
             >>> boxes.wh_at(640).tolist()
             [[20.0, 10.0]]
@@ -198,7 +198,7 @@ class Boxes:
         Raises:
             DatasetError: If the size of an image is needed and unknown.
 
-        Example:
+        Examples:
             >>> boxes = ak.Boxes.from_arrays([[100, 80, 40, 20]], image_wh=(1280, 720))
             >>> boxes.cxcywh_at(640).tolist()
             [[50.0, 180.0, 20.0, 10.0]]
@@ -217,7 +217,7 @@ class Boxes:
         Returns:
             The path, or None if the file is missing or lies inside an archive.
 
-        Example:
+        Examples:
             >>> ak.read_boxes("demo/labels").image_path(0) is None  # the demo has no images
             True
         """
@@ -239,7 +239,7 @@ class Boxes:
         Raises:
             DatasetError: If there is no such class, or it has no boxes.
 
-        Example:
+        Examples:
             >>> cxcywh, names = [[50, 50, 40, 20], [50, 50, 8, 8]], ["car", "sign"]
             >>> boxes = ak.Boxes.from_arrays(
             ...     cxcywh, image_wh=(200, 100), class_id=[0, 1], class_names=names
@@ -271,7 +271,7 @@ class Boxes:
         Raises:
             DatasetError: If those images hold most boxes, or the dataset was read with `strict`.
 
-        Example:
+        Examples:
             >>> ak.read_boxes("demo/labels").sized_for("letterbox").problems
             ()
         """

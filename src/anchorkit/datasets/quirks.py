@@ -60,7 +60,7 @@ class LabelQuirk:
     | `duplicate` | Repeats an earlier row | reads | skips |
     | `empty_line` | Is empty, and lies between two others | reads | skips |
 
-    Example:
+    Examples:
         >>> from anchorkit.datasets import LabelQuirk
         >>> quirk = LabelQuirk("duplicate", "labels/0042.txt", 3)
         >>> quirk.yolov5, quirk.yolov7

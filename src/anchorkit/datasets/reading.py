@@ -67,7 +67,7 @@ def read_boxes(
         DatasetError: If the labels are missing, ambiguous, mostly unusable or without boxes.
         AnchorkitError: If an argument has the wrong type.
 
-    Example:
+    Examples:
         >>> boxes = ak.read_boxes("demo/labels")
         >>> boxes.format, boxes.problems
         ('voc', ())

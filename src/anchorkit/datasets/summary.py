@@ -27,7 +27,7 @@ class Summary:
     All values are plain Python values, ready for JSON. `boxes_per_image`, `width` and `height`
     hold one value for each of `quantiles`.
 
-    Example:
+    Examples:
         >>> from anchorkit.datasets import summarise
         >>> summary = summarise(ak.Boxes.from_arrays([[50, 50, 40, 20]], image_wh=(200, 100)))
         >>> summary.boxes, summary.image_sizes
@@ -86,7 +86,7 @@ def summarise(
         DatasetError: If `size` is given, and the image sizes that it needs are mostly unknown.
         AnchorkitError: If an argument has the wrong type.
 
-    Example:
+    Examples:
         >>> from anchorkit.datasets import summarise
         >>> boxes = ak.Boxes.from_arrays([[50, 50, 40, 20]], image_wh=(200, 100))
         >>> summarise(boxes).boxes_per_class

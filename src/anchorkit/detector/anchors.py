@@ -38,7 +38,7 @@ class Level:
     Raises:
         ConfigError: If the anchors are not pairs of positive numbers.
 
-    Example:
+    Examples:
         >>> ak.Level(8, [[10, 13], [16, 30]]).name
         'P3/8'
     """

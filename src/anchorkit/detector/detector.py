@@ -115,4 +115,5 @@ class Detector(Generic[AnchorsT]):
         )
 
     def with_strides(self, strides: Sequence[int]) -> Detector[AnchorsT]:
+        """The same detector with levels dropped or added, so that it has these strides."""
         return self.with_anchors(self.anchors.with_strides(strides))

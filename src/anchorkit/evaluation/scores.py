@@ -120,7 +120,7 @@ def evaluate(
     Raises:
         AnchorkitError: If an input cannot be read, or the two do not belong together.
 
-    Example:
+    Examples:
         >>> boxes = ak.Boxes.from_arrays([[50, 50, 40, 20], [90, 90, 8, 8]], image_wh=(200, 100))
         >>> scores = ak.evaluate(boxes, [[[30, 40, 70, 60, 0.9, 0]], []])
         >>> scores.recall, scores.misses["not_seen"]

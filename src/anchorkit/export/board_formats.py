@@ -37,7 +37,7 @@ def export_anchors(config: Config, format: str, *, class_names: Sequence[str] = 
         ConfigError: If the config lacks the anchors or a class count that the format needs, or
             the program that reads the format cannot decode this head.
 
-    Example:
+    Examples:
         >>> from anchorkit.export import export_anchors
         >>> export_anchors(ak.read_config("demo/model.yaml"), "rknn").splitlines()[:2]
         ['10.0', '13.0']

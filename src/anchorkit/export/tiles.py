@@ -164,7 +164,7 @@ def cut_tiles(
         AnchorkitError: If the dataset cannot be read, an image is too large or would lose bits, or
             the folder cannot be used. Nothing is left in the folder then.
 
-    Example:
+    Examples:
         >>> ak.cut_tiles("data.yaml", "tiled", tile=640).data  # doctest: +SKIP
         PosixPath('tiled/data.yaml')
     """

@@ -51,7 +51,7 @@ def upper_bound(wh: ArrayLike, k: int = 9, *, weights: ArrayLike | None = None) 
     Raises:
         AnchorkitError: If a size is not positive and finite, or k is out of range.
 
-    Example:
+    Examples:
         >>> wh = [[10, 10], [10, 20], [80, 40]]
         >>> ak.fit(wh, k=2).mean_iou <= ak.upper_bound(wh, k=2) < 1
         True

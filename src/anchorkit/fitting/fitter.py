@@ -93,7 +93,7 @@ def fit(
         AnchorkitError: If a size is not positive and finite, or there are fewer than k distinct
             sizes.
 
-    Example:
+    Examples:
         >>> ak.fit([[10, 12], [10, 12], [11, 12], [80, 40]], k=2).anchors.tolist()
         [[10.0, 12.0], [80.0, 40.0]]
     """
@@ -151,7 +151,7 @@ def sweep(
     Raises:
         AnchorkitError: As for `fit`, and if `ks` is empty or `image_index` does not fit the boxes.
 
-    Example:
+    Examples:
         >>> boxes = ak.read_boxes("demo/labels")
         >>> ak.sweep(boxes.wh_at(640), range(2, 5), image_index=boxes.image_index).ks
         (2, 3, 4)

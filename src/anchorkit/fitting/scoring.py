@@ -119,7 +119,7 @@ def mean_iou(wh: ArrayLike, anchors: ArrayLike, *, weights: ArrayLike | None = N
     Raises:
         AnchorkitError: If a size is not positive and finite.
 
-    Example:
+    Examples:
         >>> round(ak.mean_iou([[10, 10], [10, 20]], anchors=[[10, 10]]), 6)
         0.75
     """
@@ -139,7 +139,7 @@ def ratio_score(wh: ArrayLike, anchors: ArrayLike, *, weights: ArrayLike | None 
     Raises:
         AnchorkitError: If a size is not positive and finite.
 
-    Example:
+    Examples:
         >>> round(ak.ratio_score([[10, 10], [10, 20]], anchors=[[10, 10]]), 6)
         0.75
     """

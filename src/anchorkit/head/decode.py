@@ -32,7 +32,7 @@ class Detections:
         confidence: (n,) the class probability, times objectness if the head has that.
         class_id: (n,) counted from 0.
 
-    Example:
+    Examples:
         >>> found = ak.Detections(np.array([[1.0, 2, 3, 4]]), np.array([0.9]), np.array([7]))
         >>> list(found.rows())
         [(7, 0.9, [1.0, 2.0, 3.0, 4.0])]

@@ -40,7 +40,7 @@ class Head(HeadSpec):
     Raises:
         AnchorkitError: If a value is out of range, or does not belong to the flavour.
 
-    Example:
+    Examples:
         >>> head = ak.Head("v5", anchors=[[10, 13], [62, 45]], strides=[16, 8], classes=2)
         >>> head.masks
         ((1,), (0,))
@@ -64,7 +64,7 @@ class Head(HeadSpec):
             AnchorkitError: If a target is out of range, or a stride does not divide the input size;
                 and for v8 and YOLOX.
 
-        Example:
+        Examples:
             >>> head = ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1)
             >>> matches = head.encode([[0, 0, 0.75, 0.25, 0.3, 0.5]], input_size=64)
             >>> matches.row.tolist(), matches.column.tolist()
@@ -106,7 +106,7 @@ class Head(HeadSpec):
         Raises:
             AnchorkitError: If the shapes do not fit the head, or the values contradict the options.
 
-        Example:
+        Examples:
             >>> head = ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1)
             >>> head.decode([np.zeros((1, 6, 1, 1))]).tolist()
             [[[16.0, 16.0, 20.0, 30.0, 0.5, 0.5]]]
@@ -159,7 +159,7 @@ class Head(HeadSpec):
             AnchorkitError: As for `decode`; if a setting is out of range; and if NaN or infinity
                 could change the detections.
 
-        Example:
+        Examples:
             >>> head = ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1)
             >>> logits = np.array([0.0, 0, 0, 0, 9, 9]).reshape(1, 6, 1, 1)
             >>> head.detect([logits], image_wh=(64, 64))[0].xyxy.tolist()

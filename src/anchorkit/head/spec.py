@@ -237,7 +237,7 @@ class HeadSpec:
         Raises:
             AnchorkitError: If a size is not positive whole pixels.
 
-        Example:
+        Examples:
             >>> head = ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1)
             >>> placement = head.placement((1280, 720), 640)
             >>> placement.resized_wh, placement.offset_xy

@@ -275,7 +275,7 @@ def compare(model: Model, config: Config) -> tuple[Problem, ...]:
     Raises:
         AnchorkitError: If an argument has another type.
 
-    Example:
+    Examples:
         >>> from anchorkit.inference import compare
         >>> compare(ak.read_model("best.pt"), ak.read_config("yolov5s.yaml"))  # doctest: +SKIP
         ()

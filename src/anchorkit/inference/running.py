@@ -119,7 +119,7 @@ def detect_files(
         ModelError: If the model or the saved outputs cannot be read or run.
         AnchorkitError: If an image cannot be read, or the outputs do not fit the options.
 
-    Example:
+    Examples:
         >>> from anchorkit.inference import detect_files
         >>> run = detect_files("best.onnx", "dog.jpg", output="boxes.jpg")  # doctest: +SKIP
         >>> run.found[0].detections.class_id  # doctest: +SKIP

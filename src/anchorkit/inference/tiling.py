@@ -85,7 +85,7 @@ def merge_tiles(found: Sequence[Detections], windows: ArrayLike) -> Detections:
     Returns:
         The detections in pixels of the image. A box that stays cut has a lowered confidence.
 
-    Example:
+    Examples:
         >>> left = ak.Detections(np.array([[60.0, 10, 100, 30]]), np.array([0.9]), np.array([0]))
         >>> right = ak.Detections(np.array([[0.0, 10, 50, 30]]), np.array([0.8]), np.array([0]))
         >>> ak.merge_tiles([left, right], [[0, 0, 100, 100], [80, 0, 180, 100]]).xyxy.tolist()

@@ -50,7 +50,7 @@ def read_head(path: str | os.PathLike[str]) -> Head:
     Raises:
         ModelError: As for `read_model`, and if the file holds no anchors.
 
-    Example:
+    Examples:
         >>> ak.read_head("best.pt").strides  # doctest: +SKIP
         (8, 16, 32)
     """
@@ -73,7 +73,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
         ModelError: If the file is missing or damaged, or the model is of another kind.
         AnchorkitError: If `path` is not a path.
 
-    Example:
+    Examples:
         >>> ak.read_model("best.pt").class_names  # doctest: +SKIP
         ('cat', 'dog')
     """

@@ -87,7 +87,7 @@ class YoloLoss(torch.nn.Module):
         AnchorkitError: If the flavour has no such setting, a value is out of range, or `compile`
             is on and torch is older than 2.4.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from anchorkit.nn import YoloLoss
         >>> criterion = YoloLoss(ak.Head("v3", anchors=[[20, 30]], strides=[32], classes=1))
@@ -137,7 +137,7 @@ class YoloLoss(torch.nn.Module):
         Raises:
             ConfigError: If the config has no YOLO head with known anchors and classes.
 
-        Example:
+        Examples:
             >>> from anchorkit.nn import YoloLoss
             >>> YoloLoss.from_config(ak.read_config("demo/model.yaml"), classes=2).head.classes
             2

@@ -178,7 +178,7 @@ def plan(
     Raises:
         AnchorkitError: If the dataset or the config cannot be read, or nothing fits the budget.
 
-    Example:
+    Examples:
         >>> plan = ak.plan("demo/labels", "demo/model.yaml", max_cost=0.5)
         >>> plan.recommended.cost <= 0.5 and plan.recommended in plan.options
         True

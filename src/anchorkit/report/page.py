@@ -36,7 +36,7 @@ def save_report(
     Raises:
         AnchorkitError: If the file has another suffix or cannot be written.
 
-    Example:
+    Examples:
         >>> ak.save_report(ak.check("demo/labels", "demo/model.yaml"), "report.html")
     """
     path = _checked(result, path, ".html", ".htm")
@@ -55,7 +55,7 @@ def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
         AnchorkitError: If the file has another suffix, cannot be written, or is already there and
             is not such a plot.
 
-    Example:
+    Examples:
         >>> ak.save_plot(ak.check("demo/labels", "demo/model.yaml"), "anchors.svg")
     """
     path = _checked(result, path, ".png", ".svg")

@@ -127,7 +127,7 @@ def check(
     Raises:
         AnchorkitError: If the dataset or the config cannot be read, or no box can be trained.
 
-    Example:
+    Examples:
         >>> ak.check("demo/labels", "demo/model.yaml", size=640).verdict
         'change'
     """
@@ -169,7 +169,7 @@ def tune(
         AnchorkitError: As for `check`, or if the model is a YOLOX or uses ATSS, or the trainer does
             not allow `free_counts`.
 
-    Example:
+    Examples:
         >>> result = ak.tune("demo/labels", "demo/model.yaml")
         >>> written = ak.apply_edit(result.plan_edit(output="tuned.yaml"))
         >>> ak.check("demo/labels", "tuned.yaml").verdict
