@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from anchorkit.cli import options
-from anchorkit.cli.shared import emit
+from anchorkit.cli.shared import emit, progress
 
 _LAYOUTS = "nchw nhwc nahwc nhwac nasc decoded decoded_fractions rows final final_fractions"
 _ACTIVATED = {"true": True, "false": False, "except_wh": "except_wh"}
@@ -74,7 +74,6 @@ def command(paths: tuple[Path, ...], as_json: bool, **settings: Any) -> None:
     MODEL is an ONNX file, or the .npy or .npz files of one batch's outputs, for which the images
     are optional. An IMAGE may be a folder.
     """
-    from anchorkit.cli.shared import progress
     from anchorkit.inference import detect_files
     from anchorkit.models.saved_outputs import is_dump
     from anchorkit.report.detections import run_blocks, run_payload

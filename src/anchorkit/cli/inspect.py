@@ -48,6 +48,7 @@ def command(
     """Show what is in a dataset, a config, a trained model or torchvision:NAME."""
     from anchorkit.configs import looks_like_config
     from anchorkit.models import looks_like_model
+    from anchorkit.report.inspection import config_blocks
 
     path, maybe_head = paths[0], len(paths) == 1 and not reading["format"]
     is_model = maybe_head and looks_like_model(path)
@@ -56,7 +57,10 @@ def command(
     is_mistyped = (config or any(settings.values())) and not path.exists()
     if port:
         _only("--as", "port", "size", *settings)
-        _print_port(path, port, settings, size, is_model)
+        model = ak.read_model(path) if is_model else None
+        found = ak.read_config(model or path, size=size, **settings)
+        names = model.class_names if model else ()
+        click.echo(export_anchors(found, port, class_names=names), nl=False)
     elif is_model:
         _only("a model", "config", *settings, "as_json")
         _show_model(path, config, settings, as_json)
@@ -64,7 +68,7 @@ def command(
         found = ak.read_config(path, size=size, resize=resize, **settings)
         found.require_anchors()
         _only("a config", "size", "resize", *settings, "as_json")
-        _show_config(found, as_json)
+        emit(as_json, json.config_payload(found), config_blocks(found))
     else:
         _only("a dataset", *reading, "size", "resize", "as_json")
         if resize and not size:
@@ -93,12 +97,6 @@ def _show_dataset(
     emit(as_json, json.summary_payload(boxes, summary), summary_blocks(boxes, summary))
 
 
-def _show_config(config: ak.Config, as_json: bool) -> None:
-    from anchorkit.report.inspection import config_blocks
-
-    emit(as_json, json.config_payload(config), config_blocks(config))
-
-
 def _show_model(path: Path, config: Path | None, settings: dict[str, Any], as_json: bool) -> None:
     from anchorkit.report.inspection import model_blocks
 
@@ -114,12 +112,3 @@ def _show_model(path: Path, config: Path | None, settings: dict[str, Any], as_js
         elif model.head:
             blocks.append(Text(f"The model agrees with {config}.", "keep"))
     emit(as_json, payload, blocks)
-
-
-def _print_port(
-    path: Path, port: str, settings: dict[str, Any], size: str | None, is_model: bool
-) -> None:
-    model = ak.read_model(path) if is_model else None
-    config = ak.read_config(model or path, size=size, **settings)
-    text = export_anchors(config, port, class_names=model.class_names if model else ())
-    click.echo(text, nl=False)

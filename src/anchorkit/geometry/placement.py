@@ -153,8 +153,9 @@ class Placement(NamedTuple):
 
     @property
     def _exact_wh(self) -> tuple[float, float]:
-        limit_wh = self.within_wh or self.input_wh
-        return _letterboxed_wh(self.image_wh, limit_wh) if self.letterbox else limit_wh
+        (w, h), (max_w, max_h) = self.image_wh, self.within_wh or self.input_wh
+        scale = min(max_w / w, max_h / h)
+        return (w * scale, h * scale) if self.letterbox else (max_w, max_h)
 
 
 @lru_cache(maxsize=64)
@@ -165,9 +166,3 @@ def _inverse_transform(placement: Placement, dtype: np.dtype[Any]) -> tuple[Floa
     pad_xy = half_xy if placement.resizer.halves_padding else placement.offset_xy
     rows = pad_xy * 2, (image_w / w, image_h / h) * 2, (image_w, image_h) * 2
     return tuple(np.array(rows, dtype))
-
-
-@lru_cache(maxsize=64)
-def _letterboxed_wh(image_wh: tuple[int, int], input_wh: tuple[int, int]) -> tuple[float, float]:
-    w, h = (resize_scale(np.array(image_wh), input_wh, "letterbox") * image_wh).tolist()
-    return w, h

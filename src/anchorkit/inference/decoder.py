@@ -5,7 +5,7 @@ from the outputs' shapes and values. Also compares the model with the config.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -57,16 +57,14 @@ class Decoder:
 
     def __init__(self, model: Model | None, options: DecodeOptions) -> None:
         path = options.config
-        # A stock name such as yolo11n.pt needs no file.
-        trained = (
-            read_model(path) if path and looks_like_model(path) and Path(path).exists() else None
-        )
+        is_trained = path and looks_like_model(path) and Path(path).exists()  # not a stock name
+        trained = read_model(path) if path and is_trained else None
         self.model, self.config = model, read_config(trained or path) if path else None
         self._models, self._options = [each for each in (model, trained) if each], options
         self.assumptions = model.assumptions if model else ()
         if self.config and not self.config.head_options:
             self.config.require_yolo("outputs are decoded")
-        self._first_guess: Head | None = None
+        self._settled: Head | None = None
         self.head = self._known_head()
         self.resize = self._resize()
         self.class_names = next((each.class_names for each in self._models if each.class_names), ())
@@ -107,9 +105,7 @@ class Decoder:
             quantization = table[kept].tolist() if table.shape == (len(arrays), 2) else quantization
         arrays = [arrays[index] for index in kept]
         pair = values.quantization_pairs(arrays, quantization)[0]
-        head = self._head_for(
-            arrays, lambda: self._first_guess or guess_head(arrays, pair, input_wh)
-        )
+        head = self._settled or self._head_for(arrays, pair, input_wh)
         # The shape of decoded rows would also fit a head of one level.
         has_anchors_in_graph = self.model and self.model.head and len(head.anchors)
         layout = options.layout or ("decoded" if has_anchors_in_graph else None)
@@ -130,7 +126,7 @@ class Decoder:
         elif outputs.decoded and not outputs.is_final:
             _check_centres(outputs, outputs.input_wh)
         if is_counted:  # one image's values must not change how the next are read
-            self._first_guess = head
+            self._settled = head
         # Final detections do not show the classes that are absent from them.
         is_enough = outputs.is_final and len(self.class_names) > head.classes
         if options.names is not None and len(self.class_names) != head.classes and not is_enough:
@@ -172,11 +168,16 @@ class Decoder:
         )
         return "stretch"
 
-    def _head_for(self, arrays: Sequence[Array], guess: Callable[[], Head | None]) -> Head:
+    def _head_for(
+        self,
+        arrays: list[Array],
+        pair: tuple[float, float] | None,
+        input_wh: tuple[int, int] | None,
+    ) -> Head:
         """`head`, with the class count of the outputs if the config's does not count."""
         head, config, shapes = self.head, self.config, tuple(array.shape for array in arrays)
         if head is None:
-            return self._guessed(guess())
+            return self._guessed(guess_head(arrays, pair, input_wh))
         if config is None or any(model.head for model in self._models):
             return head
         if config.trainer.refit_recall is not None and (len(shapes) > 1 or len(shapes[0]) > 3):
@@ -186,7 +187,8 @@ class Decoder:
             )
         if config.classes and not _dataset_sets_classes(config):
             return head
-        classes = self._classes_of(shapes, head, None if len(head.anchors) else guess())
+        guess = None if len(head.anchors) else guess_head(arrays, pair, input_wh)
+        classes = self._classes_of(shapes, head, guess)
         if classes and config.classes not in (None, classes):
             self.assume(f"The outputs have {classes} classes, not the config's {head.classes}.")
         elif classes and not config.classes:
@@ -308,16 +310,12 @@ def _differences(model: Model, config: Config) -> Iterator[tuple[str, str]]:
         return
     trained = dict(zip(model.head.strides, model.head.level_anchors, strict=True))
     for level in config.levels:
-        own = trained.get(level.stride, ())
-        if (
-            len(own)
-            and len(level.anchors)
-            and not same_anchors(trained[level.stride], level.anchors)
-        ):
+        own = trained.get(level.stride, level.anchors)
+        if len(own) and len(level.anchors) and not same_anchors(own, level.anchors):
             yield (
                 "anchors_differ",
                 f"the anchors at stride {level.stride} are {anchors_text(level.anchors)} here, "
-                f"but {anchors_text(trained[level.stride])} in {name}",
+                f"but {anchors_text(own)} in {name}",
             )
     if config.head and model.strides == config.strides:
         here, there = _decoding(config.head), _decoding(model.head)
@@ -332,7 +330,8 @@ def _dataset_sets_classes(config: Config) -> bool:
 
 def _decoding(head: Head) -> str:
     if not len(head.anchors):
-        return f"the {head.flavour} formulas" + f" and reg_max {head.reg_max}" * bool(head.reg_max)
+        bins = f" and reg_max {head.reg_max}" if head.reg_max else ""
+        return f"the {head.flavour} formulas{bins}"
     scales = [
         round(scale, 2) for _, scale in sorted(zip(head.strides, head.scale_x_y, strict=True))
     ]

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnxruntime
 from PIL import Image
 
 from anchorkit.errors import ModelError
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import Placement
 from anchorkit.inference.images import network_input
+from anchorkit.models.graphs import ImageInput, onnx_errors, open_session
 from anchorkit.models.model import errors_about
 
 MAX_INPUT_VALUES = 1 << 28
 
+# Named one by one, because onnxruntime also has a provider that sends the input to a server.
+_GPU_PROVIDERS = {f"{name}ExecutionProvider" for name in ("CUDA", "ROCM", "MIGraphX", "Dml")}
 _INPUT_TYPES = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
@@ -27,11 +33,9 @@ class Network:
     """`path` must have passed `read_model`, which checks where its external data lies."""
 
     def __init__(self, path: Path) -> None:
-        from anchorkit.models.graphs import ImageInput, fastest_session, onnx_errors
-
         self._path = path
         with errors_about(path):
-            self._session = fastest_session(path)
+            self._session = _fastest_session(path)
             with onnx_errors():
                 inputs = self._session.get_inputs()
                 shapes, self._name = [each.shape for each in inputs], inputs[0].name
@@ -42,8 +46,6 @@ class Network:
 
     def run(self, image: Image.Image, placement: Placement) -> list[Floats]:
         """The outputs for a batch of this one image."""
-        from anchorkit.models.graphs import onnx_errors
-
         shape = self._input.shape(placement.input_wh)
         with errors_about(self._path):
             if np.prod(shape, dtype=float) > MAX_INPUT_VALUES:
@@ -63,3 +65,15 @@ class Network:
             if not all(np.isfinite(output).all() for output in outputs):
                 raise ModelError("its outputs hold NaN or infinity; if it is float16, try float32")
         return [output[:1] for output in outputs]
+
+
+def _fastest_session(path: Path) -> Any:
+    """A session on a GPU, if onnxruntime has one that starts, or else on the CPU."""
+    options = onnxruntime.SessionOptions()
+    # Threads that spin between runs would take the cores from the decoding of images.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if gpus := [name for name in onnxruntime.get_available_providers() if name in _GPU_PROVIDERS]:
+        with suppress(ModelError), onnx_errors():
+            return open_session(path, options, gpus)
+    with onnx_errors():
+        return open_session(path, options)

@@ -21,11 +21,10 @@ from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.placement import Placement, Size, size_wh
 from anchorkit.geometry.tiles import Tiling
 from anchorkit.head import Detections, Head
-from anchorkit.head.decode import Candidates, DetectSettings, find_candidates
+from anchorkit.head.decode import Candidates, DetectSettings, detect, find_candidates
 from anchorkit.head.outputs import Outputs
 from anchorkit.inference.decoder import DecodeOptions, Decoder
 from anchorkit.inference.images import Frame
-from anchorkit.inference.network import Network
 from anchorkit.models import Model, read_model
 from anchorkit.models.model import coarse_scores
 from anchorkit.models.saved_outputs import NO_LEVELS, is_dump, read_dumps, rows_head
@@ -128,6 +127,7 @@ class HeadPredictor(Predictor):
         self.decoder = decoder = Decoder(model, options)
         self.head, self.class_names = decoder.head or rows_head(), decoder.class_names
         self.problems, self.classes = decoder.problems, model.classes if model else None
+        self._letterbox = decoder.resize == "letterbox"
         if known := model or decoder.head:
             self.strides = tuple(sorted(known.strides))
 
@@ -147,7 +147,7 @@ class HeadPredictor(Predictor):
 
     def placement(self, image_wh: tuple[int, int]) -> Placement:
         assert self.input_wh
-        return self.head.placement(image_wh, self.input_wh, self.decoder.resize == "letterbox")
+        return self.head.placement(image_wh, self.input_wh, self._letterbox)
 
     def _read(
         self, arrays: Sequence[Any], input_wh: tuple[int, int] | None
@@ -159,28 +159,20 @@ class HeadPredictor(Predictor):
         self.classes, self.has_candidates = head.classes if is_known else None, not outputs.is_final
         return head, outputs
 
-    def _candidates(
-        self,
-        head: Head,
-        outputs: Outputs,
-        image: int,
-        placement: Placement | None,
-        thresholds: Thresholds,
-    ) -> Candidates:
+    def _settings(self, head: Head, outputs: Outputs, thresholds: Thresholds) -> DetectSettings:
         conf_thresh, nms_thresh, max_det, multi_label = thresholds
         if outputs.is_final and nms_thresh is not None:
             self.decoder.assume("The model's detections are final, so no NMS is run on them.")
         self.assumptions = self.decoder.assumptions
         limit: Any = "stock" if max_det is None else max_det
-        settings = DetectSettings.checked(head, conf_thresh, nms_thresh, multi_label, limit)
-        return find_candidates(head, outputs, image, placement, settings)
+        return DetectSettings.checked(head, conf_thresh, nms_thresh, multi_label, limit)
 
 
 class Export(HeadPredictor):
     """An ONNX file. At a smaller size than its fixed input, the image is shrunk inside that.
 
-    With `as_trainer` and no size, a dynamic input is padded as little as the trainer's own
-    `predict` pads it.
+    With `as_trainer` it does as the trainer's own `predict`: a fixed input takes no other size, and
+    without a size a dynamic one is padded as little as it can be.
     """
 
     def __init__(self, path: Path, options: DecodeOptions, as_trainer: bool = False) -> None:
@@ -191,10 +183,12 @@ class Export(HeadPredictor):
         super().__init__(self.model, options)
         self.is_dynamic = self.model.input_size is None
         self.has_candidates = self.model.final_rows is None
+        self._is_exact = as_trainer and not self.is_dynamic
+        is_free = as_trainer and self.is_dynamic and not options.size
+        self._is_tight = is_free and self.head.traits.pads_little
         self._set_size(options.size or self.model.input_size or self.decoder.assumed_size())
-        self._is_tight = (
-            as_trainer and self.is_dynamic and not options.size and self.head.traits.pads_little
-        )
+        from anchorkit.inference.network import Network  # needs onnxruntime
+
         self._network = Network(path)
 
     def at_size(self, size: Size) -> Export:
@@ -209,16 +203,18 @@ class Export(HeadPredictor):
 
     def candidates(self, frame: Frame, thresholds: Thresholds) -> Candidates:
         placement = self.placement(frame.pixels.size)
-        read = self._read(self._network.run(frame.pixels, placement), placement.input_wh)
-        return self._candidates(*read, 0, placement, thresholds)
+        arrays = self._network.run(frame.pixels, placement)
+        head, outputs = self._read(arrays, placement.input_wh)
+        settings = self._settings(head, outputs, thresholds)
+        return find_candidates(head, outputs, 0, placement, settings)
 
     def _set_size(self, size: Size) -> None:
         self.input_wh = w, h = size_wh(size)
-        self._tensor_wh = self.model.input_size or self._whole_cells((w, h))
-        if w > self._tensor_wh[0] or h > self._tensor_wh[1]:
+        self._tensor_wh = max_w, max_h = self.model.input_size or self._whole_cells((w, h))
+        if w > max_w or h > max_h or (self._is_exact and (w, h) != self._tensor_wh):
             raise ModelError(
                 f"{self.model.path}: {argument('size')} is {w}x{h}, but the graph takes only "
-                f"{self._tensor_wh[0]}x{self._tensor_wh[1]}. Export it with dynamic axes: "
+                f"{max_w}x{max_h}. Export it with dynamic axes: "
                 "`dynamic=True` in Ultralytics, `--dynamic` in YOLOv5"
             )
 
@@ -244,19 +240,15 @@ class SavedBatch(HeadPredictor):
             fix = "Cut the graph at its last convolutions, or give the scores their own output."
             self.problems += coarse_scores(files[0], pair[0], fix)
 
-    def detections(
-        self, sizes: Sequence[tuple[int, int]], thresholds: Thresholds
-    ) -> Iterator[Detections]:
+    def detections(self, sizes: list[tuple[int, int]], thresholds: Thresholds) -> list[Detections]:
         """For each image of the batch. Without the images' `sizes` they are in input pixels."""
         if len(sizes) not in (0, self.outputs.n_images):
             raise AnchorkitError(
                 f"the outputs are a batch of {self.outputs.n_images}, but there are {len(sizes)} "
                 "images; pass those that the batch was made of, or none"
             )
-        for image in range(self.outputs.n_images):
-            placement = self.placement(sizes[image]) if sizes else None
-            candidates = self._candidates(self.head, self.outputs, image, placement, thresholds)
-            yield candidates.detections(candidates.kept())
+        settings = self._settings(self.head, self.outputs, thresholds)
+        return detect(self.head, self.outputs, sizes or None, self._letterbox, settings)
 
 
 class SavedFolder(SavedBatch):
@@ -283,4 +275,5 @@ class SavedFolder(SavedBatch):
             raise ModelError(
                 f"{files[0]}: it holds {outputs.n_images} images' outputs; expected one"
             )
-        return self._candidates(head, outputs, 0, self.placement(frame.wh), thresholds)
+        settings = self._settings(head, outputs, thresholds)
+        return find_candidates(head, outputs, 0, self.placement(frame.wh), settings)

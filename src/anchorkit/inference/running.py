@@ -9,7 +9,7 @@ from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from anchorkit.errors import AnchorkitError, Problem, argument, require_type
+from anchorkit.errors import AnchorkitError, Problem, require_type
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.geometry.tiles import OVERLAP, Tiling
 from anchorkit.head import Detections
@@ -177,13 +177,6 @@ def _from_export(
 ) -> list[ImageDetections]:
     if not paths:
         raise AnchorkitError(f"{export.model.path}: pass at least one image to run it on")
-    asked_wh, fixed_wh = export.input_wh, export.model.input_size
-    if asked_wh and fixed_wh and asked_wh != fixed_wh:
-        raise AnchorkitError(
-            f"{argument('size')} is {asked_wh[0]}x{asked_wh[1]}, but the graph takes only "
-            f"{fixed_wh[0]}x{fixed_wh[1]}"
-        )
-
     if thresholds.conf_thresh is None:
         thresholds = thresholds._replace(conf_thresh=export.head.traits.conf_thresh)
 

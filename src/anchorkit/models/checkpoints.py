@@ -33,7 +33,14 @@ from anchorkit.models.model import (
     rotated_boxes,
     same_anchors,
 )
-from anchorkit.models.torch_files import Archive, Call, as_tensor, open_archive, read_values
+from anchorkit.models.torch_files import (
+    Archive,
+    Call,
+    LegacyArchive,
+    ZipArchive,
+    as_tensor,
+    read_values,
+)
 
 Attributes: TypeAlias = dict[Any, Any]
 
@@ -49,7 +56,8 @@ _MAX_ROW = 256
 
 
 def read_checkpoint(path: Path, zipped: bool) -> Model:
-    with open_archive(path, zipped) as archive:
+    with path.open("rb") as file:
+        archive = ZipArchive(file) if zipped else LegacyArchive(file)
         content = archive.load()
         if isinstance(_member(content, "flavour"), str):
             return _from_saved_head(path, _attributes(content))
@@ -58,10 +66,16 @@ def read_checkpoint(path: Path, zipped: bool) -> Model:
             parts = _descendants(network)
             if layer := _detection_layer(parts):
                 return _from_layer(path, archive, layer, [*parts, _attributes(content)])
-        if anchor_free := _find_anchor_free(path, archive, content):
-            return anchor_free
-    modules = (value for part in _descendants(content) for value in part.values())
-    if any(isinstance(module, Call) and module.name == "Classify" for module in modules):
+        modules = [
+            value
+            for part in _descendants(_member(content, "ema") or content)
+            for value in part.values()
+            if isinstance(value, Call)
+        ]
+        for module in modules:
+            if head := _anchor_free_head(archive, module):
+                return _from_anchor_free(path, head, module.name[:100], content)
+    if any(module.name == "Classify" for module in modules):
         raise ModelError(CLASSIFIER)
     raise ModelError(f"it has no YOLOv5 or YOLOv7 detection layer with anchors. {ANCHOR_FREE}")
 
@@ -89,22 +103,24 @@ def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Att
     order = np.argsort(strides, kind="stable")
     head = head_from_levels("v5", list(anchors_px[order]), strides[order].tolist(), classes=classes)
     check_has_anchors(head)
-    parts = [*parts, _export_settings(archive)]
-    names = listed_names(_outermost(parts, "names"))
-    problems = (
-        *_anchor_problems(path, anchors_px, trained_px, _outermost(parts, "yaml")),
-        *extra_outputs(path, n_fields, classes),
-    )
-    return Model(
-        path=path,
-        format=_format(archive, layer),
-        head=head,
-        strides=head.strides,
-        classes=classes,
+    settings, yaml = _export_settings(archive), _outermost(parts, "yaml")
+    names = listed_names(_outermost([*parts, settings], "names"))
+    if len(shape := _number_row(settings.get("shape")) or []) == 4:
+        size: tuple[int, int] | None = size_wh([int(shape[3]), int(shape[2])], "its input size")
+    else:
+        size = _training_size(_outermost(parts, "opt"), head)
+    eager: ModelFormat = "checkpoint" if "nc" in layer else "state_dict"
+    return model_of(
+        head,
+        path,
+        "torchscript" if archive.member("constants.pkl") else eager,
         class_names=names if len(names) == classes else (),
-        input_size=_input_size(parts, max(head.strides)),
-        problems=problems,
-        yaml=_as_json(_outermost(parts, "yaml")),
+        input_size=size,
+        problems=(
+            *_anchor_problems(path, anchors_px, trained_px, yaml),
+            *extra_outputs(path, n_fields, classes),
+        ),
+        yaml=_as_json(yaml),
     )
 
 
@@ -215,12 +231,6 @@ def _anchor_problems(
     yield Problem("anchors_replaced", f"{message}; decode with the model's own", str(path))
 
 
-def _format(archive: Archive, layer: Attributes) -> ModelFormat:
-    if archive.member("constants.pkl"):
-        return "torchscript"
-    return "checkpoint" if "nc" in layer else "state_dict"
-
-
 def _export_settings(archive: Archive) -> Attributes:
     """The input's shape and the class names, which YOLOv5 puts beside its TorchScript."""
     try:
@@ -233,48 +243,39 @@ def _outermost(parts: list[Attributes], name: str) -> Any:
     return next((part[name] for part in parts if name in part), None)
 
 
-def _input_size(parts: list[Attributes], max_stride: int) -> tuple[int, int] | None:
-    if (shape := _number_row(parts[-1].get("shape"))) and len(shape) == 4:
-        return size_wh([int(shape[3]), int(shape[2])], "its input size")
-    side = _member(_outermost(parts, "opt"), "imgsz")
+def _training_size(options: object, head: Head) -> tuple[int, int] | None:
+    side, max_stride = _member(options, "imgsz"), max(head.strides)
     if is_number(side) and side > 0:  # the trainers round it up without recording that
         return size_wh(math.ceil(side / max_stride) * max_stride, "its training size")
     return None
 
 
-def _find_anchor_free(path: Path, archive: Archive, content: object) -> Model | None:
-    """From the outermost module that has strides, classes and the `reg_max` of such a head."""
-    for owner in _descendants(_member(content, "ema") or content):
-        for layer in (value for value in owner.values() if isinstance(value, Call)):
-            stride = as_tensor(_member(layer, "stride"))
-            reg_max, classes = _member(layer, "reg_max"), _member(layer, "nc")
-            if not (stride and isinstance(reg_max, int) and isinstance(classes, int)):
-                continue
-            strides = sorted(read_values(archive, stride).ravel().tolist())
-            are_strides = all(1 <= each <= _MAX_STRIDE for each in strides)
-            is_sound = 0 < reg_max <= _MAX_STRIDE and 0 < classes <= MAX_CLASSES
-            if not (are_strides and is_sound and 0 < len(strides) <= _MAX_LEVELS):
-                raise ModelError("its detection layer has no valid strides, classes or reg_max")
-            network = _member(content, "ema") or _member(content, "model") or content
-            head = Head("v8", strides=list(map(int, strides)), classes=classes, reg_max=reg_max)
-            names, train_args = listed_names(_member(network, "names")), _train_args(content)
-            return model_of(
-                head,
-                path,
-                class_names=names if len(names) == classes else (),
-                input_size=_input_size([{"opt": train_args}], head.strides[-1]),
-                problems=rotated_boxes(path, layer.name),
-                layer=layer.name[:100],
-                yaml=_as_json(_member(network, "yaml")),
-                train_args=train_args,
-            )
-    return None
+def _anchor_free_head(archive: Archive, layer: Call) -> Head | None:
+    stride, reg_max, classes = (_member(layer, name) for name in ("stride", "reg_max", "nc"))
+    if not ((table := as_tensor(stride)) and isinstance(reg_max, int) and isinstance(classes, int)):
+        return None
+    strides = sorted(read_values(archive, table).ravel().tolist())
+    are_strides = len(strides) <= _MAX_LEVELS and 1 <= strides[0] <= strides[-1] <= _MAX_STRIDE
+    if not (are_strides and 0 < reg_max <= _MAX_STRIDE and 0 < classes <= MAX_CLASSES):
+        raise ModelError("its detection layer has no valid strides, classes or reg_max")
+    return Head("v8", strides=list(map(int, strides)), classes=classes, reg_max=reg_max)
 
 
-def _train_args(content: object) -> dict[str, float | list[float]]:
-    saved = _attributes(_member(content, "train_args"))
-    found = {key: saved[key] for key in _TRAIN_ARGS if key in saved}
-    return {key: value for key, value in found.items() if is_number(value) or _number_row(value)}
+def _from_anchor_free(path: Path, head: Head, layer: str, content: object) -> Model:
+    network = _member(content, "ema") or _member(content, "model") or content
+    names = listed_names(_member(network, "names"))
+    saved = {key: _member(content, f"train_args.{key}") for key in _TRAIN_ARGS}
+    args = {key: value for key, value in saved.items() if is_number(value) or _number_row(value)}
+    return model_of(
+        head,
+        path,
+        class_names=names if len(names) == head.classes else (),
+        input_size=_training_size(args, head),
+        problems=rotated_boxes(path, layer),
+        layer=layer,
+        yaml=_as_json(_member(network, "yaml")),
+        train_args=args,
+    )
 
 
 def _as_json(value: object) -> str:

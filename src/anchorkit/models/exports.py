@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,8 +24,15 @@ from anchorkit.geometry.arrays import Floats, sigmoid
 from anchorkit.geometry.placement import size_wh
 from anchorkit.head import Flavour, Head
 from anchorkit.head.coding import size_factor
-from anchorkit.models import graphs
-from anchorkit.models.graphs import Feed
+from anchorkit.models.graphs import (
+    Feed,
+    ImageInput,
+    Node,
+    OnnxFile,
+    onnx_errors,
+    shape_of,
+    tensors_in,
+)
 from anchorkit.models.model import (
     CLASSIFIER,
     Model,
@@ -34,6 +42,7 @@ from anchorkit.models.model import (
     head_from_levels,
     head_outputs,
     listed_names,
+    model_of,
     rotated_boxes,
     same_anchors,
     split_head,
@@ -41,7 +50,6 @@ from anchorkit.models.model import (
 
 _PROBE_WH = (256, 256)  # for a graph that takes any size: a multiple of every stock stride
 _MIN_CHANNELS = 6  # a box, objectness and one class
-_MAX_METADATA_LENGTH = 1 << 20
 _LAYERS = {"detect": "Detect", "segment": "Segment", "pose": "Pose", "obb": "OBB"}
 _FIX = "take them from the checkpoint that it was exported from"
 _CUT = f"the graph is cut at the convolutions, so it holds no anchors; {_FIX}"
@@ -75,32 +83,23 @@ class OutputConv(NamedTuple):
 
 
 def read_export(path: Path) -> Model:
-    proto = graphs.load_graph(path)
-    metadata = {entry.key: entry.value[:_MAX_METADATA_LENGTH] for entry in proto.metadata_props}
-    shapes = {value.name: graphs.shape_of(value) for value in proto.graph.output}
-    kept = [list(shapes)[index] for index in head_outputs(list(map(len, shapes.values())))]
-    subgraph = DecodeSubgraph(proto, path.parent, kept)
-    inputs = graphs.image_inputs(proto.graph)
-    image = graphs.ImageInput.from_shapes(list(map(graphs.shape_of, inputs)))
-    if len(shapes[kept[0]]) == 2 and subgraph.classifies:
+    file = OnnxFile(path)
+    subgraph = DecodeSubgraph(file)
+    image = ImageInput.from_shapes(list(map(shape_of, file.inputs)))
+    if subgraph.classifies:
         raise ModelError(CLASSIFIER)
     run_wh = image.size_wh or _PROBE_WH
-    feeds = graphs.feeds_for(proto, path.parent, subgraph.convolutions, image.shape(run_wh))
+    feeds = file.feeds_for(subgraph.convolutions, image.shape(run_wh))
     convs = sorted((_output_conv(each, run_wh) for each in feeds), key=lambda conv: conv.stride)
     if not convs or not convs[0].stride:
         raise ModelError(_UNKNOWN)
-    names = listed_names(_literal(metadata.get("names")))
-    strides = tuple(conv.stride for conv in convs)
-    model = Model(
-        path=path, format="onnx", head=None, strides=strides, classes=None, input_size=image.size_wh
-    )
-    if len(set(strides)) < len(strides):
-        model = _anchor_free(model, subgraph, convs, metadata, len(names) or None, shapes[kept[0]])
-    elif "task" in metadata or any(conv.channels < _MIN_CHANNELS for conv in convs):
+    names = listed_names(_literal(file.metadata.get("names")))
+    if len({conv.stride for conv in convs}) < len(convs):
+        model = _anchor_free(subgraph, convs, image, len(names) or None)
+    elif "task" in file.metadata or any(conv.channels < _MIN_CHANNELS for conv in convs):
         raise ModelError(_UNKNOWN)
-    else:  # one convolution a level, which predicts all of a slot
-        model = replace(model, input_size=image.size_wh or _traced_size(subgraph, strides[0]))
-        model = _with_head(model, subgraph, convs, image.batch or 1)
+    else:
+        model = _anchor_based(subgraph, convs, image)
     classes = model.classes or len(names) or None
     problems = (*coarse_scores(path, subgraph.score_step, _float_advice(subgraph)), *model.problems)
     names = names if len(names) == classes else ()
@@ -108,32 +107,27 @@ def read_export(path: Path) -> Model:
 
 
 def _anchor_free(
-    model: Model,
-    subgraph: DecodeSubgraph,
-    convs: list[OutputConv],
-    metadata: dict[str, str],
-    classes: int | None,
-    output_shape: tuple[int, ...],
+    subgraph: DecodeSubgraph, convs: list[OutputConv], image: ImageInput, classes: int | None
 ) -> Model:
     """From the convolutions for boxes and for classes on each level."""
+    path, metadata = subgraph.file.path, subgraph.file.metadata
     by_stride = groupby(convs, key=lambda conv: conv.stride)
     channels = {stride: [conv.channels for conv in own] for stride, own in by_stride}
     layer = _LAYERS.get(metadata.get("task", ""), "")
     head = split_head(channels, classes, is_v8=bool(layer))
-    if head is None or not (layer or _is_plausible(head, subgraph, metadata, output_shape)):
+    if head is None or not (layer or _is_plausible(head, subgraph)):
         raise ModelError(_UNKNOWN)
-    final_rows = (sum(output_shape[1:2]) or head.traits.max_det) if subgraph.selects else None
-    size = _literal(metadata.get("imgsz"))
+    final_rows = (sum(subgraph.shape[1:2]) or head.traits.max_det) if subgraph.selects else None
     args: dict[str, Any] = {"max_det": final_rows} if final_rows else {}
-    if isinstance(size, list):
+    if isinstance(size := _literal(metadata.get("imgsz")), list):
         args["imgsz"] = list(size_wh(size, "its recorded size"))
     assumed = f"The graph does not name its trainer. It is read as {head.traits.words}."
-    return replace(
-        model,
-        head=head,
-        strides=head.strides,
-        classes=head.classes,
-        problems=rotated_boxes(model.path, layer),
+    return model_of(
+        head,
+        path,
+        "onnx",
+        input_size=image.size_wh,
+        problems=rotated_boxes(path, layer),
         assumptions=() if layer else (assumed,),
         final_rows=final_rows,
         layer=layer,
@@ -141,16 +135,43 @@ def _anchor_free(
     )
 
 
-def _is_plausible(
-    head: Head, subgraph: DecodeSubgraph, metadata: dict[str, str], output_shape: tuple[int, ...]
-) -> bool:
+def _is_plausible(head: Head, subgraph: DecodeSubgraph) -> bool:
     """For a graph that names no task. YOLOv6 and decoupled YOLOv5 heads end in the same way."""
     # They put an objectness of 1 into their rows.
-    if not head.coding.has_objectness and output_shape[2:] == (5 + head.classes,) != (6,):
+    if not head.coding.has_objectness and subgraph.shape[2:] == (5 + head.classes,) != (6,):
         return False
     # YOLOv5's exporter records the stride. Of its forks, only those with a DFL decode as v8 does.
-    usual = (REG_MAX,) if "stride" in metadata else (REG_MAX, 1, None)
+    usual = (REG_MAX,) if "stride" in subgraph.file.metadata else (REG_MAX, 1, None)
     return subgraph.has_dfl or head.reg_max in usual
+
+
+def _anchor_based(subgraph: DecodeSubgraph, convs: list[OutputConv], image: ImageInput) -> Model:
+    """From one convolution on each level, which predicts all of a slot."""
+    path, classes, why = subgraph.file.path, None, _UNREADABLE
+    size = image.size_wh or subgraph.traced_size(convs[0].stride)
+    run = partial(subgraph.run, convs, image.batch or 1, size or _PROBE_WH)
+    at_zero = run(logit=0)
+    if subgraph.decodes:
+        for rows, ones in zip(at_zero.values(), run(logit=1).values(), strict=True):
+            if rows.ndim == 3 and rows.size and rows.shape[2] >= _MIN_CHANNELS:
+                zeros, ones = np.array([rows[0], ones[0]], dtype=np.float64)
+                if head := _recover_head(zeros, ones, convs, size or _PROBE_WH):
+                    check_has_anchors(head)
+                    problems = extra_outputs(path, rows.shape[2], head.classes)
+                    return model_of(head, path, "onnx", input_size=size, problems=problems)
+    else:
+        shapes = [at_zero[name].shape for name in subgraph.outputs if name in at_zero]
+        counts = (s[-1] - 5 for s in shapes if len(s) == 5 and s[-1] >= _MIN_CHANNELS)
+        classes, why = next(counts, None), _CUT
+    return Model(
+        path=path,
+        format="onnx",
+        head=None,
+        strides=tuple(conv.stride for conv in convs),
+        classes=classes,
+        input_size=size,
+        problems=(Problem("no_anchors", why, str(path)),),
+    )
 
 
 def _float_advice(subgraph: DecodeSubgraph) -> str:
@@ -171,43 +192,6 @@ def _output_conv(tensor: Feed, input_wh: tuple[int, int]) -> OutputConv:
     return OutputConv(tensor.name, tensor.element_type, channels, stride if is_grid else 0)
 
 
-def _traced_size(subgraph: DecodeSubgraph, finest_stride: int) -> tuple[int, int] | None:
-    """YOLOv7's `--dynamic` takes any input size, but keeps the grids of the size it traced."""
-    grids = [
-        s[2:4] for s in subgraph.constant_shapes() if len(s) == 5 and s[4] == 2 and s[2] * s[3] > 1
-    ]
-    if not grids:
-        return None
-    rows, columns = max(grids)
-    return columns * finest_stride, rows * finest_stride
-
-
-def _with_head(
-    model: Model, subgraph: DecodeSubgraph, convs: list[OutputConv], batch: int
-) -> Model:
-    w, h = model.input_size or _PROBE_WH
-    at_zero = subgraph.run(convs, (batch, h, w), logit=0)
-    if not subgraph.decodes:
-        shapes = [at_zero[name].shape for name in subgraph.outputs if name in at_zero]
-        classes = [s[-1] - 5 for s in shapes if len(s) == 5 and s[-1] >= _MIN_CHANNELS]
-        return _without_head(replace(model, classes=classes[0] if classes else None), _CUT)
-    at_one = subgraph.run(convs, (batch, h, w), logit=1)
-    for name, rows in at_zero.items():
-        if rows.ndim == 3 and rows.size and rows.shape[2] >= _MIN_CHANNELS:
-            zeros, ones = np.array([rows[0], at_one[name][0]], dtype=np.float64)
-            if head := _recover_head(zeros, ones, convs, (w, h)):
-                check_has_anchors(head)
-                problems = extra_outputs(model.path, rows.shape[2], head.classes)
-                return replace(
-                    model, head=head, strides=head.strides, classes=head.classes, problems=problems
-                )
-    return _without_head(model, _UNREADABLE)
-
-
-def _without_head(model: Model, message: str) -> Model:
-    return replace(model, problems=(Problem("no_anchors", message, str(model.path)),))
-
-
 def _literal(text: str | None) -> object:
     """The trainers record metadata as the text of Python values."""
     try:
@@ -217,17 +201,19 @@ def _literal(text: str | None) -> object:
 
 
 class DecodeSubgraph:
-    """The nodes between the last convolutions and `outputs`."""
+    """The nodes between the last convolutions and the head's `outputs`. `shape` is the first's."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, outputs: Iterable[str]) -> None:
-        self._model, self._folder, self.outputs = model, folder, list(outputs)
-        dfl = _dfl_nodes(model.graph)
+    def __init__(self, file: OnnxFile) -> None:
+        values = file.graph.output
+        kept = [values[index] for index in head_outputs([len(shape_of(each)) for each in values])]
+        self.file, self.outputs, self.shape = file, [each.name for each in kept], shape_of(kept[0])
+        dfl = _dfl_nodes(file.graph)
         self.has_dfl = bool(dfl)
 
-        def is_last(node: onnx.NodeProto) -> bool:
+        def is_last(node: Node) -> bool:
             return node.op_type in (*_CONVOLUTIONS, _QUANTISER) and dfl.isdisjoint(node.output)
 
-        nodes = graphs.nodes_before(model.graph, self.outputs, stop_at=is_last)
+        nodes = file.nodes_before(self.outputs, stop_at=is_last)
         # Dynamic quantisation passes the scale of a convolution's input on to its output.
         self._scales = [
             Feed(name, onnx.TensorProto.FLOAT, ())
@@ -236,18 +222,21 @@ class DecodeSubgraph:
             for name in node.output[1:2]
         ]
         # A dynamic export also looks at the shapes of earlier tensors, to make its grid.
-        valued = graphs.nodes_before(
-            model.graph, self.outputs, lambda n: is_last(n) or n.op_type == "Shape"
-        )
+        valued = file.nodes_before(self.outputs, lambda n: is_last(n) or n.op_type == "Shape")
         last = [node for node in valued if node.op_type in _CONVOLUTIONS and is_last(node)]
         self.convolutions = [name for node in last for name in node.output[:1]]
         self.nodes = [node for node in nodes if node.op_type == _QUANTISER or not is_last(node)]
         self._operators = {node.op_type for node in self.nodes}
-        self._constants = graphs.constants_of(model.graph, self.nodes)
+        self._constants = file.constants_of(self.nodes)
 
-    def constant_shapes(self) -> list[tuple[int, ...]]:
-        parts = [*self._constants, *self.nodes]
-        return [tuple(tensor.dims) for part in parts for tensor in graphs.tensors_in(part)]
+    def traced_size(self, finest_stride: int) -> tuple[int, int] | None:
+        """YOLOv7's `--dynamic` takes any input size, but keeps the grids of the size it traced."""
+        shapes = (
+            each.dims for part in (*self._constants, *self.nodes) for each in tensors_in(part)
+        )
+        grids = [s[2:4] for s in shapes if len(s) == 5 and s[4] == 2 and s[2] * s[3] > 1]
+        rows, columns = max(grids, default=(0, 0))
+        return (columns * finest_stride, rows * finest_stride) if grids else None
 
     @property
     def selects(self) -> bool:
@@ -256,12 +245,12 @@ class DecodeSubgraph:
 
     @property
     def classifies(self) -> bool:
-        """Whether outputs of two axes are scores of whole images, and not detections."""
+        """Whether the outputs are scores of whole images, and not detections."""
         is_pooled = not self._operators.isdisjoint({"GlobalAveragePool", "ReduceMean", "Gemm"})
-        return not self.selects and (is_pooled or not self.decodes)
+        return len(self.shape) == 2 and not self.selects and (is_pooled or not self.decodes)
 
     @property
-    def arithmetic(self) -> list[onnx.NodeProto]:
+    def arithmetic(self) -> list[Node]:
         """The nodes that work on the convolutions' values, without those that quantise them."""
         nodes = _downstream(self.nodes, set(self.convolutions), lambda op: op != "Shape")
         return [node for node in nodes if node.op_type not in _STATIC_QUANTISERS]
@@ -278,13 +267,11 @@ class DecodeSubgraph:
             name: tensor
             for node in self.nodes
             if node.op_type == "Constant"
-            for name, tensor in zip(node.output, graphs.tensors_in(node), strict=False)
+            for name, tensor in zip(node.output, tensors_in(node), strict=False)
         }
-        with graphs.onnx_errors():
-            steps = [
-                onnx.numpy_helper.to_array(constants[name], str(self._folder))
-                for name in names & constants.keys()
-            ]
+        with onnx_errors():
+            folder, scales = str(self.file.path.parent), names & constants.keys()
+            steps = (onnx.numpy_helper.to_array(constants[name], folder) for name in scales)
             return max((float(step.min()) for step in steps), default=0.0)
 
     @property
@@ -300,18 +287,15 @@ class DecodeSubgraph:
         return False
 
     def run(
-        self, convs: list[OutputConv], shape_nhw: tuple[int, int, int], logit: Literal[0, 1]
+        self, convs: list[OutputConv], batch: int, input_wh: tuple[int, int], logit: Literal[0, 1]
     ) -> dict[str, Any]:
         """The outputs and the concatenations, by name, when every activation is given `logit`.
 
         Leaves out those that need more than arithmetic, such as NMS.
         """
-        n, h, w = shape_nhw
-        feeds = [
-            Feed(c.name, c.element_type, (n, c.channels, h // c.stride, w // c.stride))
-            for c in convs
-        ]
-        feeds += self._scales
+        (w, h), feeds = input_wh, list(self._scales)
+        for name, element_type, channels, stride in convs:
+            feeds.append(Feed(name, element_type, (batch, channels, h // stride, w // stride)))
         known = {"", *(feed.name for feed in feeds), *(tensor.name for tensor in self._constants)}
         nodes = []
         for node in self.nodes:
@@ -321,12 +305,12 @@ class DecodeSubgraph:
                 known.update(node.output)
         joined = [name for node in nodes if node.op_type == "Concat" for name in node.output]
         names = [name for name in dict.fromkeys([*self.outputs, *joined]) if name in known]
-        return graphs.run_nodes(self._model, self._folder, nodes, feeds, names) if names else {}
+        return self.file.run(nodes, feeds, names) if names else {}
 
 
 def _downstream(
-    nodes: Iterable[onnx.NodeProto], names: set[str], passes: Callable[[str], bool]
-) -> list[onnx.NodeProto]:
+    nodes: Iterable[Node], names: set[str], passes: Callable[[str], bool]
+) -> list[Node]:
     """The nodes that the tensors `names` reach through operators that `passes` accepts."""
     reached, found = set(names), []
     for node in nodes:
@@ -345,7 +329,7 @@ def _dfl_nodes(graph: onnx.GraphProto) -> set[str]:
     return {name for node in (*moves, *means) for name in node.output} if means else set()
 
 
-def _with_fixed_input(activation: onnx.NodeProto, logit: Literal[0, 1]) -> list[onnx.NodeProto]:
+def _with_fixed_input(activation: Node, logit: Literal[0, 1]) -> list[Node]:
     """`activation` applied to `logit` instead of its input, which a bias or a scale may change.
 
     x - x is 0 and its exponential 1, in whatever shape and number type x has.

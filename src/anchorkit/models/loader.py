@@ -10,7 +10,7 @@ from anchorkit.head import Head
 from anchorkit.models.model import Model, errors_about
 from anchorkit.models.saved_outputs import is_dump, read_saved
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".torchscript", ".ptl")
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".torchscript", ".ptl", ".onnx", ".npy", ".npz")
 _PORTED = "pass the .pt or decoded .onnx file that it was made from"
 _UNREAD_SUFFIXES = {
     ".weights": "Darknet's weights hold no anchors; pass the .cfg that they were trained with",
@@ -29,13 +29,7 @@ def looks_like_model(path: str | os.PathLike[str]) -> bool:
     suffixes = {suffix.lower() for suffix in Path(path).suffixes[-2:]}
     # Detectors are also saved as `.pth.tar`.
     suffix = ".pth" if suffixes == {".pth", ".tar"} else Path(path).suffix.lower()
-    return suffix in (
-        *_TORCH_SUFFIXES,
-        ".onnx",
-        ".npy",
-        ".npz",
-        *_UNREAD_SUFFIXES,
-    ) and not os.path.isdir(path)
+    return (suffix in _SUFFIXES or suffix in _UNREAD_SUFFIXES) and not os.path.isdir(path)
 
 
 def read_head(path: str | os.PathLike[str]) -> Head:

@@ -92,12 +92,9 @@ def errors_about(path: Path) -> Iterator[None]:
         raise ModelError(f"{path}: {error}") from None
 
 
-def model_of(head: Head, path: Path, **known: Any) -> Model:
-    """A checkpoint of which little but the head is known."""
-    strides = tuple(sorted(head.strides))
-    return Model(
-        path=path, format="checkpoint", head=head, strides=strides, classes=head.classes, **known
-    )
+def model_of(head: Head, path: Path, format: ModelFormat = "checkpoint", **known: Any) -> Model:
+    known |= {"strides": tuple(sorted(head.strides)), "classes": head.classes}
+    return Model(path=path, format=format, head=head, **known)
 
 
 def split_head(
@@ -117,15 +114,11 @@ def split_head(
     if classes in channels:
         channels.remove(classes)
     boxes = [n for n in channels if n in (4, 4 * REG_MAX)] or [n for n in channels if not n % 4]
-    if not boxes:
-        return None
-    channels.remove(boxes[0])
-    classes = classes or next(iter(channels), None)
-    return (
-        Head("v8", strides=sorted(levels), classes=classes, reg_max=boxes[0] // 4)
-        if classes
-        else None
-    )
+    if boxes:
+        channels.remove(boxes[0])
+        if classes := classes or next(iter(channels), None):
+            return Head("v8", strides=sorted(levels), classes=classes, reg_max=boxes[0] // 4)
+    return None
 
 
 def coarse_scores(path: Path, step: float, fix: str) -> tuple[Problem, ...]:

@@ -7,7 +7,6 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -44,7 +43,7 @@ _MAX_FINAL_ROWS = 2000
 
 
 def read_saved(path: Path) -> Model:
-    arrays = list(map(_checked, _load(path)))
+    arrays = _load(path)
     arrays = [arrays[index] for index in head_outputs([array.ndim for array in arrays])]
     head = guess_head(arrays, None, None)
     if head is None or head.strides == NO_LEVELS:
@@ -54,9 +53,7 @@ def read_saved(path: Path) -> Model:
     assumed = f"The outputs are from {head.traits.words}, at strides {list(head.strides)}."
     if fit.box_fields < head.coding.box_widths[0]:
         assumed += f" They do not show reg_max, which is usually {REG_MAX}."
-    return replace(
-        model_of(head, path), format="outputs", input_size=input_wh, assumptions=(assumed,)
-    )
+    return model_of(head, path, "outputs", input_size=input_wh, assumptions=(assumed,))
 
 
 def is_dump(path: Path) -> bool:
@@ -68,20 +65,20 @@ def read_dumps(paths: Sequence[Path]) -> list[Array]:
     arrays: list[Array] = []
     for path in paths:
         with errors_about(path):
-            arrays += map(_checked, _load(path))
+            arrays += _load(path)
     return arrays
 
 
-def _load(path: Path) -> list[object]:
+def _load(path: Path) -> list[Array]:
     _check_size(path.stat().st_size, 1)
     try:
         with path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
             if isinstance(content, np.ndarray):
-                return [content]
+                return [_checked(content)]
             members = content.zip.infolist()
             _check_size(sum(member.file_size for member in members), len(members))
-            return list(content.values())
+            return list(map(_checked, content.values()))
     except _UNREADABLE:
         raise ModelError(
             "cut short, or not arrays of numbers; save the outputs with "

@@ -17,7 +17,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -88,18 +87,6 @@ def as_tensor(value: object) -> Tensor | None:
     return None
 
 
-@contextmanager
-def open_archive(path: Path, zipped: bool) -> Iterator[Archive]:
-    if not zipped:
-        with path.open("rb") as file:
-            yield LegacyArchive(file)
-        return
-    with _zip_errors():
-        archive = zipfile.ZipFile(path)
-    with archive:
-        yield ZipArchive(archive)
-
-
 def read_values(archive: Archive, tensor: Tensor, name: str = "data") -> Floats:
     """A small tensor of the pickle `name` as float64. No other storage is read."""
     if not 0 < math.prod(tensor.shape) <= MAX_TENSOR_VALUES:
@@ -121,8 +108,9 @@ def read_values(archive: Archive, tensor: Tensor, name: str = "data") -> Floats:
 class ZipArchive:
     """The format since torch 1.6, and TorchScript's: a pickle, and a file for each storage."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, file: IO[bytes]) -> None:
+        with _zip_errors():
+            self._archive = archive = zipfile.ZipFile(file)
         self._members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "data.pkl" not in self._members:
             raise ModelError("a zip archive, but not one that torch wrote; unpack it")
