@@ -1,6 +1,5 @@
 """Exports and saved outputs of YOLOv8 and YOLOX, and int8 exports whose scores are ruined."""
 
-import ast
 import json
 
 import models_support as support
@@ -90,14 +89,13 @@ def test_coarse_scores_are_named_and_the_advice_cures_them(path, image, write, f
 
     want = detect_files(write(path), image).found[0].detections
     ruined = quantise("ruined.onnx")
-    (problem,) = (
-        each for each in run_json("inspect", ruined)["problems"] if each["code"] == "coarse_scores"
-    )
+    found, shown = run_json("inspect", ruined), run("inspect", ruined)
+    assert "coarse_scores" in [each["code"] for each in found["problems"]]
     assert "coarse_scores" in run("detect", ruined, image).stderr
+    nodes = found["nodes_to_exclude"]
+    assert f"nodes_to_exclude={nodes}" in shown.stdout.splitlines()
+    assert (shown.stdout + shown.stderr).count(repr(nodes[-1])) == 1
 
-    assert problem["message"] in " ".join(run("inspect", ruined).stdout.split())
-
-    nodes = ast.literal_eval(problem["message"].partition("nodes_to_exclude=")[2])
     cured = detect_files(quantise("cured.onnx", nodes_to_exclude=nodes), image)
     assert cured.problems == ()
     assert_finds(cured, want.xyxy[0], atol=1)

@@ -101,9 +101,8 @@ def read_export(path: Path) -> Model:
     else:
         model = _anchor_based(subgraph, convs, image)
     classes = model.classes or len(names) or None
-    problems = (*coarse_scores(path, subgraph.score_step, _float_advice(subgraph)), *model.problems)
     names = names if len(names) == classes else ()
-    return replace(model, classes=classes, class_names=names, problems=problems)
+    return _with_coarse_scores(replace(model, classes=classes, class_names=names), subgraph)
 
 
 def _anchor_free(
@@ -174,13 +173,15 @@ def _anchor_based(subgraph: DecodeSubgraph, convs: list[OutputConv], image: Imag
     )
 
 
-def _float_advice(subgraph: DecodeSubgraph) -> str:
+def _with_coarse_scores(model: Model, subgraph: DecodeSubgraph) -> Model:
     # onnxruntime's QOperator format adds a suffix to the names that it replaces.
-    names = [node.name.removesuffix("_quant") for node in subgraph.arithmetic]
-    fix = "Quantise again, and leave the nodes after the last convolutions in float."
-    if not all(names):
-        return f"{fix} Some have no names; give them names first."
-    return f"{fix} `anchorkit inspect` lists them all, for onnxruntime: nodes_to_exclude={names}"
+    nodes = tuple(node.name.removesuffix("_quant") for node in subgraph.arithmetic)
+    how = "`anchorkit inspect` lists them" if all(nodes) else "give them names first"
+    fix = f"Quantise again, with the nodes after the last convolutions left in float; {how}."
+    if not (problems := coarse_scores(model.path, subgraph.score_step, fix)):
+        return model
+    listed = nodes if all(nodes) else ()
+    return replace(model, problems=(*problems, *model.problems), nodes_to_exclude=listed)
 
 
 def _output_conv(tensor: Feed, input_wh: tuple[int, int]) -> OutputConv:

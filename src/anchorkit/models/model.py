@@ -48,6 +48,7 @@ class Model:
         assumptions: A sentence for each thing that the file does not say.
         final_rows: The number of final detections that an export gives. None if it leaves the
             choice among its boxes to NMS.
+        nodes_to_exclude: With the problem `coarse_scores`, the nodes to leave in float.
         layer: The class of an anchor-free detection layer, such as `Detect` or `OBB`, if known.
         yaml: A checkpoint's model YAML, written as JSON. Empty if the file holds none.
         train_args: The settings of an Ultralytics run that change the size or number of boxes.
@@ -63,6 +64,7 @@ class Model:
     problems: tuple[Problem, ...] = ()
     assumptions: tuple[str, ...] = ()
     final_rows: int | None = None
+    nodes_to_exclude: tuple[str, ...] = ()
     layer: str = ""
     yaml: str = field(default="", repr=False)
     train_args: Mapping[str, float | list[float]] = field(default_factory=dict, hash=False)

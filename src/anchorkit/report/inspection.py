@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from anchorkit.detector.anchors import level_name, level_names, pairs
-from anchorkit.report.blocks import Block, Table, Text, counted, input_words, name, percent
+from anchorkit.report.blocks import Block, Code, Table, Text, counted, input_words, name, percent
 
 if TYPE_CHECKING:
     from anchorkit.configs import Config
@@ -96,11 +96,13 @@ def model_blocks(model: Model) -> Iterator[Block]:
         yield Text(f"Anchor-free {head.flavour} head{bins}, on {level_names(model.strides)}.")
         if math.isfinite(longest_px := head.coding.max_growth * model.strides[-1]):
             yield Text(f"It predicts boxes with sides of up to {longest_px:.0f} input pixels.")
+    else:
+        yield Text(f"Its levels are {level_names(model.strides)}, with unknown anchors.")
     if model.final_rows:
         yield Text(f"It gives up to {model.final_rows} final detections, and needs no NMS.")
-    yield from (
-        Text(p.message) for p in model.problems if p.code in ("no_anchors", "coarse_scores")
-    )
+    if model.nodes_to_exclude:
+        line = f"nodes_to_exclude={list(model.nodes_to_exclude)}"
+        yield Code("To keep the scores, pass this to onnxruntime's quantize_static", line)
     if model.assumptions:
         yield Text(" ".join(model.assumptions), "aside")
 

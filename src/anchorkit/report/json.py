@@ -112,6 +112,7 @@ def model_payload(model: Model) -> Payload:
         "flavour": head and head.flavour,
         "reg_max": head and head.reg_max,
         "levels": _levels(zip(head.strides, head.level_anchors, strict=True) if head else ()),
+        "nodes_to_exclude": model.nodes_to_exclude,
         "assumptions": model.assumptions,
         "problems": model.problems,
     }
