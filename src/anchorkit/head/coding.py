@@ -97,9 +97,11 @@ class DistanceCoding(Coding):
 
     def boxes(self, fields: Array, slots: Slots, activated: Activated) -> tuple[Array, Array]:
         if (n_bins := len(fields) // 4) > 1:
-            shares = softmax(fields.reshape(4, n_bins, *fields.shape[1:]).swapaxes(0, 1))
+            n = math.prod(fields.shape[1:])
+            # This copy puts each bin's values together, which makes the softmax much faster.
+            logits = fields.reshape(4, n_bins, n).swapaxes(0, 1).reshape(n_bins, 4 * n)
             bins = astype(arange(n_bins, fields), fields.dtype)
-            fields = (shares * bins.reshape(-1, *[1] * fields.ndim)).sum(0)
+            fields = (bins[:, None] * softmax(logits)).sum(0).reshape(4, *fields.shape[1:])
         before, after = fields[:2], fields[2:]
         centre = (slots.cell_xy + 0.5 + (after - before) * 0.5) * slots.stride
         return centre, (before + after) * slots.stride

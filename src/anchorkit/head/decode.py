@@ -98,7 +98,7 @@ class Candidates:
     settings: DetectSettings
     placement: Placement | None
     is_final: bool  # the graph has chosen among them already
-    x_scale: float = 1.0  # NMS measures distances after scaling x by this
+    x_scale: float  # NMS measures distances after scaling x by this
 
     def above(self, conf_thresh: float) -> Candidates:
         """Those whose confidence exceeds a higher threshold. They keep their indices."""
@@ -176,24 +176,19 @@ def find_candidates(
         passes = (scores > settings.conf_thresh).ravel().nonzero()[0]
         row, class_id = np.divmod(passes, head.classes)
     else:
-        row = (scores.max(axis=1) > settings.conf_thresh).nonzero()[0]
-        class_id = scores.argmax(axis=1)[row]
+        class_id = scores.argmax(axis=1)
+        row = (scores[np.arange(len(slot)), class_id] > settings.conf_thresh).nonzero()[0]
+        class_id = class_id[row]
     score = scores[row, class_id]
     order = _best_first(score, head.traits.max_candidates)
 
     boxes = np.array(corners(*_boxes_px(head, outputs, fields, (slice(None), slot))))
-    found = Candidates(
-        boxes.take(row[order], axis=2),
-        score[order],
-        class_id[order],
-        settings,
-        placement,
-        outputs.is_final,
-    )
+    x_scale = 1.0
     if head.traits.nms_in_fractions and settings.overlap.beta is not None:
         w, h = placement.content_wh if placement else outputs.input_wh
-        found.x_scale = h / w
-    return found
+        x_scale = h / w
+    best = boxes.take(row[order], axis=2), score[order], class_id[order]
+    return Candidates(*best, settings, placement, outputs.is_final, x_scale)
 
 
 def _probabilities(head: HeadSpec, outputs: Outputs, fields: Array) -> Array:

@@ -160,12 +160,13 @@ def read_outputs(
     pairs = quantization_pairs(arrays, quantization)
     for fit in fits:
         found = _viewed(head, arrays, pairs, fit, activated)
-        if len(fits) == 1 or not found.n_images or _values_fit(head, found):
+        is_only_choice = fit is fits[-1] and not found.is_final
+        if layout or is_only_choice or not found.n_images or _values_fit(head, found):
             break
+    else:
+        arrange(head, shapes, "decoded", input_wh)  # raises, and says which classes would fit
     if found.layout == "rows" and input_wh:
         check_row_count(head, found)
-    if found.is_final and layout is None and found.n_images and not _values_fit(head, found):
-        arrange(head, shapes, "decoded", input_wh)  # raises, and says which classes would fit
     if layout is None and found.layout == "rows" and found.n_images and not activated:
         # YOLOX's own export leaves the boxes as they are, but applies the sigmoid to the scores.
         return found._replace(activated=found_activation(head, found))
@@ -397,7 +398,8 @@ def _pass_activated(value: Activated) -> str:
 
 
 def _looks_activated_twice(scores: Floats) -> bool:
-    return bool(scores.min() >= _TWICE_LOW and scores.max() <= _TWICE_HIGH)
+    # The first value nearly always settles it, and the others lie far apart in memory.
+    return scores[0, 0] >= _TWICE_LOW and _TWICE_LOW <= scores.min() <= scores.max() <= _TWICE_HIGH
 
 
 def _within_unit(values: Floats) -> bool:
