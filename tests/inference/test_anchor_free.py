@@ -198,6 +198,12 @@ def test_classes_that_make_saved_levels_look_like_others(tmp_path, channels, axe
     assert ak.read_head(tmp_path / "board.npz") == head
 
 
+def test_four_classes_that_come_before_their_boxes(tmp_path):
+    levels = (np.full((1, n, side, side), -9.0) for side in (40, 20, 10) for n in (4, 64))
+    np.savez(tmp_path / "board.npz", *levels)
+    assert ak.read_head(tmp_path / "board.npz") == ak.Head("v8", strides=[8, 16, 32], classes=4)
+
+
 def test_nodes_out_of_order_as_half_precision_exports_have_them(path, image):
     import onnx
 

@@ -79,20 +79,17 @@ def _hailo(config: Config, class_names: list[str]) -> str:
     """
     head, decoders = config.head, []
     reg_max = config.detector.anchors.head_arguments.get("reg_max", 1)
-    for stride, pairs in zip(config.strides, _level_pairs(config), strict=True):
-        decoder: dict[str, object] = {"name": f"bbox_decoder_{stride}"}
-        layers = (
-            ["reg", "objectness", "cls"] if head and head.coding.has_objectness else ["reg", "cls"]
-        )
-        if pairs:
-            w, h = ([max(round(side), 1) for side in sides] for sides in zip(*pairs, strict=True))
-            decoder, layers = decoder | {"w": w, "h": h}, ["encoded"]
-        decoders.append(decoder | {"stride": stride} | {f"{name}_layer": "" for name in layers})
     if head and head.reg_max == 1:
         raise ConfigError(
             f"{config.path}: Hailo's NMS for YOLOv8 needs DFL, and this head has none; decode on "
             "the host, with the format 'c'"
         )
+    apart = ["reg", "objectness", "cls"] if head and head.coding.has_objectness else ["reg", "cls"]
+    for stride, pairs in zip(config.strides, _level_pairs(config), strict=True):
+        w, h = ([max(round(pair[axis]), 1) for pair in pairs] for axis in (0, 1))
+        anchors = {"w": w, "h": h} if pairs else {}
+        layers = {f"{name}_layer": "" for name in (["encoded"] if pairs else apart)}
+        decoders.append({"name": f"bbox_decoder_{stride}", **anchors, "stride": stride, **layers})
     return _json(
         nms_scores_th=_CONF_THRESH,
         nms_iou_th=_NMS_THRESH,

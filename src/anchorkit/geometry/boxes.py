@@ -107,14 +107,8 @@ def _squared_length(xy: Array) -> Array:
     return x_squared + y_squared
 
 
-# How alike two sizes are, wherever the boxes lie.
-#
-# Both measures take (..., 2) arrays of positive (w, h) in one unit, broadcast their leading axes,
-# and give a number in (0, 1] that is 1 for equal sizes.
-
-
 def shape_iou(a_wh: Array, b_wh: Array) -> Array:
-    """IoU of two boxes that share a centre."""
+    """IoU of boxes that share a centre. Sizes are positive (..., 2) arrays, which broadcast."""
     xp = namespace(a_wh)
     a_w, a_h, b_w, b_h = a_wh[..., 0], a_wh[..., 1], b_wh[..., 0], b_wh[..., 1]
     overlap = xp.minimum(a_w, b_w) * xp.minimum(a_h, b_h)

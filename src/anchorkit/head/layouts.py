@@ -101,17 +101,33 @@ def _as_levels(
         sorted(levels, key=lambda own: -_product(sizes[own[0]], "hw")), head.strides
     )
     channels = [sum([_product(sizes[output], "af") for output in own]) for own in levels]
-    input_wh = _checked_input_size(head, [sizes[own[0]] for own in levels], channels, input_wh)
+    firsts, counts = [sizes[own[0]] for own in levels], [len(each) for each in head.slot_sizes]
+    found = [size.get("a", count) for size, count in zip(firsts, counts, strict=True)]
+    if found != counts:
+        message = f"the outputs have {found} anchors a level, but the head has {counts}"
+        raise _Mismatch(message, _RIGHT_AXES)
 
-    counts = [len(each) for each in head.slot_sizes]
-    fields = {total // count for total, count in zip(channels, counts, strict=True)}
+    # The message comes from the layout that is wrong in the fewest ways.
+    fields = {total / count for total, count in zip(channels, counts, strict=True)}
+    problems = []
+    try:
+        spec.check_channels(head, channels)
+    except AnchorkitError as error:
+        problems.append(str(error))
+    try:
+        input_wh = _input_size(head, firsts, input_wh)
+    except AnchorkitError as error:
+        problems.append(str(error))
+    if problems:
+        some_classes_fit = all(each.is_integer() and each > 5 for each in fields)
+        raise _Mismatch(problems[0], _RIGHT_AXES + some_classes_fit + 2 * (len(problems) == 1))
     if len(fields) > 1:
         raise _Mismatch(f"the levels have {channels} channels; expected one number", _RIGHT_AXES)
     views = [
         tuple([_view(output, sizes[output], n_images, count) for output in own])
         for own, count in zip(levels, counts, strict=True)
     ]
-    box_fields = fields.pop() - sum(head.coding.score_widths(head.classes))
+    box_fields = int(fields.pop()) - sum(head.coding.score_widths(head.classes))
     return Arrangement(layout, tuple(views), input_wh, box_fields)
 
 
@@ -207,32 +223,6 @@ def _batch_size(shapes: Sequence[Shape], n_outputs: int, n_axes: int, layout: Ou
             _WRONG_AXES,
         )
     return math.prod(batches.pop())
-
-
-def _checked_input_size(
-    head: HeadSpec, sizes: Sequence[Sizes], channels: list[int], input_wh: tuple[int, int] | None
-) -> tuple[int, int] | None:
-    """Checks the channels and the grids against the head, and returns the input size."""
-    counts = [len(each) for each in head.slot_sizes]
-    fields = [total / count for total, count in zip(channels, counts, strict=True)]
-    some_classes_fit = all(each.is_integer() and each > 5 for each in fields)
-    problems = []
-    try:
-        spec.check_channels(head, channels)
-    except AnchorkitError as error:
-        problems.append(str(error))
-    try:
-        input_wh = _input_size(head, sizes, input_wh)
-    except AnchorkitError as error:
-        problems.append(str(error))
-    found = [size.get("a", count) for size, count in zip(sizes, counts, strict=True)]
-    if found != counts:
-        raise _Mismatch(
-            f"the outputs have {found} anchors a level, but the head has {counts}", _RIGHT_AXES
-        )
-    if problems:
-        raise _Mismatch(problems[0], _RIGHT_AXES + some_classes_fit + 2 * (len(problems) == 1))
-    return input_wh
 
 
 def _input_size(

@@ -55,7 +55,7 @@ class Frame:
         """In RGB, and upright according to its EXIF orientation. Raises if it cannot be read."""
         if self._pixels is None:
             try:
-                self._pixels = _as_rgb(_upright(self._open()))
+                self._pixels = _upright_rgb(self._open())
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
                 reason = getattr(error, "strerror", None)
                 reason = reason or f"not an image that can be read ({error})"
@@ -97,14 +97,10 @@ def large_images() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = own
 
 
-def _upright(source: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
-    with opened(source) as image:
-        return ImageOps.exif_transpose(image)
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
+    if not isinstance(image, Image.Image):
+        with opened(image) as file:
+            image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits; the trainers keep the upper 8
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image.convert("RGBA") if image.mode == "P" else image
@@ -207,7 +203,8 @@ def _draw(image: Image.Image, found: Detections, class_names: Sequence[str]) -> 
     for class_id, confidence, xyxy in reversed(list(found.rows())):
         # Darknet's boxes are not clipped to the image.
         x1, y1, x2, y2 = (min(max(x, 0), n - 1) for x, n in zip(xyxy, image.size * 2, strict=True))
-        colour = _colour(class_id)
+        rgb = colorsys.hsv_to_rgb((0.3 + class_id * _GOLDEN_TURN) % 1, 0.65, 1.0)
+        colour = tuple(round(255 * part) for part in rgb)  # light enough for black text
         draw.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line_px)
         name = "".join(filter(str.isprintable, class_names[class_id][:_MAX_LABEL_CHARS]))
         label = f"{name} {confidence:.2f}"
@@ -215,12 +212,6 @@ def _draw(image: Image.Image, found: Detections, class_names: Sequence[str]) -> 
         left, top = max(min(x1, image.width - w), 0), y1 - h if y1 >= h else y1
         draw.rectangle((left, top, left + w, top + h), fill=colour)
         draw.text((left + line_px, top), label, fill="black", font=font)
-
-
-def _colour(class_id: int) -> tuple[int, ...]:
-    """Light enough for black text."""
-    rgb = colorsys.hsv_to_rgb((0.3 + class_id * _GOLDEN_TURN) % 1, 0.65, 1.0)
-    return tuple(round(255 * part) for part in rgb)
 
 
 def _distinct_names(images: Sequence[Path]) -> list[str]:

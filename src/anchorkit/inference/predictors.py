@@ -128,8 +128,6 @@ class HeadPredictor(Predictor):
         self.head, self.class_names = decoder.head or rows_head(), decoder.class_names
         self.problems, self.classes = decoder.problems, model.classes if model else None
         self._letterbox = decoder.resize == "letterbox"
-        if known := model or decoder.head:
-            self.strides = tuple(sorted(known.strides))
 
     def predict(self, frame: Frame, thresholds: Thresholds) -> Detections:
         candidates = self.candidates(frame, thresholds)
@@ -181,7 +179,7 @@ class Export(HeadPredictor):
             command = self.model.require_head().traits.export_command.format(shlex.quote(str(path)))
             raise ModelError(f"{path}: only ONNX is run; export it with `{command}`")
         super().__init__(self.model, options)
-        self.is_dynamic = self.model.input_size is None
+        self.strides, self.is_dynamic = self.model.strides, self.model.input_size is None
         self.has_candidates = self.model.final_rows is None
         self._is_exact = as_trainer and not self.is_dynamic
         is_free = as_trainer and self.is_dynamic and not options.size
@@ -234,8 +232,7 @@ class SavedBatch(HeadPredictor):
         input_wh = None if options.size is None else size_wh(options.size)
         _, outputs = self._read(read_dumps(files), input_wh)
         self.input_wh = outputs.input_wh
-        if self.head.strides != NO_LEVELS:
-            self.strides = tuple(sorted(self.head.strides))
+        self.strides = () if self.head.strides == NO_LEVELS else tuple(sorted(self.head.strides))
         if outputs.decoded and (pair := outputs.levels[0].gate.quantization):
             fix = "Cut the graph at its last convolutions, or give the scores their own output."
             self.problems += coarse_scores(files[0], pair[0], fix)

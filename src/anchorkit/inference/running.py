@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap, zip_longest
 from pathlib import Path
@@ -134,17 +134,20 @@ def detect_files(
     drawn = [] if output is None else drawing_paths(Path(output), paths, keep=sources)
     size = None if size is None else size_wh(size)
     options = DecodeOptions(config, names, size, resize, layout, activated, quantization)
-    thresholds = Thresholds(conf_thresh, nms_thresh)
     predictor = (
         SavedBatch(sources, options) if is_saved else Export(sources[0], options, as_trainer=True)
     )
     runner = predictor if tile is None else Tiled(predictor, Tiling.checked(tile, overlap, whole))
+    stock_thresh = predictor.head.traits.conf_thresh  # tiles need a number
+    thresholds = Thresholds(stock_thresh if conf_thresh is None else conf_thresh, nms_thresh)
     if isinstance(predictor, SavedBatch):
         sizes = [Frame(str(path)).wh for path in paths]
         rows = zip_longest(paths, sizes, predictor.detections(sizes, thresholds))
         found = list(starmap(ImageDetections, rows))
+    elif paths:
+        found = list(_run_on(runner, paths, thresholds, progress))
     else:
-        found = _from_export(predictor, runner, paths, thresholds, progress)
+        raise AnchorkitError(f"{sources[0]}: pass at least one image to run it on")
     class_names = predictor.class_names or tuple(map(str, range(predictor.head.classes)))
     for image, each, target in zip(paths, found, drawn, strict=False):
         save_drawing(image, each.detections, class_names, target)
@@ -168,25 +171,14 @@ def _paths(name: str, given: Any) -> list[Path]:
     return list(map(Path, paths))
 
 
-def _from_export(
-    export: Export,
-    runner: Predictor,
-    paths: list[Path],
-    thresholds: Thresholds,
-    progress: Progress | None,
-) -> list[ImageDetections]:
-    if not paths:
-        raise AnchorkitError(f"{export.model.path}: pass at least one image to run it on")
-    if thresholds.conf_thresh is None:
-        thresholds = thresholds._replace(conf_thresh=export.head.traits.conf_thresh)
-
+def _run_on(
+    predictor: Predictor, paths: list[Path], thresholds: Thresholds, progress: Progress | None
+) -> Iterator[ImageDetections]:
     def detect(path: Path) -> ImageDetections:
         frame = Frame(str(path))
-        return ImageDetections(path, frame.wh, runner.predict(frame, thresholds))
+        return ImageDetections(path, frame.wh, predictor.predict(frame, thresholds))
 
-    found = []
-    for each in in_parallel(detect, paths):
-        found.append(each)
+    for done, found in enumerate(in_parallel(detect, paths), 1):
+        yield found
         if progress:
-            progress(len(found), len(paths))
-    return found
+            progress(done, len(paths))

@@ -165,12 +165,13 @@ def _of_rows(
 
 def _of_boxes_and_scores(shapes: Sequence[Shape], input_wh: tuple[int, int] | None) -> Head | None:
     """Rows in two outputs, which lets each have an integer scale of its own."""
-    match [(shape[:-2], *sorted(shape[-2:])) for shape in shapes if len(shape) <= 3]:
-        case [(batch, 4, n_rows), (other, classes, n)] | [(other, classes, n), (batch, 4, n_rows)]:
-            if (batch, n_rows) == (other, n):
-                strides = _strides_for(n_rows, input_wh) or _STOCK_STRIDES[0]
-                return Head("v8", strides=strides, classes=classes)
-    return None
+    if len(shapes) != 2 or max(map(len, shapes)) > 3 or shapes[0][:-2] != shapes[1][:-2]:
+        return None
+    (first, n_rows), (second, other_rows) = (sorted(shape[-2:]) for shape in shapes)
+    if n_rows != other_rows or 4 not in (first, second):
+        return None
+    strides = _strides_for(n_rows, input_wh) or _STOCK_STRIDES[0]
+    return Head("v8", strides=strides, classes=first + second - 4)
 
 
 def _strides_for(n_cells: int, input_wh: tuple[int, int] | None) -> tuple[int, ...] | None:
@@ -211,7 +212,9 @@ def _of_levels(
     # RKNN's sum of scores comes last, after bins or distances. YOLOX's objectness has its shape.
     is_unscaled = pair is None and arrays[0].dtype.kind != "f"
     has_distances = is_unscaled or len(first) == 4 * REG_MAX or first.min() > -0.5
-    return split_head(channels, is_v8=has_distances and len(levels[-1]) == 1)
+    # Four channels that are this low on average are scores, although they come first.
+    classes = 4 if len(first) == 4 and not is_unscaled and first.mean() < 0.25 else None
+    return split_head(channels, classes, is_v8=has_distances and len(levels[-1]) == 1)
 
 
 def _of_joined(fields: Array, strides: Sequence[int]) -> Head | None:
