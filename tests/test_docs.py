@@ -13,7 +13,7 @@ from cli_support import run
 import anchorkit as ak
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def blocks(page, language):
@@ -52,10 +52,17 @@ def test_commands_print_what_is_shown(page, tmp_path, monkeypatch):
                 assert outline(passage) in outline(result.stdout)
 
 
+def api_names():
+    return re.findall(r"^::: (.*)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+
+
+def test_the_api_reference_shows_every_public_name():
+    assert {f"anchorkit.{name}" for name in ak.__all__} <= set(api_names())
+
+
 def public_objects():
     """What the API reference shows, and the members of its classes."""
-    listed = re.findall(r"^::: (anchorkit\..*)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
-    for name in [*(f"anchorkit.{name}" for name in ak.__all__), *listed]:
+    for name in api_names():
         yield name, (found := pkgutil.resolve_name(name))
         for member in vars(found) if isinstance(found, type) else ():
             if not member.startswith("_"):
@@ -78,7 +85,17 @@ def outline(text):
     return re.sub(r"<?\d[\d.]*", "0", " ".join(text.split()))
 
 
+def anchors(page):
+    """The ids that GitHub and MkDocs give to the page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    for path, anchor in links:
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
