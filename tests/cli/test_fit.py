@@ -99,6 +99,7 @@ def test_bad_input_gets_one_message(two_sizes, options, words):
     assert words in result.stderr
 
 
+@pytest.mark.slow
 def test_voc_reaches_the_yolo9000_table(unpacked):
     images = unpacked("voc2007") / "VOC2007" / "ImageSets" / "Main" / "trainval.txt"
     nine, five = (run_json("fit", images, "--resize", "stretch", "-k", k) for k in (9, 5))

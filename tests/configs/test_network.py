@@ -102,6 +102,7 @@ def test_unknown_layers_have_no_cost_or_no_network(tmp_path):
         plan_edit(config, config.levels[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", STYLES)
 def test_every_variant_reads_back(tmp_path, style):
     config = read_config(saved(tmp_path, "model.yaml", STYLES[style](model_text(comments=True))))

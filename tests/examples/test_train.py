@@ -41,10 +41,12 @@ def trained(request, shapes):
     return train.train(shapes, train.fit_head(shapes, request.param), steps=1000)
 
 
+@pytest.mark.slow
 def test_each_default_loss_learns_the_shapes(trained):
     assert trained.map50 > 0.9
 
 
+@pytest.mark.slow
 def test_onnx_exports_detect_what_torch_does(trained, shapes, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
@@ -107,6 +109,7 @@ def gradients(flavour):
     return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_processs_gradients(tmp_path):
     torchrun(__file__, tmp_path / "gradients.pt")
     for flavour, got in torch.load(tmp_path / "gradients.pt").items():
@@ -114,6 +117,7 @@ def test_two_processes_give_one_processs_gradients(tmp_path):
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5 * want.abs().max().item())
 
 
+@pytest.mark.slow
 def test_the_script_runs_under_torchrun_and_saves_a_model(tmp_path):
     printed = torchrun(train.__file__, "--size", 64, "--steps", 3, "--save", tmp_path / "model.pt")
     assert printed.count("mAP50 ") == 1

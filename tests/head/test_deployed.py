@@ -51,6 +51,7 @@ def quantise(values, dtype):
     return stored.astype(dtype), (scale, zero_point), (stored - zero_point) * scale
 
 
+@pytest.mark.slow
 @every_golden
 @pytest.mark.parametrize("activated", [False, True, "except_wh"])
 def test_each_layout_in_any_order_gives_the_goldens_detections(name, activated):

@@ -26,6 +26,7 @@ def best_ious(boxes, config):
     return config.assign(xyxy, image_size=min(config.input_size)).best_iou
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TUNABLE)
 def test_tuned_anchors_fit_better_keep_their_order_and_are_final(name):
     config = config_of(name)
@@ -178,6 +179,7 @@ def test_augmented_boxes_stay_inside_their_image(scale):
     assert (np.median(sample.wh_px / sample.labelled_wh_px) > 1) == (scale.low == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "config", "verdict"),
     [

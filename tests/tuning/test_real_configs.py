@@ -32,6 +32,7 @@ def test_verdicts_agree_with_training(shared, name, size, verdict, seed):
     assert ak.check(real_dataset(shared, name), config, seed=seed).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "name"), list(enumerate(ENTRIES)))
 def test_a_tuned_file_reads_back_sound_and_is_kept(shared, tmp_path, index, name):
     family = name.split("/")[0]

@@ -180,6 +180,7 @@ groups = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(groups, st.sampled_from(["v3", "v4", "v5"]), st.sampled_from([256, 640, 1536]))
 def test_any_proposal_keeps_its_promises(groups, flavour, size):
@@ -200,6 +201,7 @@ def test_any_proposal_keeps_its_promises(groups, flavour, size):
     assert ak.check(boxes, trainer, seed=3).verdict == result.verdict
 
 
+@pytest.mark.slow
 def test_small_samples_of_well_served_data_are_not_told_to_change():
     verdicts = [
         ak.check(dataset(sizes(24, 80, 0.9, seed), per_image=2), config("v5")).verdict

@@ -1,4 +1,4 @@
-"""Plans the change that puts new anchors into a config. Nothing here writes to disk."""
+"""Plans the change that puts new anchors into a config, and writes it so that nothing is lost."""
 
 from __future__ import annotations
 
