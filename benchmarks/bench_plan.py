@@ -64,7 +64,7 @@ def estimator(setting: Setting):
             ak.read_config(head).detector,
         )
         sizes = boxes.image_wh.astype(float)
-        return accuracy.Scene.of(boxes, detector, sizes, boxes.cxcywh.__getitem__, 5000)
+        return accuracy.Scene.of(boxes, detector, sizes, boxes.cxcywh)
 
     @cache
     def variants(dataset: str, resize: str) -> Variants:

@@ -11,7 +11,6 @@ from tuning_support import photos, sizes
 import anchorkit as ak
 from anchorkit.detector import Padding, Preprocessing
 from anchorkit.planning import advice
-from anchorkit.trial.sampling import as_labelled
 
 EFFICIENTDET = """\
 model { ssd {
@@ -104,11 +103,8 @@ def test_the_model_takes_every_size_as_it_is_named(model, side_px, tmp_path):
         assert ak.read_config(model, size=option.input_size).input_size == option.input_size
 
 
-def test_the_advice_knows_where_the_boxes_lie():
+def test_the_advice_names_a_short_side():
     boxes, config = photos(sizes(50, 14), (900, 1500)), config_of("mmdetection_retinanet")
-    labelled = as_labelled(boxes, config.detector.preprocessing)
-    scene = advice._scene(config, boxes, labelled)
-    np.testing.assert_allclose(np.hstack([scene.centre_xy, scene.wh_px]), boxes.cxcywh, atol=0.01)
-    (found,) = advice.size_advice(config, boxes, labelled)
+    (found,) = advice.size_advice(config, boxes)
     assert found.code == "larger_input"
     assert f"short side of {found.detector.input_size[1]} " in found.text

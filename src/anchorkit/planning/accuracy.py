@@ -6,7 +6,7 @@ benchmarks/bench_plan.py fits the constants to published results, and gives thei
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,10 @@ MAX_ENLARGING = 2.0
 """Enlarging an image more than this counts as no gain."""
 USUAL_STRIDE = 8
 
+# Shares are counted on this many boxes, which gives one of 2% to within a tenth of itself.
+_MAX_ROWS = 20_000
+# Few enough boxes to try hundreds of variants on.
+_FEW_ROWS = 1500
 # The range round an estimate: this share of the mAP, and this share of the estimated change.
 _FIXED_ERROR, _RELATIVE_ERROR = 0.03, 0.2
 # The stock YOLOs meet boxes of up to 20 cells. Larger ones are not measured.
@@ -109,29 +113,23 @@ class Scene:
     is_sample: bool
 
     @classmethod
-    def of(
-        cls,
-        boxes: Boxes,
-        detector: Detector[Any],
-        image_wh: Floats,
-        cxcywh_of: Callable[[Ints], Floats],
-        max_rows: int,
-    ) -> Scene:
-        """`image_wh` has a row for each image, and `cxcywh_of` gives some boxes in its pixels."""
+    def of(cls, boxes: Boxes, detector: Detector[Any], image_wh: Floats, cxcywh: Floats) -> Scene:
+        """`image_wh` has a row for each image, and `cxcywh` has the boxes in those pixels."""
         has_boxes = np.bincount(boxes.image_index, minlength=len(image_wh)) > 0
         is_stray = _far_larger(np.maximum(*image_wh.T), has_boxes)
         rows = np.flatnonzero(~is_stray[boxes.image_index])
         class_id, image = boxes.class_id[rows], boxes.image_index[rows]
         class_weights, stray_classes = _class_weights(class_id, image)
         equal = np.full(len(rows), 1 / len(rows))
-        drawn, shares, balanced = _drawn(equal, class_weights[class_id], max_rows)
-        centre_xy, wh_px = np.hsplit(cxcywh_of(rows[drawn]), 2)
+        drawn, shares, balanced = _drawn(equal, class_weights[class_id], _MAX_ROWS)
+        # Column by column, the arithmetic on pairs is several times quicker.
+        centre_xy, wh_px = np.hsplit(np.asfortranarray(cxcywh[rows[drawn]]), 2)
         # As complex numbers, pairs sort far more quickly than as rows.
         sizes, counts = np.unique(image_wh[has_boxes & ~is_stray] @ [1, 1j], return_counts=True)
         return cls(
             centre_xy,
             wh_px,
-            image_wh[image[drawn]],
+            np.asfortranarray(image_wh[image[drawn]]),
             class_id[drawn],
             np.column_stack([each[rows[drawn]] for each in crowds_of(boxes, detector)]),
             shares,
@@ -143,10 +141,10 @@ class Scene:
             is_sample=len(drawn) < len(rows),
         )
 
-    def thinned(self, max_rows: int) -> Scene:
+    def thinned(self) -> Scene:
         """Fewer boxes, drawn evenly along their sizes, so that one more box changes little."""
         order = np.argsort(size_px(self.wh_px) / np.maximum(*self.image_wh.T))
-        drawn, shares, balanced = _drawn(self.shares[order], self.balanced[order], max_rows)
+        drawn, shares, balanced = _drawn(self.shares[order], self.balanced[order], _FEW_ROWS)
         names = "centre_xy", "wh_px", "image_wh", "class_id", "crowds"
         rows: dict[str, Any] = {
             name: np.asfortranarray(getattr(self, name)[order[drawn]]) for name in names

@@ -10,14 +10,12 @@ from anchorkit.configs import Config
 from anchorkit.datasets import Boxes
 from anchorkit.detector import Padding
 from anchorkit.detector.anchors import level_names
-from anchorkit.detector.assigners import GroundTruth
 from anchorkit.errors import argument, listed
-from anchorkit.geometry.arrays import Floats, Ints
 from anchorkit.geometry.placement import resize_scale
 from anchorkit.geometry.tiles import Tiling
 from anchorkit.planning import selection
 from anchorkit.planning.accuracy import MAX_ENLARGING, USUAL_STRIDE, Scene, too_small
-from anchorkit.planning.variants import FEW_ROWS, MAX_SQUARE_PX, Variant, Variants
+from anchorkit.planning.variants import MAX_SQUARE_PX, Variant, Variants
 from anchorkit.trial.limits import MAX_HELD_BACK, Recommendation
 
 THREE_LEVELS = (
@@ -38,11 +36,11 @@ _HELD_DOWN = 0.9
 _NAMED = 3
 
 
-def size_advice(config: Config, boxes: Boxes, labelled: GroundTruth) -> Iterator[Recommendation]:
+def size_advice(config: Config, boxes: Boxes) -> Iterator[Recommendation]:
     """The input that `plan` recommends, if it matters."""
     if config.resize == "none":
         return
-    variants = Variants(config, _scene(config, boxes, labelled), keeps_levels=True)
+    variants = Variants(config, _scene(config, boxes), keeps_levels=True)
     present, chosen = variants.present, selection.recommended(variants)
     assert chosen
     is_larger = chosen.cost > 1
@@ -75,22 +73,14 @@ def level_advice(read: Config, planned: Config, idle: Sequence[int]) -> Iterator
         )
 
 
-def _scene(config: Config, boxes: Boxes, labelled: GroundTruth) -> Scene:
+def _scene(config: Config, boxes: Boxes) -> Scene:
     """Opens no more images than `check` did. Without their sizes, they are taken to be large."""
-    assumed_wh = np.multiply(config.input_size, _ASSUMED_IMAGE_PX / max(config.input_size))
-    image_wh = np.tile(assumed_wh, (boxes.n_images, 1))
     if boxes.needs_image_sizes(config.resize):
-        image_wh = boxes.image_wh.astype(float)
-
-    def cxcywh_of(rows: Ints) -> Floats:
-        own_wh = image_wh[boxes.image_index[rows]]
-        scale_xy = resize_scale(own_wh, config.input_size, config.resize)
-        # What the centres are fractions of: the image, or else the input that has it in the middle.
-        frame_wh = config.input_size / scale_xy if labelled.image_wh is None else own_wh
-        centre_xy = own_wh / 2 + (labelled.centre_xy[rows] - 0.5) * frame_wh
-        return np.hstack([centre_xy, labelled.wh_px[rows] / scale_xy])
-
-    return Scene.of(boxes, config.detector, image_wh, cxcywh_of, 4 * FEW_ROWS)
+        return Scene.of(boxes, config.detector, boxes.image_wh.astype(float), boxes.cxcywh)
+    scale = _ASSUMED_IMAGE_PX / max(config.input_size)
+    image_wh = np.full((boxes.n_images, 2), config.input_size) * scale
+    cxcywh = boxes.cxcywh_at(config.input_size, config.resize) * scale
+    return Scene.of(boxes, config.detector, image_wh, cxcywh)
 
 
 def reason(chosen: Variant, variants: Variants) -> str:

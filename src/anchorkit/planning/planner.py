@@ -27,9 +27,6 @@ from anchorkit.trial.sampling import as_labelled
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# Shares are counted on this many boxes, which gives one of 2% to within a tenth of itself.
-_MAX_ROWS = 20_000
-
 
 @dataclass(frozen=True)
 class PlanOption:
@@ -201,8 +198,7 @@ def plan(
         raise AnchorkitError(
             f"{config.path}: a plan compares input sizes, but this model does not resize its images"
         )
-    image_wh, cxcywh = boxes.image_wh.astype(float), boxes.cxcywh
-    scene = Scene.of(boxes, config.detector, image_wh, lambda rows: cxcywh[rows], _MAX_ROWS)
+    scene = Scene.of(boxes, config.detector, boxes.image_wh.astype(float), boxes.cxcywh)
     variants = Variants(config, scene)
     present, (budget, chosen) = variants.present, _within(variants, max_cost, max_gflops)
     shown = selection.worth_showing(variants, chosen, budget)

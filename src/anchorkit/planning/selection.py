@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from anchorkit.planning.accuracy import likely_range
-from anchorkit.planning.variants import Variant, Variants
+from anchorkit.planning.variants import TILE_INPUT_PX, Variant, Variants
 from anchorkit.trial.limits import MAX_HELD_BACK
 
 # Twice the effort must raise the accuracy by this share of itself.
@@ -31,9 +31,8 @@ def recommended(variants: Variants, budget: float = math.inf) -> Variant | None:
     while (advised := _step(variants, now, budget)) and advised != now:
         now = advised
     may_stay = present.cost <= budget and variants.is_accepted(present)
-    if advised and may_stay and not _pays(advised, present, _is_clear_gain):
-        return present
-    return advised
+    is_wasted = now.cost > present.cost and not _is_clear_gain(now, present)
+    return present if may_stay and is_wasted else advised
 
 
 def _step(variants: Variants, now: Variant, budget: float) -> Variant | None:
@@ -69,7 +68,7 @@ def choice(
     if is_accepted(best) != is_accepted(stay):
         return best if is_accepted(best) else stay
     is_better = worth(best) >= worth(stay) + _WORTH_OF_CHANGING
-    return best if is_better and _pays(best, stay, is_clear_gain) else stay
+    return best if is_better and (best.cost <= stay.cost or is_clear_gain(best, stay)) else stay
 
 
 def worth(variant: Variant) -> float:
@@ -84,10 +83,6 @@ def _ranked(variants: Iterable[Variant], now: Variant | None = None) -> list[Var
         return is_trusted, worth(each) - _WORTH_OF_CHANGING * changes_levels
 
     return sorted(variants, key=rank, reverse=True)
-
-
-def _pays(new: Variant, old: Variant, is_clear_gain: Callable[[Variant, Variant], bool]) -> bool:
-    return new.cost <= old.cost or is_clear_gain(new, old)
 
 
 def _is_clear_gain(new: Variant, old: Variant) -> bool:
@@ -142,8 +137,9 @@ def worth_showing(variants: Variants, chosen: Variant, budget: float) -> list[Va
 
 def useful_tiles(variants: Variants, budget: float) -> list[Variant]:
     """The best, if any helps. A board may take no larger input than it has."""
-    tiled = (each for each in variants.of_present_tiles() if each.cost <= budget)
-    useful = _ranked(each for each in tiled if _is_clear_gain(each, variants.present))
+    present = variants.present
+    tiled = variants.of_tiles(min(present.long_side_px, TILE_INPUT_PX), present.strides)
+    useful = _ranked(x for x in tiled if x.cost <= budget and _is_clear_gain(x, present))
     return list(islice(filter(variants.is_accepted, useful), 1))
 
 

@@ -37,8 +37,6 @@ from anchorkit.trial.sampling import size_px
 
 Wh: TypeAlias = tuple[int, int]
 
-FEW_ROWS = 1500
-"""Few enough boxes to try hundreds of variants on."""
 MAX_SQUARE_PX = 1920
 """YOLO's trainers train on squares. A longer input must be so narrow that it is worth not to."""
 
@@ -58,7 +56,7 @@ _BACKBONE_STRIDE = 32
 # A shape that fills more of its square than this is not worth the trouble.
 _NEARLY_SQUARE = 0.85
 
-_TILE_INPUT_PX = 640
+TILE_INPUT_PX = 640
 _COUNTS_ALONG = (*range(2, 12), 12, 14, 17, 20, 24)
 _OVERLAPS = (0.1, 0.2, 0.3)
 # Smaller images fit into an input that trainers and boards can take.
@@ -104,10 +102,11 @@ class Variants:
     """Lists and weighs variants of `config`. Scores are made on a part of `scene`."""
 
     def __init__(self, config: Config, scene: Scene, *, keeps_levels: bool = False) -> None:
-        self._may_move = not keeps_levels and can_tune(config)
-        self.config, self.scene, self._few = config, scene, scene.thinned(FEW_ROWS)
+        self.config, self.scene, self._few = config, scene, scene.thinned()
         self._network, self._preprocessing = config.network, config.detector.preprocessing
         self.flops = self._network.flops(config.input_size) if self._network else None
+        may_move = not keeps_levels and can_tune(config)
+        self._writable = self._network.variants() if self._network and may_move else ()
         # A few scales stand for the augmentation, so that no random draw tips a choice.
         drawn = self._preprocessing.augmentation.scales(np.random.default_rng(0), 256)
         self._jitter = np.sort(drawn, axis=0)[32::64]
@@ -121,7 +120,7 @@ class Variants:
 
     def _of_input(self, strides: Strides) -> list[Variant]:
         """These levels at every size and shape, on whole images and on tiles."""
-        tiled = self.of_tiles(_TILE_INPUT_PX, strides)
+        tiled = self.of_tiles(TILE_INPUT_PX, strides)
         if self.config.trainer.fixed_input:
             return [self.weighed(self.config.input_size, strides, None), *tiled]
         shorts = (self._limits(self._whole(side_px, strides)) for side_px in _SIDES_PX)
@@ -179,15 +178,11 @@ class Variants:
             cut = self._few.is_cut(Tiling((w, h), overlap)) @ self._few.balanced
             yield self.weighed(input_wh, strides, Tiling((w, h), overlap, bool(cut > _FEW_CUT)))
 
-    def of_present_tiles(self) -> Iterator[Variant]:
-        """Tiles for an input that is no larger than the present one."""
-        return self.of_tiles(min(self.present.long_side_px, _TILE_INPUT_PX), self.config.strides)
-
     def _of_levels(self, variant: Variant) -> list[Variant]:
         """`variant` with or without P2, and with only the levels that its boxes need."""
-        if self._network is None or not self._may_move:
+        if not (self._network and self._writable):
             return []
-        own, few, writable = variant.strides, self._few, self._network.variants()
+        own, few, writable = variant.strides, self._few, self._writable
         wh_px = few.wh_px * self.scales(few, variant)
         # The smallest and the largest box may be stray labels.
         rows = size_px(wh_px).argsort()[slice(1, -1) if len(wh_px) > 2 else slice(None)]
@@ -280,15 +275,12 @@ class Variants:
         """
         return _ANY_LEVELS if self.config.detector.assigner.positive_iou else strides
 
-    def passes(self, tiling: Tiling | None, image_wh: Floats) -> Floats:
-        """(n,) how often the model runs on images of these sizes."""
-        if tiling is None:
-            return np.ones(len(image_wh))
-        n_tiles = np.multiply(*tiling.counts(image_wh).T)
-        return n_tiles + 1.0 * (tiling.whole_image & (n_tiles > 1))
-
     def max_passes(self, variant: Variant) -> int:
-        return int(self.passes(variant.tiling, self.scene.sizes_wh).max())
+        """How often the model runs on the largest image."""
+        if variant.tiling is None:
+            return 1
+        n_tiles = int(variant.tiling.counts(self.scene.sizes_wh).prod(axis=1).max())
+        return n_tiles + (variant.tiling.whole_image and n_tiles > 1)
 
     def small_share(self, variant: Variant) -> float:
         is_small = too_small(self.scene.wh_px * self.scales(self.scene, variant), variant.strides)
@@ -310,22 +302,20 @@ class Variants:
 
     def _mean_pixels(self, input_wh: Wh, tiling: Tiling | None, padding: Padding | None) -> float:
         """Of all the inputs that one image makes."""
-        sizes_wh, passes = self.scene.sizes_wh, self.passes(tiling, self.scene.sizes_wh)
-        if padding is None:
-            return float(passes @ self.scene.size_shares) * input_wh[0] * input_wh[1]
-        resized = replace(self._preprocessing, padding=padding).with_input_size(input_wh)
 
-        def pixels(image_wh: Floats) -> Floats:
-            resized_wh = (image_wh * resize_scale(image_wh, input_wh, resized.resize)).round()
-            return np.multiply(*(resized.padding or padding).padded(resized_wh.clip(1)).T)
+        def pixels(image_wh: Floats) -> Floats | int:
+            if padding is None:
+                return math.prod(input_wh)
+            own = replace(self._preprocessing, padding=padding).with_input_size(input_wh)
+            resized_wh = (image_wh * resize_scale(image_wh, input_wh, own.resize)).round()
+            return np.multiply(*(own.padding or padding).padded(resized_wh.clip(1)).T)
 
-        total = pixels(sizes_wh)
+        total = pixels(sizes_wh := self.scene.sizes_wh)
         if tiling:
             n_tiles = np.multiply(*tiling.counts(sizes_wh).T)
-            total = (
-                n_tiles * pixels(np.minimum(sizes_wh, tiling.tile_wh)) + (passes - n_tiles) * total
-            )
-        return float(total @ self.scene.size_shares)
+            whole = np.where(tiling.whole_image & (n_tiles > 1), total, 0)
+            total = n_tiles * pixels(np.minimum(sizes_wh, tiling.tile_wh)) + whole
+        return float((total * self.scene.size_shares).sum())
 
     def _long_side_px(self, input_wh: Wh) -> int:
         """A short side's long limit is seldom reached."""

@@ -247,7 +247,7 @@ def _judge(
         recommendations=(
             *assumed_strides(config),
             *advice.badly_served_classes(after or before),
-            *size_advice(planned, boxes, labelled),
+            *size_advice(planned, boxes),
             *level_advice(config, planned, idle),
             *advice.dropped_boxes(sample, planned.detector, before),
             *advice.autoanchor(after or before, config.trainer),
