@@ -35,6 +35,7 @@ def test_long_boxes_are_brought_within_reach():
     assert [problem.code for problem in plan.problems] == ["out_of_reach"]
     assert (plan.present.too_large, plan.recommended.out_of_reach) == (1, 0)
     assert "reg_max" in " ".join(plan.advice)
+    assert not any("you can drop" in line for line in plan.advice)
     assert plan.recommended.cost < 1
     size, strides = plan.recommended.input_size, plan.recommended.strides
     tuned = ak.tune(boxes, "yolov8s.pt", size=size, strides=strides).planned
@@ -113,6 +114,13 @@ def test_the_cost_without_padding_is_said():
     assert any(".pt model" in line for line in plan.advice)
 
 
+def test_check_does_not_repeat_the_shape_of_the_export():
+    boxes = photos(sizes(400, 40), (1280, 384))
+    w, h = ak.plan(boxes, "yolo11n.pt").recommended.input_size
+    result = ak.check(boxes, "yolo11n.pt", size=w)
+    assert h < w / 2 and not [x for x in result.recommendations if "input" in x.code]
+
+
 def test_sizes_suit_the_backbone_of_a_model_without_p5():
     head = ak.Head("v5", anchors=[[20, 20], [50, 50]], strides=[8, 16], classes=1)
     plan = ak.plan(photos(sizes(400, 50), (500, 410)), head)
@@ -154,8 +162,10 @@ def test_python_and_json_have_the_same_names(tmp_path):
     assert [key for key in found["recommended"] if not hasattr(plan.recommended, key)] == []
 
 
-def test_no_two_labels_of_the_plot_overlap():
-    figure = trade_off(ak.plan(photos(sizes(400, 30), (1920, 1080))))
+@pytest.mark.parametrize("model", [None, "yolov8n.pt"])
+@pytest.mark.parametrize("side_px", [15, 30])
+def test_no_two_labels_of_the_plot_overlap(model, side_px):
+    figure = trade_off(ak.plan(photos(sizes(400, side_px), (1920, 1080)), model))
     figure.draw_without_rendering()
     places = [text.get_window_extent() for text in figure.axes[0].texts]
     assert len(places) > 4 and not any(a.overlaps(b) for a, b in combinations(places, 2))

@@ -108,3 +108,17 @@ def test_the_advice_names_a_short_side():
     (found,) = advice.size_advice(config, boxes)
     assert found.code == "larger_input"
     assert f"short side of {found.detector.input_size[1]} " in found.text
+
+
+def test_atss_gets_an_input_at_which_boxes_hold_a_cells_centre():
+    config = config_of("mmdetection_atss")
+    boxes = photos(np.vstack([sizes(360, 300), sizes(40, 20, 0.05)]), (1600, 1200))
+    detector = config.detector.with_input_size(ak.plan(boxes, config).recommended.input_size)
+    assert ak.check(boxes, replace(config, detector=detector)).verdict == "keep"
+
+
+def test_atss_names_the_boxes_that_lose_their_anchors_to_neighbours():
+    cxcywh = np.array([[100 + i / 10, 100, 30, 30] for i in range(20)])
+    boxes = ak.Boxes.from_arrays(cxcywh, image_wh=(640, 480), image_index=np.zeros(20, int))
+    plan = ak.plan(boxes, config_of("mmdetection_atss"))
+    assert any("With this choice" in line and "no positive" in line for line in plan.advice)

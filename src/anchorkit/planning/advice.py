@@ -43,6 +43,8 @@ def size_advice(config: Config, boxes: Boxes) -> Iterator[Recommendation]:
     variants = Variants(config, _scene(config, boxes), keeps_levels=True)
     present, chosen = variants.present, selection.recommended(variants)
     assert chosen
+    if _changes_only_export(chosen, variants):
+        return
     is_larger = chosen.cost > 1
     if chosen.kept >= _MIN_GAIN * present.kept if is_larger else chosen.cost <= _MAX_COST:
         yield Recommendation(
@@ -98,18 +100,24 @@ def reason(chosen: Variant, variants: Variants) -> str:
 
 
 def variant_words(variant: Variant, variants: Variants) -> str:
-    present, flags = variants.present, variants.config.trainer.size_flags
-    named = _input(variant, variants.config)
+    present, named = variants.present, _input(variant, variants.config)
     words = f"{'an' if named.startswith('input') else 'a'} {named}"
     if variant.input_wh == present.input_wh:
         words = f"the same {named}"
-    elif flags and flags.rect and max(variant.input_wh) == max(present.input_wh):
+    elif _changes_only_export(variant, variants):
         words = f"the same training size, and {words} in the export"
     if added := [stride for stride in variant.strides if stride not in present.strides]:
         words += f", with {level_names(added)} added"
     if dropped := [stride for stride in present.strides if stride not in variant.strides]:
         words += f", without {level_names(dropped)}"
     return f"tiles of {_size(variant.tiling.tile_wh)} px, at {words}" if variant.tiling else words
+
+
+def _changes_only_export(variant: Variant, variants: Variants) -> bool:
+    """A trainer that is told only the long side trains the same on any shape."""
+    config, flags = variants.config, variants.config.trainer.size_flags
+    is_as_long = max(variant.input_wh) == max(config.input_size)
+    return bool(flags and flags.rect and is_as_long and not variant.tiling)
 
 
 def gain_words(variant: Variant, present: Variant) -> str:

@@ -22,7 +22,7 @@ from anchorkit.planning.commands import Given, commands, settings
 from anchorkit.planning.variants import Variant, Variants
 from anchorkit.trial.inputs import DataLike, InputOptions, read_inputs
 from anchorkit.trial.limits import MAX_HELD_BACK, assumed_strides, limit_problems
-from anchorkit.trial.sampling import as_labelled
+from anchorkit.trial.sampling import as_labelled, draw_sample
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -268,10 +268,17 @@ def _within(
 def _limit_problems(variant: Variant, variants: Variants, boxes: Boxes) -> list[Problem]:
     """As `check` would word them."""
     shares = {name: x for name, x in variants.held_back(variant).items() if name != "thin"}
-    if max(shares.values()) <= MAX_HELD_BACK:
+    detector = variants.detector(variant)
+    has_rivals = detector.assigner.adapts_to_boxes and not variant.tiling
+    if max(shares.values()) <= MAX_HELD_BACK and not has_rivals:
         return []
-    config = replace(variants.config, detector=variants.detector(variant))
-    return list(limit_problems(shares, as_labelled(boxes, config.detector.preprocessing), config))
+    labelled = as_labelled(boxes, detector.preprocessing)
+    if has_rivals:
+        # Boxes lose anchors to their neighbours, which shows only in whole images.
+        sample = draw_sample(labelled, boxes.class_id, detector.preprocessing)
+        assigned = detector.assigner.assign(sample, detector.anchors, variant.input_wh)
+        shares["no_positive"] = ~assigned.has_slot @ sample.shares
+    return list(limit_problems(shares, labelled, replace(variants.config, detector=detector)))
 
 
 def _described(

@@ -344,9 +344,12 @@ class Variants:
         boxes, assigner = GroundTruth(view, centre_xy, wh_px), detector.assigner
         coverage = Coverage.of_matches(view + 1)
         # Under any other rule, new anchors give every box a positive that can reach it.
-        if assigner.adapts_to_boxes or "out_of_reach" in assigner.metrics:
+        if "out_of_reach" in assigner.metrics:
             coverage = assigner.coverage(boxes, detector.anchors, variant.input_wh)
         found = held_back(boxes, (crowds[0], crowds[1]), detector, coverage)
+        if assigner.adapts_to_boxes:
+            # No anchors help a box that holds no cell's centre.
+            found["no_positive"] = 1 - np.multiply(*(wh_px / detector.strides[0]).clip(max=1).T)
         is_thin = np.minimum(*wh_px.T) < self._preprocessing.min_side_px
         return {name: _share(x, scene) for name, x in {**found, "thin": is_thin}.items()}
 

@@ -88,7 +88,7 @@ def _size(wh: tuple[int, int]) -> str:
 
 
 def trade_off(plan: Plan) -> Figure:
-    """The options are numbered, and named beside the axes, where their names cannot overlap."""
+    """The options are numbered in a row and named beside the axes, so that no text overlaps."""
     from matplotlib.figure import Figure
 
     from anchorkit.report.plots import COLOURS, GREY, WIDTH_IN, log_ticks, new_axes
@@ -96,24 +96,24 @@ def trade_off(plan: Plan) -> Figure:
     figure = Figure(figsize=(1.45 * WIDTH_IN, 3.6))
     axes = new_axes(figure, (0.1, 0.14, 0.54, 0.82), "cost (today's is 1)", "mAP (today's is 1)")
     low, high = np.log10([plan.options[0].cost / 1.4, plan.options[-1].cost * 1.4])
-    log_cost = np.log10([option.cost for option in plan.options])
     front = np.log10(plan.front[:, 0]), plan.front[:, 1] / plan.present.accuracy_kept
     shown = np.linspace(max(low, front[0][0]), min(high, front[0][-1]), 200)
     axes.plot(shown, np.interp(shown, *front), color=GREY, lw=1, label="estimate, trained again")
     if today := plan.present.map:
         runs = [(np.log10(x.cost), x.map / today) for x in plan.options if x.map is not None]
         axes.plot(*np.transpose(runs), "D--", color=COLOURS[4], lw=1, label="measured, as it is")
-    for i, (x, option) in enumerate(zip(log_cost, plan.options, strict=True), 1):
+    number_x, number_y = low, 1.04 * max(option.map_ratio_range[1] for option in plan.options)
+    for i, option in enumerate(plan.options, 1):
         roles = {"recommended": option is plan.recommended, "now": option.is_present}
         colour = COLOURS[2 if roles["recommended"] else 1 if roles["now"] else 0]
         parts = [_size(option.input_size), _level_change(plan, option)]
         parts += [f"{option.max_passes} passes" * bool(option.tiling), *filter(roles.get, roles)]
+        x, label = np.log10(option.cost), f"{i}  {', '.join(filter(None, parts))}"
         axes.vlines(x, *option.map_ratio_range, color=colour, lw=1)
-        label = f"{i}  {', '.join(filter(None, parts))}"
         axes.scatter(x, option.map_ratio, s=40, color=colour, zorder=3, label=label)
-        # Neighbours' numbers go to opposite sides of their bars.
-        top, offset = (x, option.map_ratio_range[1]), (-5 if i % 2 else 5, 6)
-        axes.annotate(str(i), top, offset, textcoords="offset points", ha="center", fontsize=8)
+        number_x = max(x, number_x + 0.04 * (high - low))
+        axes.plot([x, number_x], [option.map_ratio_range[1], number_y], ":", color=colour, lw=0.5)
+        axes.text(number_x, number_y, str(i), ha="center", va="bottom", fontsize=8)
     ticks = log_ticks(low, high)
     axes.set_xticks(np.log10(ticks), [f"{tick:g}" for tick in ticks])
     axes.set_xlim(low, high)
