@@ -218,6 +218,12 @@ def test_an_image_past_the_limit_is_refused_from_its_header():
     assert limit == Image.MAX_IMAGE_PIXELS
 
 
+def test_a_jpeg_past_pillows_own_limit_is_cut(monkeypatch):
+    add("a", [10, 10, 30, 30], suffix=".jpg")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert ak.cut_tiles("src", "out", tile=100).splits["train"]["tiles"] > 0
+
+
 def test_an_archive_is_cut_and_a_damaged_image_is_a_problem():
     for name in "abc":
         add(name, [10, 10, 30, 30])

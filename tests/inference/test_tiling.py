@@ -54,6 +54,12 @@ def test_wrong_windows_are_refused():
         ak.merge_tiles([found()], HALVES)
 
 
+def test_a_tiling_checks_its_arguments():
+    assert ak.Tiling(100, 0.2).windows((180, 100)).tolist() == HALVES
+    with pytest.raises(ak.AnchorkitError, match="overlap"):
+        ak.Tiling((100, 100), 20)
+
+
 def test_eval_names_boxes_that_the_tiles_cut(tmp_path):
     """The model finds a white box only if it sees all of it."""
 

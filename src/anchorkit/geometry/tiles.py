@@ -36,14 +36,18 @@ class Tiling:
     overlap: float
     whole_image: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tile_wh", size_wh(self.tile_wh, "tile"))
+        object.__setattr__(self, "overlap", number("overlap", self.overlap, high=_MAX_OVERLAP))
+
     @classmethod
     def checked(cls, tile: Size, overlap: float, whole_image: bool) -> Tiling:
-        """From a caller's arguments. Smaller tiles or steps would be too many to be meant."""
+        """From a command's arguments. Smaller tiles would be too many to be meant."""
         if min(tile_wh := size_wh(tile, "tile")) < _MIN_SIDE_PX:
             raise AnchorkitError(
                 f"{argument('tile')} is {tile}; expected {_MIN_SIDE_PX} px or more"
             )
-        return cls(tile_wh, number("overlap", overlap, high=_MAX_OVERLAP), whole_image)
+        return cls(tile_wh, overlap, whole_image)
 
     @property
     def sahi(self) -> dict[str, int | float | bool]:

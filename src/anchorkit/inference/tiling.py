@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from copy import copy
 from functools import partial
 
 import numpy as np
@@ -45,15 +44,15 @@ class Tiled(Predictor):
     def predict(self, frame: Frame, thresholds: Thresholds) -> Detections:
         image = frame.pixels
         windows = self.tiling.windows(image.size).tolist()
-        tiles = [Frame(frame.name, partial(image.crop, window)) for window in windows]
-        if self.tiling.whole_image and len(windows) > 1:
-            windows, tiles = [*windows, [0, 0, *image.size]], [*tiles, frame]
         least = thresholds.conf_thresh or 0
         for_parts = thresholds._replace(
             conf_thresh=max(least * _PART_SHARE, min(least, _PART_FLOOR))
         )
-        # A copy of the frame is let go after its tile, and so are its pixels.
-        parts = [self.model.predict(copy(tile), for_parts) for tile in tiles]
+        tiles = (Frame(frame.name, partial(image.crop, window)) for window in windows)
+        parts = [self.model.predict(tile, for_parts) for tile in tiles]
+        if self.tiling.whole_image and len(windows) > 1:
+            windows.append([0, 0, *image.size])
+            parts.append(self.model.predict(frame, for_parts))
         found = merge_tiles(parts, windows)
         self._take_over()
         n = np.count_nonzero(found.confidence >= least)
@@ -114,10 +113,8 @@ def _twins(xyxy: Floats, class_id: Ints, windows: Floats, rows: list[Ints]) -> d
     """For each box, those of its class in other windows that agree with it where both can see."""
     twins = defaultdict(list)
     for a, window in enumerate(windows):
-        lows, highs = (
-            np.maximum(window[:2], windows[:a, :2]),
-            np.minimum(window[2:], windows[:a, 2:]),
-        )
+        lows = np.maximum(window[:2], windows[:a, :2])
+        highs = np.minimum(window[2:], windows[:a, 2:])
         for b in np.flatnonzero((lows < highs).all(axis=1)):
             first, second = (class_id[rows[a], None] == class_id[rows[b]]).nonzero()
             pairs = np.array([rows[a][first], rows[b][second]])

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from anchorkit.detector.anchors import level_name, pairs
 from anchorkit.report.blocks import (
@@ -85,13 +85,9 @@ def _anchor_column(config: Config | None, side: Evaluation | None) -> dict[str, 
     rows["best possible recall (BPR)"] = f"{side.bpr:.4f}"
     rows["anchors per target"] = f"{side.anchors_per_target:.2f}"
     if side.detectable_px is not None:
-        rows["can detect sizes (px)"] = _range_words(side.detectable_px)
+        (low_w, low_h), (high_w, high_h) = side.detectable_px
+        rows["can detect sizes (px)"] = f"{low_w:.3g}x{low_h:.3g} to {high_w:.0f}x{high_h:.0f}"
     return rows
-
-
-def _range_words(limits: Any) -> str:
-    (low_w, low_h), (high_w, high_h) = limits
-    return f"{low_w:.3g}x{low_h:.3g} to {high_w:.0f}x{high_h:.0f}"
 
 
 def verdict(result: TuningResult) -> Text:
@@ -127,27 +123,24 @@ def comparison(result: TuningResult) -> Table:
 
 
 def level_tables(result: TuningResult) -> Iterator[Table]:
+    decimals = result.config.detector.anchors.decimals
     for suffix, side in _sides(result).items():
-        yield _level_table(f"Levels{suffix}", side, result.config.detector.anchors.decimals)
+        columns = {
+            "level": [level_name(level.stride) for level in side.levels],
+            "anchors": [_anchor_words(level, decimals) for level in side.levels],
+            "boxes": [percent(level.share) for level in side.levels],
+            "under a cell": [percent(level.coarse_share) for level in side.levels],
+        }
+        columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+        any_idle = any("*" in words for words in columns.get("anchors", ()))
+        note = "* idle: trains on under 0.1% of the boxes" * any_idle
+        rows = [*zip(*columns.values(), strict=True)]
+        yield Table(f"Levels{suffix}", [*columns], rows, len(columns) - 2, note)
 
 
 def _sides(result: TuningResult) -> dict[str, Evaluation]:
     """Each under the end of its tables' titles."""
     return {", now": result.before, ", new": result.after} if result.after else {"": result.before}
-
-
-def _level_table(title: str, evaluation: Evaluation, decimals: int) -> Table:
-    levels = evaluation.levels
-    columns = {
-        "level": [level_name(level.stride) for level in levels],
-        "anchors": [_anchor_words(level, decimals) for level in levels],
-        "boxes": [percent(level.share) for level in levels],
-        "under a cell": [percent(level.coarse_share) for level in levels],
-    }
-    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
-    any_idle = any("*" in words for words in columns.get("anchors", ()))
-    note = "* idle: trains on under 0.1% of the boxes" * any_idle
-    return Table(title, [*columns], [*zip(*columns.values(), strict=True)], len(columns) - 2, note)
 
 
 def _anchor_words(level: LevelUse, decimals: int) -> str:
@@ -169,8 +162,13 @@ def breakdown_tables(breakdown: Breakdown, max_classes: int, suffix: str = "") -
     classes, note = breakdown.by_class, ""
     if len(classes) > max_classes:
         note = f"The {max_classes} worst served of {len(classes):,} classes."
-        classes = tuple(breakdown.worst_classes(max_classes))
+        classes = tuple(sorted(classes, key=_how_well_served)[:max_classes])
     yield _group_table(f"By class{suffix}", "class", classes, note)
+
+
+def _how_well_served(group: Group) -> tuple[float, float]:
+    shares = (share or 0 for name, share in group.means.items() if name != "mean_iou")
+    return -sum(shares), group.means["mean_iou"] or 0
 
 
 def _group_table(title: str, what: str, groups: Sequence[Group], note: str = "") -> Table:
@@ -208,13 +206,12 @@ def tune_steps(result: TuningResult, edit: Edit | None, writing: bool) -> Iterat
         yield from edit.config.trainer.advice
     elif result.planned and result.lines:
         yield from result.planned.trainer.advice
-    if not result.after:
-        if result.verdict == "keep":
-            yield "Train with the model that you have."
-        return
-    if result.verdict == "keep":
+    if result.verdict == "keep" and result.after:
         yield "The new anchors are there only because of `--force`."
-    yield from result.config.origin.after_tuning
+    elif result.verdict == "keep":
+        yield "Train with the model that you have."
+    if result.after:
+        yield from result.config.origin.after_tuning
 
 
 def _first_steps(result: TuningResult) -> Iterator[str]:
@@ -231,15 +228,11 @@ def paste_blocks(result: TuningResult) -> list[Block]:
 
 def closing_blocks(written: Written | None, command: str | None, *, pending: bool) -> list[Block]:
     """What was written, and the command that trains it. `pending`: a change is not written."""
-    done = _written_words(written) if written else ""
+    done = "The config needs no change, so nothing was written." if written else ""
+    if written and written.paths:
+        backups = "".join(f" The old file is {backup}." for backup in written.backups)
+        done = f"Wrote {', '.join(map(str, written.paths))}.{backups}"
     if not command:
         return [Text(done, "lead")] if done else []
     title = "After you write it, train with:" if pending else f"{done} Train with:".lstrip()
     return [Code(title, command)]
-
-
-def _written_words(written: Written) -> str:
-    if not written.paths:
-        return "The config needs no change, so nothing was written."
-    backups = "".join(f" The old file is {backup}." for backup in written.backups)
-    return f"Wrote {', '.join(map(str, written.paths))}.{backups}"

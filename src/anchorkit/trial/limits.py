@@ -84,7 +84,8 @@ def limit_problems(
     words = {
         "out_of_reach": f"are beyond the head's reach. Use a smaller {size}"
         + f", or raise {reach}" * bool(reach),
-        "dropped": f"are dropped by {config.trainer.name}. {_why_dropped(labelled, config)}",
+        "dropped": f"are dropped by {config.trainer.name}. "
+        + ". ".join(_why_dropped(labelled, config)),
         "no_positive": f"get no positive and are not trained. Use a larger {size}, or tiles",
         "detections_capped": f"cannot be found, because an image gets at most {at_most} "
         f"detections{' of a class' * per_class}. Raise {setting}: the fullest image has "
@@ -96,19 +97,17 @@ def limit_problems(
             yield Problem(code, f"{share:.1%} of the boxes {words[name]}")
 
 
-def _why_dropped(labelled: GroundTruth, config: Config) -> str:
-    limits, trainer = config.detector.preprocessing, config.trainer
-    most_in_image = np.bincount(labelled.view).max()
-    causes = {
-        f"It drops those under {limits.min_side_px:g} px in the input: use a larger "
-        f"{argument('size')}": labelled.wh_px.min() < limits.min_side_px,
-        f"It drops those with one side {limits.max_aspect:g} times the other: raise "
-        f"{trainer.aspect_setting}": too_long(labelled.wh_px, limits).any(),
-        f"It takes at most {limits.max_boxes_per_image} from an image: raise "
-        f"{trainer.max_boxes_setting} to {most_in_image:,}": most_in_image
-        > (limits.max_boxes_per_image or np.inf),
-    }
-    return ". ".join(words for words, applies in causes.items() if applies)
+def _why_dropped(labelled: GroundTruth, config: Config) -> Iterator[str]:
+    limits, trainer, size = config.detector.preprocessing, config.trainer, argument("size")
+    if labelled.wh_px.min() < limits.min_side_px:
+        yield f"It drops those under {limits.min_side_px:g} px in the input: use a larger {size}"
+    if too_long(labelled.wh_px, limits).any():
+        shape = f"one side {limits.max_aspect:g} times the other"
+        yield f"It drops those with {shape}: raise {trainer.aspect_setting}"
+    at_most, most = limits.max_boxes_per_image, np.bincount(labelled.view).max()
+    if at_most and most > at_most:
+        fix = f"raise {trainer.max_boxes_setting} to {most:,}"
+        yield f"It takes at most {at_most} from an image: {fix}"
 
 
 def _excess(n_in_image: Ints, at_most: int | None) -> Floats:

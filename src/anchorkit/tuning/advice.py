@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from anchorkit.configs import Config, Trainer
 from anchorkit.datasets import Boxes
-from anchorkit.detector import Detector
+from anchorkit.detector import Preprocessing
 from anchorkit.errors import Problem
 from anchorkit.geometry.arrays import Floats
-from anchorkit.trial.limits import MAX_HELD_BACK, Recommendation
+from anchorkit.trial.limits import Recommendation
 from anchorkit.trial.sampling import Sample, too_long
 from anchorkit.tuning.evaluation import Evaluation
 from anchorkit.tuning.proposers.recall_repair import RECALL_MARGIN
@@ -44,14 +43,8 @@ _QUIRKS = {
 }
 
 
-def dropped_boxes(
-    sample: Sample, detector: Detector[Any], result: Evaluation
-) -> Iterator[Recommendation]:
-    """Where they are too few, at their labelled size, to decide the verdict."""
-    limits = detector.preprocessing
-    if (share := sample.dropped_share) >= _FEW_DROPPED and result.limits[
-        "dropped"
-    ] <= MAX_HELD_BACK:
+def dropped_boxes(sample: Sample, limits: Preprocessing) -> Iterator[Recommendation]:
+    if (share := sample.dropped_share) >= _FEW_DROPPED:
         causes = [f"thinner than {limits.min_side_px:g} px"] * bool(limits.min_side_px)
         if limits.max_boxes_per_image:
             causes.append(f"past its limit of {limits.max_boxes_per_image} for an image")

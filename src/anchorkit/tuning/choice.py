@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from anchorkit.configs import Config
 from anchorkit.detector import Anchors
@@ -34,6 +34,7 @@ class Ground(Enum):
     """Why the anchors themselves are kept or changed."""
 
     BETTER = auto()
+    TRAINS_MORE = auto()
     CLOSER = auto()
     LONGER_REACH = auto()
     OTHER_LEVELS = auto()
@@ -48,7 +49,8 @@ class Ground(Enum):
 
     @property
     def calls_for_change(self) -> bool:
-        return self in (Ground.BETTER, Ground.CLOSER, Ground.LONGER_REACH, Ground.OTHER_LEVELS)
+        new_anchors = Ground.BETTER, Ground.TRAINS_MORE, Ground.CLOSER
+        return self in (*new_anchors, Ground.LONGER_REACH, Ground.OTHER_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class Job:
     @property
     def kind(self) -> Kind:
         return kind_of(self.config.detector)
+
+    def refit(self, old: Trial, **options: Any) -> Trial | None:
+        return self.kind.refit(old, self.wh_px, replace(self.options, **options))
 
 
 @dataclass(frozen=True)
@@ -137,25 +142,23 @@ def with_other_levels(job: Job, strides: tuple[int, ...]) -> Outcome:
         new = _with_longer_reach(job, start) or start
     else:
         # If none on these levels serve the boxes as the present ones do, take the best there are.
-        found = job.kind.refit(start, job.wh_px, replace(job.options, baseline=anchors))
-        new = _settled(job, found or job.kind.refit(start, job.wh_px, job.options) or start)
+        new = _settled(job, job.refit(start, baseline=anchors) or job.refit(start) or start)
     planned = config.with_anchors(new.detector.anchors)
     return Outcome(Repair((), config), Search(job.present, new), Ground.OTHER_LEVELS, planned, new)
 
 
 def _with_longer_reach(job: Job, trial: Trial) -> Trial | None:
     """Only where it is needed, because it costs the pretrained layers that predict boxes."""
-    is_needed = job.evaluated(trial).limits["out_of_reach"] > MAX_HELD_BACK
-    return job.kind.refit(trial, job.wh_px, job.options) if is_needed else None
+    return job.refit(trial) if job.evaluated(trial).limits["out_of_reach"] > MAX_HELD_BACK else None
 
 
 def _search(job: Job, old: Trial, must_change: bool) -> Search:
     # The verdict rests on the anchors of one fixed seed, so that it is the same for any.
-    new = job.kind.refit(old, job.wh_px, replace(job.options, seed=0))
+    new = job.refit(old, seed=0)
     pays = new is not None and gain(old, new) >= _REAL_GAIN
     if new and job.options.seed:
-        new = job.kind.refit(old, job.wh_px, job.options) or new
-    if new and (pays or job.force or must_change):
+        new = job.refit(old) or new
+    if new and (pays or job.force or must_change or _trains_more(job, old, new)):
         new = _settled(job, new)
     return Search(old, new, pays, cross_validate(old, job.options))
 
@@ -163,10 +166,11 @@ def _search(job: Job, old: Trial, must_change: bool) -> Search:
 def _settled(job: Job, trial: Trial) -> Trial:
     """Anchors that a second `tune` keeps: what it would change is changed now."""
     for _ in range(_MAX_ROUNDS):
-        if gain(trial, None) < _REAL_GAIN:
+        is_untrained = job.evaluated(trial).limits["no_positive"] > MAX_HELD_BACK
+        if gain(trial, None) < _REAL_GAIN and not is_untrained:
             break
-        again = job.kind.refit(trial, job.wh_px, replace(job.options, seed=0))
-        if again is None or gain(trial, again) < _REAL_GAIN:
+        again = job.refit(trial, seed=0)
+        if not (again and (gain(trial, again) >= _REAL_GAIN or _trains_more(job, trial, again))):
             break
         trial = again
     return trial
@@ -176,12 +180,12 @@ def _decide(job: Job, search: Search) -> Ground:
     old, new, evidence = search.old, search.new, search.evidence
     if new is None:
         return Ground.NONE_FOUND
+    if (evidence.calls_for_change and search.pays) if evidence else _is_clearly_better(new, old):
+        return Ground.BETTER
     if _trains_more(job, old, new):
-        return Ground.BETTER
+        return Ground.TRAINS_MORE
     if evidence is None:
-        return Ground.BETTER if _is_clearly_better(new, old) else Ground.TOO_FEW_IMAGES
-    if evidence.calls_for_change and search.pays:
-        return Ground.BETTER
+        return Ground.TOO_FEW_IMAGES
     assigner = old.detector.assigner
     is_like_darknet = not assigner.averages_per_level and assigner.positive_iou is None
     is_closer = evidence.iou_gain >= _CLOSER_IOU and evidence.gain >= 0

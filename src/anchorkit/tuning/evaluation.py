@@ -163,9 +163,6 @@ class Breakdown:
     by_size: tuple[Group, ...]
     by_level: tuple[Group, ...] | None = None
 
-    def worst_classes(self, count: int) -> list[Group]:
-        return sorted(self.by_class, key=_how_well_served)[:count]
-
 
 @dataclass(frozen=True)
 class ServedBox:
@@ -178,8 +175,6 @@ class ServedBox:
 
 def worst_boxes(boxes: Boxes, wh_px: Floats, iou: Floats) -> list[ServedBox]:
     """The boxes with the lowest `iou`, worst first."""
-    count = min(_WORST_BOXES, len(iou))
-    rows = np.argpartition(iou, count - 1)[:count]
     return [
         ServedBox(
             int(row),
@@ -188,7 +183,7 @@ def worst_boxes(boxes: Boxes, wh_px: Floats, iou: Floats) -> list[ServedBox]:
             wh_px[row],
             float(iou[row]),
         )
-        for row in rows[np.argsort(iou[rows], kind="stable")]
+        for row in np.argsort(iou, kind="stable")[:_WORST_BOXES]
     ]
 
 
@@ -206,11 +201,6 @@ def break_down(
         tuple(by_size),
         None if level is None else tuple(_groups(level, list(map(level_name, strides)), measures)),
     )
-
-
-def _how_well_served(group: Group) -> tuple[float, float]:
-    shares = (share or 0 for name, share in group.means.items() if name != "mean_iou")
-    return -sum(shares), group.means["mean_iou"] or 0
 
 
 def _groups(group: Ints, names: Sequence[str], measures: Mapping[str, Measure]) -> list[Group]:

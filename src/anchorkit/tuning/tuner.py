@@ -80,8 +80,7 @@ class TuningResult(Displayable):
     @property
     def worst_boxes(self) -> list[ServedBox]:
         """The boxes whose shape IoU with the anchors of `levels` is lowest, if it has anchors."""
-        iou = (self.after or self.before).iou
-        return worst_boxes(self.boxes, self.wh_px, iou) if len(iou) else []
+        return worst_boxes(self.boxes, self.wh_px, (self.after or self.before).iou)
 
     @property
     def size_bins(self) -> Sizes:
@@ -132,7 +131,8 @@ def check(
         'change'
     """
     seed = checked_seed(seed)
-    return _judge(*read_inputs(boxes, config, options), from_scratch=from_scratch, seed=seed)
+    boxes, config = read_inputs(boxes, config, options)
+    return _judge(boxes, config, _proposal_options(config, seed), from_scratch)
 
 
 def tune(
@@ -183,47 +183,37 @@ def tune(
         raise ConfigError(
             f"{config.path}: {why_not}, and they are not tuned. Use `check` or `plan`"
         )
-    return _judge(
-        boxes,
-        config,
-        force=force,
-        strides=None if strides is None else _checked_strides(strides),
-        free_counts=free_counts,
-        decimals=decimals,
-        classes_from_data=classes_from_data,
-        from_scratch=from_scratch,
-        seed=seed,
-    )
+    strides = () if strides is None else _checked_strides(strides)
+    proposing = _proposal_options(config, seed, free_counts, decimals)
+    return _judge(boxes, config, proposing, from_scratch, force, strides, classes_from_data)
 
 
 def _judge(
     boxes: Boxes,
     config: Config,
-    *,
-    force: bool = False,
-    strides: tuple[int, ...] | None = None,
-    free_counts: bool = False,
-    decimals: bool = False,
-    classes_from_data: bool = False,
+    options: ProposalOptions,
     from_scratch: bool,
-    seed: int,
+    force: bool = False,
+    strides: tuple[int, ...] = (),
+    classes_from_data: bool = False,
 ) -> TuningResult:
     too_few = tuple(advice.too_few_classes(config, boxes))
     config = replace(config, problems=(*config.problems, *too_few))
-    options = _proposal_options(config, free_counts, decimals, seed)
     preprocessing = config.detector.preprocessing
     labelled = as_labelled(boxes, preprocessing)
     sample = draw_sample(labelled, boxes.class_id, preprocessing)
     dropped = tuple(advice.discarded_boxes(config, boxes, labelled.wh_px))
     if not len(sample):
-        raise DatasetError(str(dropped[0]) if dropped else _all_too_thin(config))
+        too_thin = (
+            f"every box is thinner than {preprocessing.min_side_px:g} px in the input, so "
+            f"{config.trainer.name} would drop them all; use a larger {argument('size')}"
+        )
+        raise DatasetError(str(dropped[0]) if dropped else too_thin)
 
     evaluated = cache(partial(evaluate, boxes=boxes, labelled=labelled))
     present = Trial(sample, config.detector)
     job = Job(config, present, labelled.wh_px, evaluated, options, force, from_scratch)
-    outcome = (
-        with_other_levels(job, strides) if strides and strides != config.strides else choose(job)
-    )
+    outcome = choose(job) if strides in ((), config.strides) else with_other_levels(job, strides)
     before = evaluated(present)
     after = evaluated(outcome.trial) if outcome.changes(config) else None
     planned = outcome.config
@@ -233,6 +223,8 @@ def _judge(
     exceeded = list(limit_problems(before.limits, labelled, config))
     left = list(limit_problems(after.limits, labelled, planned)) if after else exceeded
     left_codes = {problem.code for problem in left}
+    # Lesser notes on dropped boxes would only repeat the verdict.
+    drops_few = before.limits["dropped"] <= MAX_HELD_BACK
     # A config that stays is written again only to record what the user gave.
     stays = planned is config and not (config.overrides.size or config.overrides.resize)
     return TuningResult(
@@ -249,14 +241,14 @@ def _judge(
             *advice.badly_served_classes(after or before),
             *size_advice(planned, boxes),
             *level_advice(config, planned, idle),
-            *advice.dropped_boxes(sample, planned.detector, before),
+            *(advice.dropped_boxes(sample, preprocessing) if drops_few else ()),
             *advice.autoanchor(after or before, config.trainer),
             *job.kind.advice(outcome.search.new or outcome.trial, options),
         ),
         problems=(
             *config.problems,
             *(each if each.code in left_codes else _fixable(each) for each in exceeded),
-            *(() if before.limits["dropped"] > MAX_HELD_BACK else dropped),
+            *(dropped if drops_few else ()),
             *advice.skipped_images(config, boxes),
             *boxes.problems,
         ),
@@ -272,7 +264,7 @@ def _fixable(problem: Problem) -> Problem:
 
 
 def _proposal_options(
-    config: Config, free_counts: bool, decimals: bool, seed: int
+    config: Config, seed: int, free_counts: bool = False, decimals: bool = False
 ) -> ProposalOptions:
     trainer = config.trainer
     if free_counts and not kind_of(config.detector).allows_free_counts(trainer):
@@ -285,13 +277,6 @@ def _proposal_options(
     sides_px = config.detector.anchors.all_wh_px
     max_side_px = float(sides_px.max(initial=input_px, where=sides_px < 2 * input_px))
     return ProposalOptions(trainer, max_side_px, free_counts, decimals, seed)
-
-
-def _all_too_thin(config: Config) -> str:
-    return (
-        f"every box is thinner than {config.detector.preprocessing.min_side_px:g} px in the input, "
-        f"so {config.trainer.name} would drop them all; use a larger {argument('size')}"
-    )
 
 
 def _checked_strides(strides: Iterable[int]) -> tuple[int, ...]:

@@ -24,10 +24,12 @@ _MAX_MEASURED_UNMATCHED = 0.15
 
 _REASONS = {
     Ground.BETTER: "{comparison}.",
+    Ground.TRAINS_MORE: "{before[no_positive]:.1%} of the boxes get no positive and are not "
+    "trained, against {after[no_positive]:.1%} with new anchors.",
     Ground.CLOSER: "The objects are small, and new anchors fit them more closely: the mean IoU "
     "rises from {old.mean_iou:.2f} to {new.mean_iou:.2f}.",
-    Ground.LONGER_REACH: "{reach}",
-    Ground.OTHER_LEVELS: "As you asked, {levels}. {reach}",
+    Ground.LONGER_REACH: "",
+    Ground.OTHER_LEVELS: "As you asked, {levels}.",
     Ground.NOT_FITTED: "{why_not}. In training, {figures}.",
     Ground.NONE_FOUND: "No other anchors were found that serve every class as well.",
     Ground.TOO_FEW_IMAGES: f"Under {MIN_IMAGES} images are too few to show that a change helps.",
@@ -73,20 +75,24 @@ def reason(
 def _why(job: Job, outcome: Outcome, class_names: Sequence[str]) -> str:
     """Its figures are those of the anchors that would be written, on all the images."""
     old, new = outcome.search.old, outcome.search.new
-    words = (
-        _REASONS[outcome.ground]
-        .format(
-            old=old,
-            new=new,
-            comparison=new and _comparison(old, new, class_names),
-            levels=", and ".join(_level_changes(old, outcome.trial)),
-            why_not=job.kind.why_not_fitted(old.detector),
-            figures=_figures(old),
-            reached=1 - old.means.get("low_iou", 0),
-            reach=_reach_change(job, old, outcome.trial),
-        )
-        .rstrip()
+    before, after = job.evaluated(old).limits, job.evaluated(outcome.trial).limits
+    words = _REASONS[outcome.ground].format(
+        old=old,
+        new=new,
+        before=before,
+        after=after,
+        comparison=new and _comparison(old, new, class_names),
+        levels=", and ".join(_level_changes(old, outcome.trial)),
+        why_not=job.kind.why_not_fitted(old.detector),
+        figures=_figures(old),
+        reached=1 - old.means.get("low_iou", 0),
     )
+    anchors = outcome.trial.detector.anchors
+    if anchors.reach_cells != old.detector.anchors.reach_cells:
+        words = (
+            f"{words} {before['out_of_reach']:.1%} of the boxes are beyond the head's reach, "
+            f"against {after['out_of_reach']:.1%} with reg_max {anchors.reg_max}."
+        ).lstrip()
     if not outcome.repair.problems:
         return words
     problem = outcome.repair.problems[0]
@@ -133,11 +139,9 @@ def expectation(job: Job, outcome: Outcome) -> Expectation:
 
 
 def _by_shape(ground: Ground, old: Trial, new: Trial, from_scratch: bool) -> Expectation:
-    way, is_kept = (
-        "From scratch" if from_scratch else "When fine-tuning",
-        not ground.calls_for_change,
-    )
-    metric = _main_metric(old, new) if ground is Ground.BETTER else None
+    way = "From scratch" if from_scratch else "When fine-tuning"
+    is_kept = not ground.calls_for_change
+    metric = _main_metric(old, new) if ground in (Ground.BETTER, Ground.TRAINS_MORE) else None
     # YOLOv5's kind of loss is the only one that was measured in fine-tuning.
     is_like_v5 = old.detector.assigner.averages_per_level
     if is_kept and (is_like_v5 or from_scratch or not old.has_small_objects):
@@ -159,11 +163,10 @@ def _by_shape(ground: Ground, old: Trial, new: Trial, from_scratch: bool) -> Exp
     low, high = (1.5, 19) if metric == "coarse" else (0.5, 3)
     if from_scratch:
         return Expectation(f"{way}, expect {low:g} to {high:g} mAP points.", (low, high))
+    to_try = f" To try them, run `tune` with {argument('force', True)}." if is_kept else ""
     return Expectation(
         f"On similar data, new anchors gained {low:g} to {high:g} mAP points from scratch. "
-        "Fine-tuning was not measured with this trainer's rule: expect less."
-        + f" To try them, run `tune` with {argument('force', True)}."
-        * is_kept
+        f"Fine-tuning was not measured with this trainer's rule: expect less.{to_try}"
     )
 
 
@@ -206,16 +209,6 @@ def _level_changes(old: Trial, new: Trial) -> Iterator[str]:
     for verb, strides in ("dropped", before - after), ("added", after - before):
         if strides:
             yield f"{level_names(sorted(strides))} {'is' if len(strides) == 1 else 'are'} {verb}"
-
-
-def _reach_change(job: Job, old: Trial, new: Trial) -> str:
-    if old.detector.anchors.reach_cells == new.detector.anchors.reach_cells:
-        return ""
-    before, after = (job.evaluated(trial).limits["out_of_reach"] for trial in (old, new))
-    return (
-        f"{before:.1%} of the boxes are beyond the head's reach, against {after:.1%} with reg_max "
-        f"{new.detector.anchors.reg_max}."
-    )
 
 
 def _figures(trial: Trial) -> str:
