@@ -42,6 +42,18 @@ def test_fractions_and_pixels_reach_the_input_alike(yolo, size, resize, cxcywh):
         np.testing.assert_allclose(boxes.wh_at(size, resize)[0], cxcywh[2:])
 
 
+def test_a_jpeg_past_pillows_limit_gives_its_size(yolo, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert read_boxes(yolo).image_wh[0].tolist() == [200, 100]
+    assert Image.MAX_IMAGE_PIXELS == 1000
+
+
+def test_a_table_in_data_finds_the_images_beside_that_folder(tmp_path):
+    save(tmp_path / "data/train.csv", "filename,class,xmin,ymin,xmax,ymax\na.jpg,nut,5,5,50,50\n")
+    save(tmp_path / "images/a.jpg", jpeg((200, 100)))
+    assert read_boxes(tmp_path).image_path(0) == tmp_path / "images/a.jpg"
+
+
 def test_columns(yolo):
     boxes = read_boxes(yolo)
     assert repr(boxes) == "Boxes(yolo: 3 boxes, 4 images, 2 classes, 0 problems)"

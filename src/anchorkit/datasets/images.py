@@ -181,6 +181,18 @@ def _open(file: IO[bytes]) -> ImageFile:
         load_plugins()
         for kind in _KINDS:
             factory, accepts = Image.OPEN.get(kind, (None, None))
-            if factory and accepts and accepts(prefix) is True:
+            if not (factory and accepts and accepts(prefix) is True):
+                continue
+            try:
                 return factory(file, "")
+            except Image.DecompressionBombError:
+                if kind != "JPEG":
+                    raise
+            # JPEG's reader applies the limit to the header too, though it reserves no memory.
+            own, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            try:
+                file.seek(0)
+                return factory(file, "")
+            finally:
+                Image.MAX_IMAGE_PIXELS = own
     raise DatasetError("not an image of a known kind")

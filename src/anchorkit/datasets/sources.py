@@ -162,7 +162,9 @@ class LabelSource:
         above, name = posixpath.split(self.folder)
         own_name = None if self.format.per_image else split_in(self.files[0])
         split = self.split or own_name or split_in(name)
-        bases = [self.folder, *([above] if naming.holds_labels(name) else [])]
+        # TensorFlow's tutorials keep their tables in data/, beside images/.
+        is_apart = naming.holds_labels(name) or (name == "data" and not self.format.per_image)
+        bases = [self.folder, *([above] if is_apart else [])]
         for base in bases:
             inner = [*self._inside(base, split)]
             yield from (base, *inner)
