@@ -56,6 +56,24 @@ def test_a_few_images_that_show_untrained_boxes_get_new_anchors():
     assert ak.check(boxes, config("v5").with_levels(result.levels)).verdict == "keep"
 
 
+@pytest.mark.slow
+def test_anchors_that_train_more_boxes_are_settled_and_the_reason_says_so(shared, tmp_path):
+    rng = np.random.default_rng(27)
+    groups = []
+    for _ in range(rng.integers(2, 9)):
+        typical, spread = np.exp(rng.uniform(1.2, 7.2, 2)), rng.uniform(0.1, 0.7)
+        groups.append(typical * np.exp(rng.normal(0, spread, (rng.integers(5, 100), 2))))
+    rng.shuffle(wh := np.vstack(groups).clip(1, 1270))
+    cxcywh = np.c_[rng.uniform(wh / 2, 1280 - wh / 2), wh]
+    images = np.arange(len(wh)) // rng.choice([3, 80])
+    boxes = ak.Boxes.from_arrays(cxcywh, image_wh=(1280, 1280), image_index=images)
+    (ssd,) = (shared / "configs/tf-object-detection").glob("ssd_mobilenet_v2*")
+    result = ak.tune(boxes, ssd)
+    assert "get no positive and are not trained, against" in result.reason
+    ak.apply_edit(result.plan_edit(tmp_path / "tuned.config"))
+    assert not ak.tune(boxes, tmp_path / "tuned.config").plan_edit().changed
+
+
 def test_boxes_that_lose_their_anchor_to_neighbours_are_never_kept():
     result = ak.check(dataset(sizes(3000, 4), per_image=3000), "torchvision:ssd300_vgg16")
     assert result.before.limits["no_positive"] > 0.3

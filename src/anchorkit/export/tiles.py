@@ -132,7 +132,6 @@ class _Split:
         }
 
 
-@large_images()
 def cut_tiles(
     data: PathLike | Iterable[PathLike],
     folder: PathLike,
@@ -194,7 +193,8 @@ def cut_tiles(
         n = min(math.ceil(_HELD_OUT * train.n_images), train.n_images - 1)
         order = np.random.default_rng(0).permutation(train.n_images).tolist()
         val, val_images, train_images = train, order[:n], order[n:]
-        assumptions.append(f"For lack of a validation split, {n:,} images were set aside as one.")
+        taken = f"{n:,} of the images were set aside" if n else "the only image is used twice"
+        assumptions.append(f"For lack of a validation split, {taken}.")
     elif n := train.n_images - len(train_images):
         assumptions.append(f"Images that both splits list are used only for validation: {n:,}.")
     if form == "yolo" and (train.crowd.any() or val.crowd.any()):
@@ -207,7 +207,7 @@ def cut_tiles(
         splits["val"] = _Split(val, val_images, tiling if cut_val else None, names)
     problems = list(dict.fromkeys([*train.problems, *val.problems]))
     write_labels, file = _WRITERS[form]
-    with _draft(folder) as draft, warnings.catch_warnings():
+    with _draft(folder) as draft, large_images(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # about damaged EXIF
         problems += _write_images(splits, draft, progress)
         if strict:
