@@ -99,6 +99,7 @@ def _read_onnx(path: Path) -> Model:
         from anchorkit.models.exports import read_export
     except ModuleNotFoundError as error:
         raise ModelError(
-            f"reading ONNX needs {error.name}; run `pip install onnx onnxruntime`"
+            f"reading ONNX needs the extra `onnx`, which has {error.name}; run "
+            "`pip install onnx onnxruntime`"
         ) from None
     return read_export(path)

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
-    raise ModuleNotFoundError("anchorkit.nn needs PyTorch: pip install torch")
+    raise ModuleNotFoundError("anchorkit.nn needs the extra `torch`: pip install torch")
 
 from anchorkit.nn.loss import Loss, YoloLoss
 
