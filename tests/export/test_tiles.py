@@ -74,6 +74,14 @@ def test_a_sliver_is_neither_labelled_nor_shown_as_background():
     }
 
 
+def test_a_whole_copy_has_no_labels_that_vanish_at_the_input_size():
+    add("a", [[10, 10, 14, 14], [20, 20, 60, 60]])
+    result = run_json("tile", "src", "-o", "out", "--tile", 100, "--size", 64)
+    found = {path.name: [*parts] for path, parts in written()}
+    assert (found["a.png"], found["a.0_0.png"]) == ([1], [0, 1])
+    assert "imgsz=64" in result["commands"]["train"]
+
+
 def test_the_validation_split_stays_whole_and_apart():
     add("a", [10, 10, 30, 30])
     add("a", [90, 10, 130, 30], split="val")

@@ -17,6 +17,7 @@ from anchorkit.report.blocks import Block, Code, Table, Text
 @options.data_paths
 @click.option("-o", "--output", "folder", type=options.PATH, required=True, help="A new folder.")
 @options.tiling(default="640", show_default=True, help="A tile's size, in image pixels.")
+@click.option("--size", metavar="N|WxH", help="The input size that you will train with.")
 @click.option("--cut-val", is_flag=True, help="Also cut the validation images.")
 @click.option(
     "--as",
@@ -31,12 +32,13 @@ from anchorkit.report.blocks import Block, Code, Table, Text
 def command(data: tuple[Path, ...], folder: Path, as_json: bool, **settings: Any) -> None:
     """Cut a dataset into tiles to train on."""
     from anchorkit.configs.train_command import shell_line
+    from anchorkit.geometry.placement import size_wh
 
     with progress("Cutting") as update:
         done = ak.cut_tiles(data, folder, progress=update, **settings)
     tiling, commands = done.tiling, {}
     if settings["form"] == "yolo":
-        size = f"imgsz={max(tiling.tile_wh)}"
+        size = f"imgsz={max(size_wh(settings['size'] or tiling.tile_wh))}"
         commands["train"] = ["yolo", "train", "model=yolo11n.pt", f"data={done.data}", size]
     tiles = ["--tile", settings["tile"], "--overlap", str(tiling.overlap)]
     tiles += ["--no-whole"] * (not tiling.whole_image)

@@ -27,7 +27,7 @@ from anchorkit.errors import AnchorkitError, DatasetError, Problem, argument, re
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.boxes import corners
-from anchorkit.geometry.placement import Size
+from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.geometry.tiles import OVERLAP, Tiling
 from anchorkit.inference.images import MAX_PIXELS, large_images, opened
 from anchorkit.inference.predictors import PathLike, in_parallel
@@ -97,7 +97,7 @@ class _Split:
         self._crowd = truth.crowd
         self._rng, self._empty_due = np.random.default_rng(0), 1.0
 
-    def pieces(self, image: int, stem: str) -> list[_Piece]:
+    def pieces(self, image: int, stem: str, input_wh: tuple[int, int] | None) -> list[_Piece]:
         (w, h), rows = self.truth.image_wh[image].tolist(), self._rows_of[image]
         xyxy = np.hstack(corners(*np.hsplit(self.truth.cxcywh[rows], 2)))
         class_id, crowd = self._class_id[rows], self._crowd[rows]
@@ -119,6 +119,10 @@ class _Split:
         self._empty_due += _EMPTY_PER_FULL_TILE * len(full) + (len(rows) == 0)
         chosen = self._rng.permutation(len(empty))[: int(self._empty_due)]
         self._empty_due -= len(chosen)
+        if input_wh:
+            is_seen = _sides(xyxy).min(axis=1) * np.divide(input_wh, (w, h)).min() >= _MIN_SIDE_PX
+            boxes = xyxy[is_seen], class_id[is_seen], crowd[is_seen]
+            whole = _Piece(stem, whole.window, True, *boxes)
         return [*full, *(empty[i] for i in chosen), *[whole] * self.tiling.whole_image]
 
     def counts(self) -> dict[str, int]:
@@ -139,6 +143,7 @@ def cut_tiles(
     tile: Size = 640,
     overlap: float = OVERLAP,
     whole: bool = True,
+    size: Size | None = None,
     cut_val: bool = False,
     form: Literal["yolo", "coco"] = "yolo",
     split: str | None = None,
@@ -156,6 +161,8 @@ def cut_tiles(
         tile: A tile's side, or its width and height, in pixels of the image.
         overlap: The share of a tile that its neighbour also covers.
         whole: Also keep each training image whole, for boxes that are larger than a tile.
+        size: The model's input. A whole copy beside its tiles then has no labels that would be
+            under 2 px in it, which trainers drop.
         cut_val: Cut the validation images too. By default they stay whole.
         form: `"yolo"` for folders with a `data.yaml`, or `"coco"` for COCO's JSON.
         split: The split to train on. It and the other options are those of `read_boxes`.
@@ -170,6 +177,7 @@ def cut_tiles(
     """
     require_choice("form", form, _WRITERS)
     tiling, folder = Tiling.checked(tile, overlap, whole), Path(folder)
+    input_wh = None if size is None else size_wh(size)
     given = [data] if isinstance(data, str | os.PathLike) else list(data)
 
     train = read_ground_truth(given, split=split, for_training=True, progress=progress, **reading)
@@ -209,7 +217,7 @@ def cut_tiles(
     write_labels, file = _WRITERS[form]
     with _draft(folder) as draft, large_images(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # about damaged EXIF
-        problems += _write_images(splits, draft, progress)
+        problems += _write_images(splits, input_wh, draft, progress)
         if strict:
             refuse_problems(problems)
         write_labels(splits, names, draft, folder.resolve())
@@ -278,7 +286,10 @@ def _draft(folder: Path) -> Iterator[Path]:
 
 
 def _write_images(
-    splits: dict[str, _Split], draft: Path, progress: Progress | None
+    splits: dict[str, _Split],
+    input_wh: tuple[int, int] | None,
+    draft: Path,
+    progress: Progress | None,
 ) -> list[Problem]:
     problems: list[Problem] = []
     stems: set[str] = set()
@@ -290,7 +301,7 @@ def _write_images(
                 problems.append(file)
                 continue
             name, labelled_wh = split.truth.image_names[i], tuple(split.truth.image_wh[i])
-            pieces = split.pieces(i, _new_stem(name, stems))
+            pieces = split.pieces(i, _new_stem(name, stems), input_wh)
             yield partial(_cut, file, name, labelled_wh, pieces, place)
 
     for name, split in splits.items():
