@@ -76,10 +76,6 @@ def needed_strides(own: Sequence[int], wh_px: Floats, weights: Floats) -> set[in
     return set(np.array(own)[needed_levels(wh_px, weights / weights.sum(), own)].tolist())
 
 
-def too_small(input_wh_px: Floats, strides: Sequence[int]) -> Bools:
-    return size_px(input_wh_px) < strides[0]
-
-
 def too_large(input_wh_px: Floats, strides: Sequence[int]) -> Bools:
     return size_px(input_wh_px) > _MAX_CELLS * strides[-1]
 
@@ -157,6 +153,11 @@ class Scene:
         long_px = self.image_quantile(np.maximum(*self.sizes_wh.T), 0.5)
         aspect = self.image_quantile(np.divide(*self.sizes_wh.T), 0.5)
         return round(long_px * min(aspect, 1)) or 1, round(long_px / max(aspect, 1)) or 1
+
+    @cached_property
+    def hopeless_share(self) -> float:
+        """Of the boxes that are smaller than a usual cell, however much they are enlarged."""
+        return float((size_px(self.wh_px) * MAX_ENLARGING < USUAL_STRIDE) @ self.shares)
 
     def image_quantile(self, values: Floats, q: float) -> float:
         """Among the images, of a value for each of `sizes_wh`."""

@@ -14,7 +14,7 @@ from anchorkit.errors import argument, listed
 from anchorkit.geometry.placement import resize_scale
 from anchorkit.geometry.tiles import Tiling
 from anchorkit.planning import selection
-from anchorkit.planning.accuracy import MAX_ENLARGING, USUAL_STRIDE, Scene, too_small
+from anchorkit.planning.accuracy import MAX_ENLARGING, USUAL_STRIDE, Scene
 from anchorkit.planning.variants import MAX_SQUARE_PX, Variant, Variants
 from anchorkit.trial.limits import MAX_HELD_BACK, Recommendation
 
@@ -94,9 +94,8 @@ def reason(chosen: Variant, variants: Variants) -> str:
         flags = config.trainer.size_flags if max(w, h) != max(config.input_size) else None
         how = flags and f": train with `{flags.train.format(width=w, height=h, size=max(w, h))}`"
         words = f"Use {variant_words(chosen, variants)}{how or ''}. {' '.join(parts)}"
-    if (share := _hopeless_share(variants.scene)) >= _MOST:
-        return f"{_hopeless_words(share)} {words}"
-    return words
+    share = variants.scene.hopeless_share
+    return f"{_hopeless_words(share)} {words}" if share >= _MOST else words
 
 
 def variant_words(variant: Variant, variants: Variants) -> str:
@@ -110,7 +109,9 @@ def variant_words(variant: Variant, variants: Variants) -> str:
         words += f", with {level_names(added)} added"
     if dropped := [stride for stride in present.strides if stride not in variant.strides]:
         words += f", without {level_names(dropped)}"
-    return f"tiles of {_size(variant.tiling.tile_wh)} px, at {words}" if variant.tiling else words
+    return (
+        f"tiles of {size_words(variant.tiling.tile_wh)} px, at {words}" if variant.tiling else words
+    )
 
 
 def _changes_only_export(variant: Variant, variants: Variants) -> bool:
@@ -148,7 +149,7 @@ def change_words(variant: Variant, variants: Variants) -> str:
 
 def _causes(chosen: Variant, variants: Variants) -> Iterator[str]:
     present, scene = variants.present, variants.scene
-    at = f"At {_size(present.input_wh)}"
+    at = f"At {size_words(present.input_wh)}"
     before, after = variants.held_back(present), variants.held_back(chosen)
     for limit, words in (
         ("out_of_reach", "longer than the head can predict"),
@@ -172,10 +173,12 @@ def _causes(chosen: Variant, variants: Variants) -> Iterator[str]:
 
 def dataset_notes(scene: Scene, boxes: Boxes) -> Iterator[str]:
     """What is unusual in the data, and how the plan treats it."""
-    if _MANY <= (share := _hopeless_share(scene)) < _MOST:
-        yield _hopeless_words(share)
+    if _MANY <= scene.hopeless_share < _MOST:
+        yield _hopeless_words(scene.hopeless_share)
     if len(strays := scene.stray_images):
-        named = [f"{boxes.image_names[i]} ({_size(boxes.image_wh[i])})" for i in strays[:_NAMED]]
+        named = [
+            f"{boxes.image_names[i]} ({size_words(boxes.image_wh[i])})" for i in strays[:_NAMED]
+        ]
         yield f"Left out as far larger than all other images: {_some(named, len(strays))}."
     if len(strays := scene.stray_classes):
         named = [repr(boxes.class_names[i][:40]) for i in strays[:_NAMED]]
@@ -197,7 +200,7 @@ def choice_notes(shown: Sequence[Variant], chosen: Variant, variants: Variants) 
     """What holds the choice back, and what to know before taking it or another option."""
     present, config = variants.present, variants.config
     if config.trainer.fixed_input:
-        yield f"This model takes only {_size(present.input_wh)}, so only tiles are weighed."
+        yield f"This model takes only {size_words(present.input_wh)}, so only tiles are weighed."
     if (free := selection.recommended(variants)) and chosen.kept < _HELD_DOWN * free.kept:
         yield (
             f"The budget leaves the boxes too small. With {variant_words(free, variants)}, expect "
@@ -221,7 +224,7 @@ def choice_notes(shown: Sequence[Variant], chosen: Variant, variants: Variants) 
         if dropped and variant.input_wh == present.input_wh and variant != chosen:
             saves = f" That saves {1 - variant.cost:.0%} of the cost." * (variant.cost < 0.995)
             yield (
-                f"At {_size(present.input_wh)} you can drop {level_names(dropped)}, which few "
+                f"At {size_words(present.input_wh)} you can drop {level_names(dropped)}, which few "
                 f"boxes need.{saves}"
             )
     if tiled := next((each for each in (chosen, *shown) if each.tiling), None):
@@ -232,17 +235,15 @@ def _limit_notes(chosen: Variant, variants: Variants) -> Iterator[str]:
     """Which limit of `check` kept the plan from a choice that is otherwise better."""
     sized = variants.of_input(chosen.strides)
     cheaper = max((v for v in sized if v.cost < chosen.cost), key=selection.worth, default=chosen)
-    if selection.worth(cheaper) > selection.worth(chosen) and not variants.is_accepted(cheaper):
-        share = variants.held_back(cheaper)["dropped"]
-        if share > MAX_HELD_BACK and chosen.cost > 1:
-            yield (
-                f"At {_size(cheaper.input_wh)}, which would do for most boxes, the trainer drops "
-                f"{share:.0%} of them as too thin. Check whether those are real."
-            )
-    larger = selection.nearest_in_cost(sized, 2 * chosen.cost)
-    beyond = max(variants.held_back(each)["out_of_reach"] for each in (larger, variants.present))
-    if beyond > MAX_HELD_BACK:
-        reach_px = 2 * variants.config.detector.anchors.reach_cells * chosen.strides[-1]
+    is_forced_up = chosen.cost > 1 and selection.worth(cheaper) > selection.worth(chosen)
+    if is_forced_up and (share := variants.held_back(cheaper)["thin"]) > MAX_HELD_BACK:
+        yield (
+            f"At {size_words(cheaper.input_wh)}, which would do for most boxes, the trainer drops "
+            f"{share:.0%} of them as too thin. Check whether those are real."
+        )
+    reach_px = 2 * variants.config.detector.anchors.reach_cells * chosen.strides[-1]
+    tried = variants.present, selection.nearest_in_cost(sized, 2 * chosen.cost)
+    if reach_px < np.inf and any(map(variants.is_beyond_reach, tried)):
         yield (
             f"The head predicts no box longer than {reach_px:.0f} px of the input, and less for "
             "thin boxes. A larger input needs a coarser level, such as P6, or a larger reg_max, "
@@ -275,10 +276,6 @@ def unpadded_cost(variant: Variant, variants: Variants) -> float | None:
     return variants.cost(variant, Padding(max(32, config.strides[-1])))
 
 
-def _hopeless_share(scene: Scene) -> float:
-    return float(too_small(scene.wh_px * MAX_ENLARGING, [USUAL_STRIDE]) @ scene.shares)
-
-
 def _hopeless_words(share: float) -> str:
     return (
         f"{share:.0%} of the boxes are too small at any input size: under "
@@ -290,12 +287,12 @@ def _input(variant: Variant, config: Config) -> str:
     long, short = variant.input_wh
     if config.resize == "short_side" and long != short:
         return f"short side of {short} (long side at most {long})"
-    return f"input of {_size(variant.input_wh)}"
+    return f"input of {size_words(variant.input_wh)}"
 
 
 def _some(named: list[str], count: int) -> str:
     return listed([*named, *[f"{count - len(named):,} more"] * (count > len(named))])
 
 
-def _size(wh: Sequence[int]) -> str:
+def size_words(wh: Sequence[int]) -> str:
     return "{}x{}".format(*wh)

@@ -219,9 +219,9 @@ def plan(
         if best := measured.recommended():
             chosen, reason = best, measured.reason(best)
         problems += measured.runs[present].problems
-    described = {}
+    described, given = {}, Given(data, options, boxes)
     for each in dict.fromkeys([present, *shown]):
-        steps = commands(each, variants, Given(data, options, boxes), trains=each not in figures)
+        steps = commands(each, variants, given, trains=each not in figures)
         described[each] = replace(_described(each, variants, boxes, steps), **figures.get(each, {}))
     efficient = selection.front([present, *variants.of_input(present.strides), *shown])
     return Plan(

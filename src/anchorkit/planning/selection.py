@@ -122,8 +122,7 @@ def worth_showing(variants: Variants, chosen: Variant, budget: float) -> list[Va
     alike = [
         each for each in sized if each.long_side_px == present.long_side_px and not each.tiling
     ]
-    is_in_reach = variants.held_back(present)["out_of_reach"] <= MAX_HELD_BACK
-    cheaper = [*alike, *variants.of_levels(present)] if is_in_reach else alike
+    cheaper = alike if variants.is_beyond_reach(present) else [*alike, *variants.of_levels(present)]
     as_good = [each for each in cheaper if each.kept >= present.kept * (1 - 1e-3)]
     shown += [present, *front(each for each in as_good if each.cost <= 1)[:1]]
     # P2 at the present size, if it gives clearly more than today and than its cost does without it.

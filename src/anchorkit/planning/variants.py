@@ -30,7 +30,6 @@ from anchorkit.planning.accuracy import (
     box_scores,
     needed_strides,
     too_large,
-    too_small,
 )
 from anchorkit.trial.limits import MAX_HELD_BACK, held_back
 from anchorkit.trial.sampling import size_px
@@ -283,8 +282,8 @@ class Variants:
         return n_tiles + (variant.tiling.whole_image and n_tiles > 1)
 
     def small_share(self, variant: Variant) -> float:
-        is_small = too_small(self.scene.wh_px * self.scales(self.scene, variant), variant.strides)
-        return _share(is_small, self.scene)
+        wh_px = self.scene.wh_px * self.scales(self.scene, variant)
+        return _share(size_px(wh_px) < variant.strides[0], self.scene)
 
     def cut_share(self, variant: Variant) -> float:
         return _share(self.scene.is_cut(variant.tiling), self.scene) if variant.tiling else 0.0
@@ -297,7 +296,7 @@ class Variants:
             or abs(math.log(variant.kept / self.present.kept)) > math.log(_PUBLISHED_RATIO)
             or self.max_passes(variant) > _PUBLISHED_PASSES
             or variant.strides[0] > max(self.present.strides[0], USUAL_STRIDE)
-            or any(self.held_back(each)["out_of_reach"] > MAX_HELD_BACK for each in both)
+            or any(map(self.is_beyond_reach, both))
         )
 
     def _mean_pixels(self, input_wh: Wh, tiling: Tiling | None, padding: Padding | None) -> float:
@@ -332,9 +331,9 @@ class Variants:
             detector = detector.with_strides(variant.strides)
         return detector.with_input_size(variant.input_wh)
 
-    def _held_back(self, variant: Variant, *, roughly: bool = False) -> dict[str, float]:
+    def _held_back(self, variant: Variant) -> dict[str, float]:
         """The share of the boxes behind each of `check`'s limits, once the anchors are tuned."""
-        scene, detector = self._few if roughly else self.scene, self.detector(variant)
+        scene, detector = self.scene, self.detector(variant)
         scale_xy, crowds = self.scales(scene, variant), scene.crowds.T
         if tiling := variant.tiling:
             in_tile = np.multiply(*(tiling.tile_wh / scene.image_wh).clip(max=1).T)
@@ -353,21 +352,18 @@ class Variants:
         is_thin = np.minimum(*wh_px.T) < self._preprocessing.min_side_px
         return {name: _share(x, scene) for name, x in {**found, "thin": is_thin}.items()}
 
+    def is_beyond_reach(self, variant: Variant) -> bool:
+        return self.held_back(variant)["out_of_reach"] > MAX_HELD_BACK
+
     def is_accepted(self, variant: Variant) -> bool:
         """Whether it is inside each limit of `check` that the size of the input can meet."""
         limit = MAX_HELD_BACK * (_SAMPLE_MARGIN if self.scene.is_sample else 1)
-
-        def worst(shares: dict[str, float]) -> float:
-            # Boxes that are dropped for their aspect or their number stay so at any size.
-            dropped = shares["dropped" if shares["dropped"] - shares["thin"] <= limit else "thin"]
-            return max(dropped, shares["out_of_reach"], shares["no_positive"])
-
-        # The first two tests only save time.
-        return (
-            variant.lost <= 3 * limit
-            and worst(self.held_back(variant, roughly=True)) <= 3 * limit
-            and worst(self.held_back(variant)) <= limit
-        )
+        if variant.lost > 3 * limit:  # only saves time
+            return False
+        shares = self.held_back(variant)
+        # Boxes that are dropped for their aspect or their number stay so at any size.
+        dropped = shares["dropped" if shares["dropped"] - shares["thin"] <= limit else "thin"]
+        return max(dropped, shares["out_of_reach"], shares["no_positive"]) <= limit
 
 
 def can_tune(config: Config) -> bool:

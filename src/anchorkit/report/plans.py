@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from anchorkit.detector.anchors import pairs
+from anchorkit.planning.advice import size_words
 from anchorkit.report.blocks import Block, Code, Points, Table, Text, input_words, name, percent
 from anchorkit.report.inspection import dataset_words
 from anchorkit.report.json import Payload, dataset_payload
@@ -60,8 +61,8 @@ def _cells(plan: Plan, option: PlanOption) -> dict[str, str]:
     worst = f"{name(option.worst_class, 12)} {option.worst_class_kept:.0%}"
     return {
         "": ">" * (option is plan.recommended) + "=" * option.is_present,
-        "input": _size(option.input_size),
-        "tile": _size(option.tiling.tile_wh) if option.tiling else "",
+        "input": size_words(option.input_size),
+        "tile": size_words(option.tiling.tile_wh) if option.tiling else "",
         "passes": str(option.max_passes) if option.tiling else "",
         "levels": _level_change(plan, option),
         "cost": f"{option.cost:.2f}",
@@ -83,10 +84,6 @@ def _level_change(plan: Plan, option: PlanOption) -> str:
     return pairs([option.strides]) if len(option.strides) != len(plan.config.strides) else ""
 
 
-def _size(wh: tuple[int, int]) -> str:
-    return pairs([wh], "x")
-
-
 def trade_off(plan: Plan) -> Figure:
     """The options are numbered in a row and named beside the axes, so that no text overlaps."""
     from matplotlib.figure import Figure
@@ -106,7 +103,7 @@ def trade_off(plan: Plan) -> Figure:
     for i, option in enumerate(plan.options, 1):
         roles = {"recommended": option is plan.recommended, "now": option.is_present}
         colour = COLOURS[2 if roles["recommended"] else 1 if roles["now"] else 0]
-        parts = [_size(option.input_size), _level_change(plan, option)]
+        parts = [size_words(option.input_size), _level_change(plan, option)]
         parts += [f"{option.max_passes} passes" * bool(option.tiling), *filter(roles.get, roles)]
         x, label = np.log10(option.cost), f"{i}  {', '.join(filter(None, parts))}"
         axes.vlines(x, *option.map_ratio_range, color=colour, lw=1)
