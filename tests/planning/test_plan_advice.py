@@ -153,6 +153,12 @@ def test_the_steps_for_tiles_run_and_check_accepts_their_result(tmp_path, monkey
     assert run("check", data, model, "--size", 640).exit_code == 0
 
 
+def test_tiles_go_into_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiled").mkdir()
+    assert " -o tiled2 " in ak.plan(photos(sizes(400, 24), (4000, 3000))).commands["tile"]
+
+
 def test_python_and_json_have_the_same_names(tmp_path):
     (labels := tmp_path / "a.csv").write_text(
         "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,4000,3000,a,9,9,30,30"

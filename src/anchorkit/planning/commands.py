@@ -14,7 +14,7 @@ from anchorkit.datasets import Boxes
 from anchorkit.geometry.tiles import Tiling
 from anchorkit.planning.variants import MAX_SQUARE_PX, Variant, Variants, can_tune
 
-_TILE_FOLDERS = Path("tiled"), Path("../tiled"), Path("../../tiled")
+_TILE_FOLDERS = [Path(up, f"tiled{n}") for up in ("", "..", "../..") for n in ("", 2, 3, 4)]
 _ANY_SPLIT = "classes", "image_size", "format"
 _READING = "split", "skip_difficult", *_ANY_SPLIT
 _MODEL = "resize", "hyp", "model_strides"
@@ -34,10 +34,11 @@ class Given(NamedTuple):
 
     @property
     def tile_folder(self) -> Path:
-        """`tile` writes into no folder of the dataset, and the user may stand in one."""
+        """`tile` takes a new folder outside the dataset's, and the user may stand in that."""
         image = self.boxes.image_path(0)
         sources = [path.resolve() for path in (*self.paths, *([image.parent] if image else []))]
-        outside = (x for x in _TILE_FOLDERS if not any(map(x.resolve().is_relative_to, sources)))
+        new = (folder for folder in _TILE_FOLDERS if not folder.exists())
+        outside = (x for x in new if not any(map(x.resolve().is_relative_to, sources)))
         return next(outside, Path("FOLDER"))
 
 
