@@ -128,14 +128,17 @@ def test_sizes_suit_the_backbone_of_a_model_without_p5():
 
 
 @pytest.mark.slow
-def test_the_steps_for_tiles_run_and_check_accepts_their_result(tmp_path, monkeypatch):
+@pytest.mark.parametrize("n_large", [0, 4])
+def test_the_steps_for_tiles_run_and_check_accepts_their_result(n_large, tmp_path, monkeypatch):
     (home := tmp_path / "data").mkdir()
     monkeypatch.chdir(home)
     rng, lines = np.random.default_rng(0), ["filename,class,xmin,ymin,xmax,ymax"]
-    for i, wh in enumerate([(3000, 2000), (3600, 2000)]):
+    for i, wh in enumerate([(4200, 2700), (4800, 2700)]):
         Image.new("L", wh).save(f"my {i}.jpg")
         corners = rng.integers(1900, size=(60, 2))
         lines += [f"my {i}.jpg,a,{x},{y},{x + 12},{y + 12}" for x, y in corners]
+        # No tile holds these, so the whole images are kept too.
+        lines += [f"my {i}.jpg,a,{x},{y},{x + 700},{y + 700}" for x, y in corners[:n_large]]
     (home / "my labels.csv").write_text("\n".join(lines))
     found = run_json("plan", "my labels.csv", "yolo11n.yaml")
     best, steps = found["recommended"], found["commands"]
@@ -147,6 +150,7 @@ def test_the_steps_for_tiles_run_and_check_accepts_their_result(tmp_path, monkey
         "detect",
     ]
     assert best["max_passes"] > np.prod(best["tiles"]) and best["sahi_model"] == {"image_size": 640}
+    assert best["sahi"]["perform_standard_pred"] or not n_large
     for step in ("tile", "tune"):
         assert step not in steps or run(*shlex.split(steps[step])[1:]).exit_code == 0
     model, data = (word.partition("=")[2] for word in shlex.split(steps["train"])[2:4])

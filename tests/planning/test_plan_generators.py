@@ -78,7 +78,7 @@ def test_a_fixed_input_gets_only_tiles():
         plan.recommended.cost
         == np.prod(plan.recommended.tiles) + plan.recommended.tiling.whole_image
     )
-    assert "--size" not in " ".join(plan.commands.values())
+    assert [step for step, line in plan.commands.items() if "--size" in line] == ["tile"]
     assert ak.plan(photos(sizes(200, 150), (320, 240)), config).recommended.is_present
 
 

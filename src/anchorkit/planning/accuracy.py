@@ -20,7 +20,7 @@ from anchorkit.geometry.tiles import Tiling
 from anchorkit.trial.limits import crowds_of
 from anchorkit.trial.sampling import MIN_CELLS, drawn_rows, needed_levels, size_px
 
-# The best fit is 9.5 px. It is rounded up, as small models lose more with size than large ones.
+# The best fit is 9.25 px. It is rounded up, as small models lose more with size than large ones.
 HALF_SCORE_PX, STEEPNESS = 10.0, 1.5
 P2_GAIN_PX = 1.0
 MEAN_ERROR, TILE_ERROR = 0.035, 0.14
@@ -185,7 +185,8 @@ def _class_weights(class_id: Ints, image: Ints) -> tuple[Floats, Ints]:
     # Counting the images takes a sort, and matters only for a small class.
     is_small = n_boxes < 1000
     rows = np.flatnonzero(is_small[class_id])
-    pairs = np.unique(image[rows].astype(np.int64) * len(n_boxes) + class_id[rows])
+    pairs = np.sort(image[rows].astype(np.int64) * len(n_boxes) + class_id[rows])
+    pairs = pairs[np.diff(pairs, prepend=-1) > 0]  # np.unique would import numpy.ma
     n_images = np.where(is_small, np.bincount(pairs % len(n_boxes), None, len(n_boxes)), n_boxes)
     evidence = (n_images - _STRAY_IMAGES).clip(0)
     # Every box counts a little, so that some weight is left if all classes are rare.

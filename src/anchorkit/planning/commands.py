@@ -62,17 +62,16 @@ def _training(variant: Variant, variants: Variants, given: Given) -> Iterator[tu
     config, detector = variants.config, variants.detector(variant)
     data, options, flags = given.paths, given.options, config.trainer.size_flags
     reading, path = list(_flags(options, _READING)), config.path
-    words: list[Any]
+    size = str(max(variant.input_wh)) if flags else "{}x{}".format(*variant.input_wh)
     if variant.tiling:
         # Only the YOLO trainers, which move images about in the input, read YOLO's folders.
         takes_coco, folder = detector.preprocessing.padding is not None, given.tile_folder
-        words = [*_tile_flags(variant.tiling), *["--as", "coco"] * takes_coco]
+        words = [*_tile_flags(variant.tiling), "--size", size, *["--as", "coco"] * takes_coco]
         yield "tile", _line("tile", *data, *reading, "-o", folder, *words)
         data, reading = [folder if takes_coco else folder / "data.yaml"], []
     # A trainer with flags for the size needs `tune` only for other levels, or for its anchors.
     is_moved = variant.strides != config.strides
     if can_tune(config) and (is_moved or config.trainer.refit_recall or not flags):
-        size = str(max(variant.input_wh)) if flags else "{}x{}".format(*variant.input_wh)
         words = ["--size", size] * (not config.trainer.fixed_input)
         words += ["--strides", ",".join(map(str, variant.strides))] * is_moved
         if file := config.origin.file:

@@ -277,7 +277,7 @@ def _limit_problems(variant: Variant, variants: Variants, boxes: Boxes) -> list[
         # Boxes lose anchors to their neighbours, which shows only in whole images.
         sample = draw_sample(labelled, boxes.class_id, detector.preprocessing)
         assigned = detector.assigner.assign(sample, detector.anchors, variant.input_wh)
-        shares["no_positive"] = ~assigned.has_slot @ sample.shares
+        shares["no_positive"] = float(~assigned.has_slot @ sample.shares)
     return list(limit_problems(shares, labelled, replace(variants.config, detector=detector)))
 
 
@@ -287,7 +287,7 @@ def _described(
     scene, tiling, shares = variants.scene, variant.tiling, variants.held_back(variant)
     scores, _ = variants.scores(scene, variant)
     class_shares = np.bincount(scene.class_id, scene.shares)
-    classes = np.setdiff1d(np.flatnonzero(class_shares), scene.stray_classes)
+    classes = np.setdiff1d(np.flatnonzero(class_shares), scene.stray_classes, assume_unique=True)
     kept = np.bincount(scene.class_id, scores * scene.shares)[classes] / class_shares[classes]
     columns, rows = tiling.counts(scene.usual_image_wh).tolist() if tiling else (1, 1)
     wh_px = scene.wh_px * variants.scales(scene, variant)
