@@ -236,6 +236,15 @@ def test_measuring_goes_by_the_map_and_not_by_the_estimate(min_width, costs, mon
     assert list(plan.commands) == ["export"]
 
 
+def test_a_model_that_finds_nothing_is_not_sent_to_a_smaller_input(monkeypatch):
+    model = FindsFrom(10_000)
+    monkeypatch.setattr("anchorkit.planning.measuring.open_predictor", lambda *_, **__: model)
+    head = ak.Head("v8", strides=[8, 16, 32], classes=1)
+    config = replace(ak.read_config(head), path=Path("best.onnx"))
+    plan = ak.plan(dataset(sizes(20, 50)), config, measure=True)
+    assert plan.recommended.is_present and "finds almost nothing" in plan.reason
+
+
 def test_measuring_needs_an_export():
     with pytest.raises(ak.AnchorkitError, match="name its ONNX export"):
         ak.plan(dataset(sizes(9, 50)), "yolo11n.pt", measure=True)

@@ -6,7 +6,7 @@ import colorsys
 import io
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -100,7 +100,10 @@ def large_images() -> Iterator[None]:
 def _upright_rgb(image: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
     if not isinstance(image, Image.Image):
         with opened(image) as file:
-            image = ImageOps.exif_transpose(file)
+            (image := file).load()
+            # Viewers show an image with damaged EXIF as it is stored.
+            with suppress(SyntaxError, ValueError):
+                ImageOps.exif_transpose(file, in_place=True)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits; the trainers keep the upper 8
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image.convert("RGBA") if image.mode == "P" else image

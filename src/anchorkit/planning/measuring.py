@@ -14,6 +14,8 @@ from anchorkit.planning.advice import change_words, cost_words, variant_words
 from anchorkit.planning.variants import Variant, Variants
 
 _MAX_IMAGES = 500
+# Below this at every input, the model is untrained or is not for this dataset.
+_MIN_MAP = 0.01
 _COST_STEPS = (0.25, 0.5, 0.75, 2.0)
 _READING = "split", "classes", "format", "image_size"
 
@@ -51,6 +53,8 @@ class Measurement:
 
     def recommended(self) -> Variant | None:
         """By the rule of the estimate, where a gain is clear if its 95% interval is above 0."""
+        if self._finds_nothing and self.present.cost <= self.budget:
+            return self.present
         scored = {x: replace(x, kept=max(run.map, 1e-9), doubt=0) for x, run in self.runs.items()}
         return selection.choice(
             [each for each in scored.values() if each.cost <= self.budget],
@@ -63,6 +67,8 @@ class Measurement:
 
     def reason(self, chosen: Variant) -> str:
         now, then = (f"{100 * self.runs[each].map:.1f}" for each in (self.present, chosen))
+        if self._finds_nothing:
+            return "The model finds almost nothing at any input. `eval` says why it misses."
         if chosen == self.present:
             return f"Keep the input. It measures {now} mAP, and no other is clearly worth its cost."
         low, high = (f"{100 * end:+.1f}" for end in self._gain(chosen, self.present))
@@ -87,10 +93,14 @@ class Measurement:
             )
         if not self.model.is_dynamic:
             yield "To measure times and larger inputs too, export the model with dynamic axes."
-        if (n_images := self.runs[self.present].n_images) < self.truth.n_images:
-            yield f"The mAP is that of {n_images:,} of the {self.truth.n_images:,} images."
+        which = "the validation images" if self.truth.held_out else "the images"
+        yield f"The mAP is that of {self.runs[self.present].n_images:,} of {which}."
         if self.truth.held_out is False:
             yield "The dataset trains on these images, which favours the present input."
+
+    @property
+    def _finds_nothing(self) -> bool:
+        return max(run.map for run in self.runs.values()) < _MIN_MAP
 
     def _gain(self, new: Variant, old: Variant) -> tuple[float, float]:
         """The 95% interval of the difference in mAP."""
