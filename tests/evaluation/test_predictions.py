@@ -120,3 +120,61 @@ def test_a_folder_of_yolo_text(data, tmp_path):
     assert [(problem.code, problem.line) for problem in scores.problems] == [("bad_row", 17)]
     with pytest.raises(ak.AnchorkitError, match="save_conf"):
         ak.evaluate(data, write_yolo(tmp_path / "plain", BOXES))
+
+
+def test_corners_are_named_though_large_boxes_still_overlap(tmp_path):
+    boxes = np.array([[image, 0, 30, 30, 280, 280] for image in range(8)])
+    data, corners = write_coco(tmp_path / "val.json", boxes), boxes + np.array([0, 0, 0, 0, 30, 30])
+    assert codes(ak.evaluate(data, write_json(tmp_path / "r.json", results(boxes)))) == []
+    scores = ak.evaluate(data, write_json(tmp_path / "r.json", results(corners)))
+    assert scores.map50 == 1 and "corners" in str(scores.problems)
+
+
+@pytest.mark.parametrize("scale", [0.8, 1.25])
+def test_pixels_of_the_input_are_named_though_some_boxes_overlap(scale, score):
+    scaled = BOXES * [1, 1, scale, scale, scale, scale]
+    scores = score(results(scaled) + results(BOXES[BOXES[:, 2] + BOXES[:, 3] < 100], 0.5))
+    assert scores.recall > 0.1 and "pixels of the input" in str(scores.problems)
+
+
+def test_two_rare_classes_that_are_swapped_are_named(tmp_path):
+    boxes = BOXES.copy()
+    boxes[:, 1] = np.resize([0, *[1] * 14, 2], len(boxes))
+    found = write_json(tmp_path / "r.json", results(boxes, category_ids=(3, 2, 1)))
+    assert codes(ak.evaluate(write_coco(tmp_path / "val.json", boxes), found)) == [
+        "class_ids_differ"
+    ]
+
+
+def test_one_wrong_class_is_no_other_order(score):
+    assert "class_ids_differ" not in codes(score(results(BOXES[:1], category_ids=(2, 3, 1))))
+
+
+def test_ids_that_the_dataset_lacks_are_mentioned(score):
+    scores = score(results(BOXES) + results(BOXES[:1], 0.5, category_ids=[57] * 3))
+    assert scores.map == 1 and "lacks 1 of the model's ids" in " ".join(scores.assumptions)
+
+
+def test_images_that_the_predictions_lack_are_counted_aloud(score):
+    some = BOXES[BOXES[:, 0] < 6]
+    assert "2 of the images with boxes" in " ".join(score(results(some)).assumptions)
+    assert codes(score(results(some) + results(some, 0.002))) == ["no_predictions"]
+
+
+def test_confidences_in_percent_are_mentioned(score):
+    assert "go up to 90" in " ".join(score(results(BOXES, 90)).assumptions)
+
+
+def test_doubts_about_the_other_model_say_whose_they_are(score, tmp_path):
+    other = write_json(tmp_path / "other.json", results(BOXES[:16], 0.3))
+    scores = score(results(BOXES, 0.01), against=other)
+    assert scores.problems[0].message.startswith("for the other model: 7 of the images")
+    assert "For the other model: No confidence is below 0.30" in " ".join(scores.assumptions)
+
+
+@pytest.mark.parametrize(("name", "is_said"), [("val.json", False), ("labels.json", True)])
+def test_a_dataset_without_a_validation_split_is_told_so(name, is_said, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    found = write_json(folder / "r.json", results(BOXES))
+    scores = ak.evaluate(write_coco(folder / name, BOXES), found)
+    assert ("training images" in " ".join(scores.assumptions)) == is_said

@@ -168,3 +168,7 @@ def test_no_detection_at_all_scores_0_and_says_so(files, tmp_path):
     payload = run_json("eval", files[0], write_json(tmp_path / "none.json", []))
     assert payload["map"] == 0
     assert {problem["code"] for problem in payload["problems"]} == {"no_predictions"}
+
+
+def test_thumbnails_without_a_report_are_refused_before_the_model_is_opened(files):
+    assert "--report" in run("eval", files[0], "absent.onnx", "--thumbnails").stderr

@@ -44,7 +44,6 @@ def command(folder: Path | None) -> None:
 
     The files go into FOLDER, which must be new or empty, or else into a temporary folder.
     """
-
     folder = folder or Path(tempfile.mkdtemp(prefix="anchorkit-demo-"))
     if folder.is_file() or (folder.exists() and any(folder.iterdir())):
         raise AnchorkitError(f"{folder} is not empty; name a new folder")

@@ -12,9 +12,8 @@ import anchorkit as ak
 from anchorkit.cli import detect, options, plan
 from anchorkit.cli.shared import emit, progress, save_files
 
-
-def _as_in(other: click.Command, *names: str) -> list[click.Parameter]:
-    return [param for param in other.params if param.name in names]
+_OF_PLAN = "classes", "image_size", "format"
+_OF_DETECT = "config", "names", "resize", "layout", "activated", "quantization"
 
 
 @click.command("eval")
@@ -73,6 +72,8 @@ def command(
         raise click.BadParameter("expected a number from 0 to 1", param_hint="--min-map")
     if not data or looks_like_model(data[0]):
         raise ak.AnchorkitError("expected DATA first, and then MODEL")
+    if thumbnails and not report:  # before the wait, and not after it
+        raise ak.AnchorkitError("--thumbnails are for the page, so it needs --report")
     with progress("Scoring") as update:
         scores = ak.evaluate(data, model, progress=update, **settings)
     save_files(scores, [*data, model], report, plot, thumbnails)
@@ -83,7 +84,5 @@ def command(
     click.get_current_context().exit(int(fails))
 
 
-command.params += _as_in(plan.command, "classes", "image_size", "format")
-command.params += _as_in(
-    detect.command, "config", "names", "resize", "layout", "activated", "quantization"
-)
+command.params += [p for p in plan.command.params if p.name in _OF_PLAN]
+command.params += [p for p in detect.command.params if p.name in _OF_DETECT]

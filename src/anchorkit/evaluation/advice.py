@@ -9,14 +9,15 @@ import numpy as np
 
 from anchorkit.errors import Problem, argument
 from anchorkit.evaluation.causes import TINY_PX, Evidence
-from anchorkit.evaluation.runs import NMS_TRIED, Run
+from anchorkit.evaluation.runs import NMS_TRIED
 from anchorkit.evaluation.scoring import MATCH_IOU, OTHER_CLASS, Matching, Rates, margin
 from anchorkit.geometry.arrays import Ints
 
 _MIN_GAIN = 0.005
 _COCO_LIMIT = 100
 _FEW_SCORES = 16
-_FAULTS = {"coarse_scores", "nothing_overlaps"}
+_CUT_CONFIDENCE = 0.05  # with none below this, the predictions were cut at a threshold
+_FAULTS = {"coarse_scores", "boxes_misplaced"}
 
 
 @dataclass(frozen=True)
@@ -92,38 +93,57 @@ def _trials(evidence: Evidence) -> Iterator[tuple[str, Rates]]:
         yield argument("max_det", needed + -needed % 100), unlimited.rates(conf_thresh)
 
 
-def doubts_of(evidence: Evidence) -> Iterator[Problem]:
-    """Why a score may be low through no fault of the network."""
-    labels, found, pairs = evidence.run.labels, evidence.run.found, evidence.matching.pairs
+def doubts_of(evidence: Evidence) -> Iterator[Problem | str]:
+    """Why a score may be wrong, as problems, and why another tool's may differ, as remarks."""
+    run, labels, found = evidence.run, evidence.run.labels, evidence.run.found
     n_found = np.bincount(found.image, minlength=labels.n_images)
     n_boxes = np.bincount(labels.image[labels.counts], minlength=labels.n_images)
-    n_silent = np.count_nonzero(n_boxes[n_found == 0])
-    if n_silent > np.count_nonzero(n_boxes) / 2:
-        yield Problem("no_predictions", f"{n_silent:,} images have boxes, but no detection")
-    is_hit = evidence.boxes_of(pairs.box[pairs.iou >= MATCH_IOU])[n_found[labels.image] > 0]
-    if is_hit.sum() < len(is_hit) / 10 and not (is_hit.sum() > len(found.image) / 10):
-        cause = "they may be for other data, have shifted image ids, or be in pixels of the input"
-        if found.xywh.max() <= 2:
-            cause = "they are fractions of the image, where pixels are expected"
-        elif (found.xywh[:, 2:] >= found.xywh[:, :2]).all():
-            cause = "they look like two corners, where x, y, width and height are expected"
-        yield Problem("nothing_overlaps", f"hardly any detection lies on a box: {cause}")
+    lowest = found.confidence.min(initial=np.inf)
+    if n_silent := np.count_nonzero(n_boxes[n_found == 0]):
+        message = f"{n_silent:,} of the images with boxes have no detection, and count as missed"
+        # Down to a low confidence, a model has something to say on nearly every image.
+        is_odd = n_silent > np.count_nonzero(n_boxes) * (0.1 if lowest < _CUT_CONFIDENCE else 0.5)
+        yield Problem("no_predictions", message) if is_odd else f"{message}."
+    if not n_found.any():
+        return
+    if cause := _misplacement(evidence):
+        yield Problem("boxes_misplaced", f"the detections do not line up with the boxes: {cause}")
     if (limit := n_found.max()) >= _COCO_LIMIT and n_boxes[n_found == limit].max() > limit:
         message = (
             f"detections stop at {limit:,} for an image, but one has {n_boxes.max():,} boxes; "
             f"raise {argument('max_det')}, or the limit where the predictions are made"
         )
         yield Problem("detections_capped", message)
-
-
-def remarks_on(run: Run) -> Iterator[str]:
-    """Why another tool's mAP may differ."""
-    image, class_id, _, confidence = run.found
-    if len(image) and (lowest := confidence.min()) >= 0.05:
+    if (highest := found.confidence.max()) > 1.5:
+        yield f"Confidences go up to {highest:g}, but precision and recall expect 0 to 1."
+    elif lowest >= _CUT_CONFIDENCE:
         yield f"No confidence is below {lowest:.2f}. mAP is usually higher with all down to 0.001."
-    groups = (image * len(run.labels.class_names) + class_id)[class_id != OTHER_CLASS]
+    groups = (found.image * len(labels.class_names) + found.class_id)[found.class_id != OTHER_CLASS]
     if not run.retried and np.unique(groups, return_counts=True)[1].max(initial=0) > _COCO_LIMIT:
         yield "All detections count; pycocotools takes only 100 of a class from an image."
+
+
+def _misplacement(evidence: Evidence) -> str | None:
+    """What is wrong with the coordinates. Large boxes overlap even so, which makes a score."""
+    labels, found, pairs = evidence.run.labels, evidence.run.found, evidence.matching.pairs
+    if found.xywh.max() <= 2 < labels.xywh.max():
+        return "they are fractions of the image, where pixels are expected"
+    # The lower right corners, as fractions of the image. A few thousand show it as well as all.
+    sample = found.only(slice(None, None, 1 + len(found.image) // 5000))
+    ends, true_ends = (
+        (each.xywh[:, :2] + each.xywh[:, 2:]) / labels.image_wh[each.image].clip(1)
+        for each in (sample, labels)
+    )
+    overshoots = (ends > 1.05 * max(true_ends.max(), 1)).any(axis=1).mean() > 0.05
+    is_hit = evidence.boxes_of(pairs.box[pairs.iou >= MATCH_IOU])
+    is_hit = is_hit[np.isin(labels.image, found.image)]
+    misses = is_hit.sum() < len(is_hit) / 10 and is_hit.sum() <= len(found.image) / 10
+    if (overshoots or misses) and (found.xywh[:, 2:] >= found.xywh[:, :2]).all():
+        return "they look like two corners, where x, y, width and height are expected"
+    falls_short = len(ends) >= 100 and (true_ends > ends.max(axis=0)).any(axis=1).mean() > 0.1
+    if misses or ((overshoots or falls_short) and evidence.is_found.mean() < 0.25):
+        return "they may be in pixels of the input, start at the centre, or be for other images"
+    return None
 
 
 def difference_of(own: Evidence, other: Evidence) -> Difference:
@@ -140,7 +160,7 @@ def difference_of(own: Evidence, other: Evidence) -> Difference:
 
 def _score_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
     levels, usual = (len(np.unique(each.run.found.confidence)) for each in (worse, better))
-    both = better.is_found & np.isfinite(worse.matching.box_confidence)
+    both = better.is_found & worse.is_seen
     after, before = (each.matching.box_confidence[both] for each in (worse, better))
     if 0 < levels <= min(_FEW_SCORES, usual / 4, len(worse.run.found.image) / 4):
         sentence = (

@@ -27,13 +27,14 @@ class Evidence:
         self.matching, unlimited = Matching(run.labels, run.found), run.retried.get("unlimited")
         self.unlimited = None if unlimited is None else Matching(run.labels, unlimited)
         self.is_found = self.matching.box_confidence >= conf_thresh
+        self.is_seen = np.isfinite(self.matching.box_confidence)
         self.is_confident = run.found.confidence >= conf_thresh
 
     @property
     def share_seen(self) -> float:
         """The share of a class's boxes that is found at any confidence, on average."""
-        labels, is_seen = self.run.labels, np.isfinite(self.matching.box_confidence)
-        n_seen, n_all = (np.bincount(labels.class_id, x) for x in (is_seen, labels.counts))
+        labels = self.run.labels
+        n_seen, n_all = (np.bincount(labels.class_id, x) for x in (self.is_seen, labels.counts))
         return float(np.mean(n_seen[n_all > 0] / n_all[n_all > 0]))
 
     def boxes_of(self, rows: Ints) -> Bools:
@@ -49,7 +50,8 @@ class Evidence:
         labels, is_found = self.run.labels, self.is_found[among]
         side_px, class_id = labels.side_px[among], labels.class_id[among]
         # Without the input's size, sizes are in image pixels, and the usual input is supposed.
-        zoom = 1 if self.run.predictor.input_wh else max(labels.usual_side_px / _USUAL_INPUT_PX, 1)
+        usual_side_px = float(np.median(labels.image_wh.max(axis=1)))
+        zoom = 1 if self.run.predictor.input_wh else max(usual_side_px / _USUAL_INPUT_PX, 1)
         for edge_px in 2.0 ** np.arange(np.floor(np.log2(2 * TINY_PX * zoom)), 1, -1):
             below = side_px < edge_px
             # The smallest boxes alone must not condemn those just below the edge.
@@ -140,10 +142,7 @@ CAUSES: dict[str, tuple[str, Callable[[Evidence, Bools], Bools | None]]] = {
     "wrong_class": ("given another class", _wrong_class),
     "out_of_reach": ("beyond the anchors' or the head's reach", _out_of_reach),
     "too_small": ("too small for this input", _too_small),
-    "low_score": (
-        "found with too low a score",
-        lambda e, _: np.isfinite(e.matching.box_confidence),
-    ),
+    "low_score": ("found with too low a score", lambda e, _: e.is_seen),
     "poor_box": ("a poor box", lambda e, _: e.near_spare(e.matching.pairs.is_same_class)),
     "not_seen": ("not seen", lambda _, is_open: is_open),
 }

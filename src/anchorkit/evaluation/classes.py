@@ -11,7 +11,7 @@ import numpy as np
 from anchorkit.datasets import GroundTruth
 from anchorkit.errors import AnchorkitError, Problem, argument
 from anchorkit.evaluation.scoring import MATCH_IOU, OTHER_CLASS, Found, Labels, overlaps
-from anchorkit.geometry.arrays import Ints
+from anchorkit.geometry.arrays import Bools, Ints
 
 _COCO_IDS = sorted({*range(1, 91)} - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 _TO_91 = dict(enumerate(_COCO_IDS))
@@ -26,15 +26,16 @@ _SHIFTS: dict[str, Callable[[int], int]] = {
 # Pascal VOC and Darknet have other words for these than COCO.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 _MIN_VOTES = 5
+_MOSTLY = 0.6
 _NAMES_SHOWN = 5
 
 
 def renumber(
     founds: Sequence[Found], names: Mapping[int, str], truth: GroundTruth, labels: Labels
-) -> tuple[list[Found], list[str], list[Problem]]:
+) -> tuple[list[Found], list[Problem | str]]:
     """By name where both sides have names, and else by the numbering that the boxes bear out.
 
-    The first of one model's `founds` decides. Returns all of them, assumptions, and problems.
+    The first of one model's `founds` decides. Returns all of them, and what the user must know.
     """
     ids = np.unique(np.concatenate([found.class_id for found in founds]))
     tables, problems = _tables(names, truth)
@@ -53,10 +54,19 @@ def renumber(
     is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1
     best = best if is_shift and gained.sum() > 3 * lost.sum() else 0
     to_class, reason = readings[best]
-    problems = problems or _disagreement(voter, true_class, agrees[best].sum(), truth)
-    assumptions = [f"{reason}; the boxes show it, and they were read so."] if best else []
+    notes: list[Problem | str] = [*problems]
+    if best:
+        notes.append(f"{reason}; the boxes show it, and they were read so.")
+    if not names and (n_unknown := len(ids) - n_known[best]):
+        notes.append(
+            f"Classes are matched by number, and the dataset lacks {n_unknown:,} of the model's "
+            f"ids; pass {argument('names')} if the two count differently."
+        )
+    # A named class that the dataset lacks may lie on any box, as "truck" does on cars.
+    counts = (to_class[ids.searchsorted(voter)] != OTHER_CLASS) | (not names)
+    notes += _disagreement(voter[counts], true_class[counts], agrees[best][counts], truth)
     ours = [found._replace(class_id=to_class[ids.searchsorted(found.class_id)]) for found in founds]
-    return ours, assumptions, problems
+    return ours, notes
 
 
 def _tables(
@@ -102,21 +112,21 @@ def _votes(found: Found, labels: Labels) -> tuple[Ints, Ints]:
     return found.class_id[pairs.detection[fits[first]]], labels.class_id[boxes]
 
 
-def _disagreement(ids: Ints, true_class: Ints, n_agree: int, truth: GroundTruth) -> list[Problem]:
-    """A problem if the ids tell the classes apart well, but not in any numbering that was tried."""
-    usual: dict[int, tuple[int, int]] = {}
-    for (i, class_id), count in Counter(zip(ids, true_class, strict=True)).most_common():
-        usual.setdefault(i, (class_id, count))
-    n_consistent = sum(count for _, count in usual.values())
-    if not usual or (n_agree and n_consistent - n_agree < max(_MIN_VOTES, n_agree / 2)):
-        return []
-    lies_on = [f"id {i} on {truth.class_names[class_id]}" for i, (class_id, _) in usual.items()]
+def _disagreement(ids: Ints, true_class: Ints, agrees: Bools, truth: GroundTruth) -> list[Problem]:
+    """A problem if an id and a class mostly go with each other, but are not read as one."""
+    none_agrees = len(ids) >= _MIN_VOTES and not agrees.any()
+    n_of_id, n_of_class = Counter(ids), Counter(true_class)
+    wrong = Counter(zip(ids[~agrees], true_class[~agrees], strict=True))
+    lies_on = [
+        f"id {i} on {truth.class_names[class_id]}"
+        for (i, class_id), count in wrong.most_common()
+        if none_agrees or count >= max(_MIN_VOTES, _MOSTLY * max(n_of_id[i], n_of_class[class_id]))
+    ]
     message = (
-        f"only {n_agree:,} of {len(ids):,} detected boxes get their class, so the ids may be in "
-        f"another order. They mostly lie so: {_some(lies_on)}. Pass the model's classes as "
-        f"{argument('names')}"
+        "the class ids may be in another order, since these mostly lie on another class: "
+        f"{_some(lies_on)}. Pass the model's classes as {argument('names')}"
     )
-    return [Problem("class_ids_differ", message)]
+    return [Problem("class_ids_differ", message)] if lies_on else []
 
 
 def _plain(name: str) -> str:

@@ -20,8 +20,9 @@ from anchorkit.errors import AnchorkitError, DatasetError, ModelError, Problem, 
 from anchorkit.evaluation.scoring import Found
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Bools, Ints, to_numpy
-from anchorkit.geometry.placement import Resize, resize_scale
+from anchorkit.geometry.placement import Resize, resize_scale, size_wh
 from anchorkit.head import Detections
+from anchorkit.inference.decoder import DecodeOptions, read_names
 from anchorkit.inference.predictors import Frame, Predictor, Thresholds
 
 _FILES_AT_ONCE = 256
@@ -36,10 +37,12 @@ class Final(Predictor):
     Of their model, only what the user says is known. `names` are those that a file gives its ids.
     """
 
-    resize: Resize = "letterbox"
     found: Found | None = None
 
-    def __init__(self, given: Any, truth: GroundTruth) -> None:
+    def __init__(self, given: Any, truth: GroundTruth, said: DecodeOptions) -> None:
+        self.input_wh = None if said.size is None else size_wh(said.size)
+        self.resize: Resize = said.resize or "letterbox"
+        self.class_names = () if said.names is None else read_names(said.names)
         self.names: dict[int, str] = {}
         self.needs_pixels = callable(given)
         if callable(given):
@@ -173,10 +176,10 @@ def _checked(found: Found) -> Found:
 
 
 def _usable(found: Found) -> Bools:
-    _, class_id, (x, y, w, h), score = found._replace(xywh=found.xywh.T)
+    class_id, (x, y, w, h) = found.class_id, found.xywh.T
     is_class = (class_id >= 0) & (class_id < 2**53) & (class_id == np.floor(class_id))
     is_box = (w >= 0) & (h >= 0) & (abs(x) + abs(y) + abs(w) + abs(h) < 1e9)
-    return is_class & is_box & np.isfinite(score)
+    return is_class & is_box & np.isfinite(found.confidence)
 
 
 def _by_name(files: Iterable[str], truth: GroundTruth) -> Ints:

@@ -34,6 +34,7 @@ class Run:
         retried: The confident candidates: `"all"` before NMS, `"unlimited"` after it, and the final
             ones under each threshold of `NMS_TRIED`. Empty where they are not known.
         seconds_per_image: The median, from the decoded image to the detections.
+        notes: Problems, and assumptions as sentences.
     """
 
     predictor: Predictor
@@ -41,8 +42,7 @@ class Run:
     found: Found
     retried: dict[str | float, Found]
     seconds_per_image: float
-    assumptions: list[str]
-    problems: list[Problem]
+    notes: list[Problem | str]
 
     @cached_property
     def ap(self) -> Floats:
@@ -123,6 +123,7 @@ def measure(
         outcomes[image] = outcome
         if progress:
             progress(done, len(images))
+    resized.sort(key=str)  # threads finish in any order
     left_out = [each for each in outcomes.values() if isinstance(each, Problem)]
     images = [image for image in images if not isinstance(outcomes[image], Problem)]
     # pycocotools takes detections of equal confidence in the order of their images' ids.
@@ -140,9 +141,7 @@ def measure(
             kinds = {kind: Found.joined([each[kind] for each in own]) for kind in own[0]}
         found = kinds.pop("final") if found is None else found.of_images(images, truth.n_images)
         names = dict(enumerate(predictor.class_names)) or getattr(predictor, "names", {})
-        (found, *retried), assumed, doubts = renumber(
-            [found, *kinds.values()], names, truth, labels
-        )
+        (found, *retried), notes = renumber([found, *kinds.values()], names, truth, labels)
         scales = {wh: predictor.scale(wh) or (1, 1) for wh in set(sizes)}
         run = Run(
             predictor,
@@ -150,8 +149,7 @@ def measure(
             found,
             dict(zip(kinds, retried, strict=True)),
             float(np.median(seconds)),
-            [*predictor.assumptions, *assumed],
-            [*predictor.problems, *doubts, *left_out, *sorted(resized, key=str)],
+            [*predictor.assumptions, *predictor.problems, *notes, *left_out, *resized],
         )
         runs.append(run)
     return runs
@@ -170,8 +168,6 @@ def _predict(
     # Only the confident ones are held to the end, since all can be 30,000 for each image.
     confident = candidates.above(retry_from)
     kept |= {nms_thresh: confident.kept(nms_thresh) for nms_thresh in NMS_TRIED}
-    kept |= {
-        "all": np.arange(len(confident.confidence)),
-        "unlimited": confident.kept(None, _NO_LIMIT),
-    }
+    kept["all"] = np.arange(len(confident.confidence))
+    kept["unlimited"] = confident.kept(None, _NO_LIMIT)
     return seconds, {kind: candidates.detections(rows) for kind, rows in kept.items()}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,15 +14,15 @@ import numpy as np
 from anchorkit.datasets import Boxes, GroundTruth
 from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, Problem, argument
-from anchorkit.evaluation.advice import Difference, advice_of, difference_of, doubts_of, remarks_on
+from anchorkit.evaluation.advice import Difference, advice_of, difference_of, doubts_of
 from anchorkit.evaluation.causes import Evidence, causes_of, false_detections
 from anchorkit.evaluation.predictions import Final, holds_predictions
 from anchorkit.evaluation.runs import COCO_RULE, Progress, measure, read_truth
 from anchorkit.evaluation.scoring import OTHER_CLASS, SIZE_EDGES_PX, SIZE_NAMES
 from anchorkit.geometry.arrays import Floats, Ints
-from anchorkit.geometry.placement import Size, size_wh
+from anchorkit.geometry.placement import Size
 from anchorkit.geometry.tiles import OVERLAP, Tiling
-from anchorkit.inference.decoder import DecodeOptions, read_names
+from anchorkit.inference.decoder import DecodeOptions
 from anchorkit.inference.images import large_images
 from anchorkit.inference.predictors import PathLike, Predictor, open_predictor
 from anchorkit.inference.tiling import Tiled
@@ -166,21 +165,19 @@ def _opened(
         return model if size is None else model.at_size(size)
     if isinstance(model, str | os.PathLike) and not holds_predictions(model := Path(model)):
         return open_predictor(model, size=size, **options)
-    final, said = Final(model, truth), DecodeOptions(**options)
-    final.input_wh, final.resize = (
-        None if size is None else size_wh(size),
-        said.resize or "letterbox",
-    )
-    final.class_names = () if said.names is None else read_names(said.names)
-    return final
+    return Final(model, truth, DecodeOptions(size=size, **options))
 
 
 def _scores(truth: GroundTruth, *models: Evidence) -> Scores:
     own, run, labels = models[0], models[0].run, models[0].run.labels
     missed, rates = causes_of(own), own.matching.rates(own.conf_thresh)
     size_id = np.searchsorted(SIZE_EDGES_PX, labels.side_px, side="right") - 1
-    problems = [[*each.run.problems, *doubts_of(each)] for each in models]
-    assumed = [*truth.assumptions, *(line for each in models for line in each.run.assumptions)]
+    notes, *of_other = ([*each.run.notes, *doubts_of(each)] for each in models)
+    advice = advice_of(own, missed, [each for each in notes if isinstance(each, Problem)])
+    notes += [_of_the_other(each) for other in of_other for each in other if each not in notes]
+    if truth.held_out is None:
+        notes.append("No validation split is named, so any training images were scored too.")
+    notes = [*dict.fromkeys([*truth.assumptions, *truth.problems, *notes])]
     return Scores(
         map=run.map,
         map50=run.map50,
@@ -191,18 +188,24 @@ def _scores(truth: GroundTruth, *models: Evidence) -> Scores:
         by_class=tuple(_groups(own, labels.class_names, labels.class_id, run.ap[..., 0].T)),
         misses={cause: len(rows) for cause, rows in missed.items()},
         false_detections=false_detections(own),
-        advice=tuple(advice_of(own, missed, problems[0])),
+        advice=tuple(advice),
         difference=difference_of(*models) if len(models) > 1 else None,
         images=run.n_images,
         boxes=int(labels.counts.sum()),
         input_size=run.predictor.input_wh,
         strides=run.predictor.strides,
         held_out=truth.held_out,
-        assumptions=tuple(dict.fromkeys([*assumed, *remarks_on(run)])),
-        problems=tuple(dict.fromkeys(chain(truth.problems, *problems))),
+        assumptions=tuple(each for each in notes if isinstance(each, str)),
+        problems=tuple(each for each in notes if isinstance(each, Problem)),
         truth=truth,
         missed={cause: labels.row[rows] for cause, rows in missed.items()},
     )
+
+
+def _of_the_other(note: Problem | str) -> Problem | str:
+    if isinstance(note, str):
+        return f"For the other model: {note}"
+    return replace(note, message=f"for the other model: {note.message}")
 
 
 def _groups(evidence: Evidence, names: Sequence[str], group: Ints, ap: Floats) -> Iterator[Group]:

@@ -85,17 +85,11 @@ class Labels:
         xywh = np.hstack([centre_xy - wh / 2, wh])
         flags = truth.crowd[row], ~(truth.crowd | truth.difficult)[row]
         sizes = np.ones((len(images), 2)), truth.image_wh[list(images)]
-        row = np.arange(len(truth))[row]
         return cls(row, image, truth.class_id[row], xywh, *flags, truth.class_names, *sizes)
 
     @property
     def n_images(self) -> int:
         return len(self.scale_xy)
-
-    @property
-    def usual_side_px(self) -> float:
-        """The median of the images' long sides."""
-        return float(np.median(self.image_wh.max(axis=1)))
 
     @cached_property
     def wh_px(self) -> Floats:
@@ -256,13 +250,11 @@ def _evaluator(
     return evaluator
 
 
-def _rows_of(images: Sequence[int], image: Ints, n_images: int) -> tuple[Ints | slice, Ints]:
+def _rows_of(images: Sequence[int], image: Ints, n_images: int) -> tuple[Ints, Ints]:
     """The rows that lie in `images`, in that order, and each one's position among `images`."""
     position = np.full(n_images, -1)
     position[images] = np.arange(len(images))
     image = position[image]
-    if (np.diff(image, prepend=0) >= 0).all():
-        return slice(None), image
     rows = np.argsort(image, kind="stable")[np.count_nonzero(image < 0) :]
     return rows, image[rows]
 
