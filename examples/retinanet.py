@@ -24,11 +24,12 @@ WARM_UP_STEPS = 100
 
 
 def fitted_model(data: ImageData, *, from_scratch: bool, stock: bool) -> tuple[RetinaNet, str]:
-    """A model with anchors and classes for `data`, and the lines that gave it those."""
+    """A model with a size, anchors and classes for `data`, and the lines that gave it those."""
+    min_size = tuple(round(data.size * scale) for scale in TRAINING_SCALES)
     model = retinanet_resnet50_fpn(
         weights=None if from_scratch else "DEFAULT",
         weights_backbone=None,
-        min_size=tuple(round(data.size * scale) for scale in TRAINING_SCALES),
+        min_size=min_size,
         max_size=data.size,
     )
     if stock:
@@ -39,6 +40,9 @@ def fitted_model(data: ImageData, *, from_scratch: bool, stock: bool) -> tuple[R
         result = ak.tune(as_boxes(data), model, classes_from_data=True, from_scratch=from_scratch)
         print(f"Verdict: {result.verdict}. {result.reason}\n")
         lines = result.lines
+    # The weights do not hold the input size either.
+    sizes = f"model.transform.min_size, model.transform.max_size = {min_size}, {data.size}"
+    lines = f"{sizes}\n{lines}"
     # In your own program, paste these lines here.
     exec(lines, {"model": model})
     return model, lines
@@ -100,7 +104,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", help="a dataset with its images")
-    parser.add_argument("--size", type=int, default=512, help="images are letterboxed to this")
+    parser.add_argument("--size", type=int, default=512, help="the images' long side")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)

@@ -32,5 +32,6 @@ def test_it_trains_and_saves_the_lines(detection, tmp_path, monkeypatch, capsys,
     saved, model = torch.load(tmp_path / "net.pt"), detection.retinanet_resnet50_fpn()
     exec(saved["lines"], {"model": model})
     model.load_state_dict(saved["state_dict"])
+    assert (model.transform.min_size[-1], model.transform.max_size) == (96, 96)
     config, named = map(ak.read_config, [model, "torchvision:retinanet_resnet50_fpn"])
     assert (config.classes, config.levels == named.levels) == (2, stock)
