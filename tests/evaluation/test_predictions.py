@@ -178,3 +178,8 @@ def test_a_dataset_without_a_validation_split_is_told_so(name, is_said, tmp_path
     found = write_json(folder / "r.json", results(BOXES))
     scores = ak.evaluate(write_coco(folder / name, BOXES), found)
     assert ("training images" in " ".join(scores.assumptions)) == is_said
+
+
+def test_names_that_belong_to_other_ids_give_no_quiet_0(score, tmp_path):
+    (tmp_path / "names.txt").write_text("\n".join([*"uvwxyz", *NAMES]))
+    assert codes(score(results(BOXES), names=tmp_path / "names.txt")) == ["class_ids_differ"]

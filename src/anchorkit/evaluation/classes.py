@@ -63,7 +63,8 @@ def renumber(
             f"ids; pass {argument('names')} if the two count differently."
         )
     # A named class that the dataset lacks may lie on any box, as "truck" does on cars.
-    counts = (to_class[ids.searchsorted(voter)] != OTHER_CLASS) | (not names)
+    is_excused = bool(names) and agrees[best].any()
+    counts = (to_class[ids.searchsorted(voter)] != OTHER_CLASS) | (not is_excused)
     notes += _disagreement(voter[counts], true_class[counts], agrees[best][counts], truth)
     ours = [found._replace(class_id=to_class[ids.searchsorted(found.class_id)]) for found in founds]
     return ours, notes
