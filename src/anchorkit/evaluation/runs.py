@@ -65,6 +65,10 @@ class Run:
     def n_images(self) -> int:
         return self.labels.n_images
 
+    @property
+    def problems(self) -> list[Problem]:
+        return [note for note in self.notes if isinstance(note, Problem)]
+
 
 def read_truth(data: Any, *, classes: Any = None, **reading: Any) -> GroundTruth:
     """`read_ground_truth` for paths or `Boxes`, without the images whose size is unknown."""
