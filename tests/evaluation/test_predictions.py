@@ -183,3 +183,14 @@ def test_a_dataset_without_a_validation_split_is_told_so(name, is_said, tmp_path
 def test_names_that_belong_to_other_ids_give_no_quiet_0(score, tmp_path):
     (tmp_path / "names.txt").write_text("\n".join([*"uvwxyz", *NAMES]))
     assert codes(score(results(BOXES), names=tmp_path / "names.txt")) == ["class_ids_differ"]
+
+
+@pytest.mark.parametrize("names", ["[cat, 'bee', ant, no]", "\n  2: ant\n  0: cat\n  1: bee"])
+def test_names_may_come_from_a_data_yaml(names, score, tmp_path):
+    found, path = results(BOXES, category_ids=(2, 1, 0)), tmp_path / "model.yaml"
+    path.write_text(f"train: images\nnames: {names}\n")
+    scores = score(found, names=path)
+    assert (scores.map, codes(scores)) == (1, [])
+    path.write_text("train: images\n")
+    with pytest.raises(ak.AnchorkitError, match="expected `names`"):
+        score(found, names=path)

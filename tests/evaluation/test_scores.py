@@ -130,6 +130,7 @@ def test_bad_images_are_named_and_left_out_also_in_an_archive(pictures, tmp_path
     scores = ak.evaluate(tmp_path / "data.tar.gz", model, progress=lambda *n: calls.append(n))
     assert (scores.images, scores.map, calls[-1]) == (2, 1, (4, 4))
     assert "000101.png" in str(scores.problems) and "000102.png" in str(scores.problems)
+    assert "BytesIO" not in str(scores.problems)
 
 
 def test_the_report_shows_missed_boxes(pictures, tmp_path):

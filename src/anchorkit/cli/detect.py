@@ -29,7 +29,7 @@ def _pairs(_ctx: click.Context, _param: click.Parameter, values: tuple[str, ...]
     "--config", type=options.PATH, help="Config or checkpoint for outputs that are not decoded."
 )
 @click.option("-o", "--output", type=options.PATH, help="Draw the boxes: an image or a folder.")
-@click.option("--names", type=options.PATH, help="Class names, one a line.")
+@click.option("--names", type=options.PATH, help="Class names: one a line, or a data.yaml.")
 @click.option(
     "--conf",
     "conf_thresh",

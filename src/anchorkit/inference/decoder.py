@@ -16,6 +16,7 @@ import numpy as np
 from anchorkit import errors
 from anchorkit.configs import Config, read_config
 from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.errors import AnchorkitError, ConfigError, ModelError, Problem, argument
 from anchorkit.geometry.arrays import Array, numbers
 from anchorkit.geometry.placement import Resize, Size, size_wh
@@ -26,7 +27,7 @@ from anchorkit.head.layouts import Shape
 from anchorkit.head.outputs import Outputs, Quantization
 from anchorkit.head.spec import OutputLayout, slot_counts
 from anchorkit.models import Model, looks_like_model, read_model
-from anchorkit.models.model import anchors_text, head_outputs, same_anchors
+from anchorkit.models.model import anchors_text, head_outputs, listed_names, same_anchors
 from anchorkit.models.saved_outputs import NO_LEVELS, fits, guess_head, rows_head, square_with
 
 _USUAL_WH = (640, 640)
@@ -232,9 +233,19 @@ class Decoder:
 
 
 def read_names(path: str | PathLike[str]) -> tuple[str, ...]:
-    """From a file with a class name on each line."""
-    lines = ConfigText.read(Path(path)).printable.splitlines()
-    return tuple(filter(None, map(str.strip, lines)))
+    """From a file with a class name on each line, or from the `names` of a dataset's YAML."""
+    source = ConfigText.read(Path(path))
+    if Path(path).suffix.lower() not in (".yaml", ".yml"):
+        return tuple(filter(None, map(str.strip, source.printable.splitlines())))
+    node = parse_yaml(source).child("names")
+    # As they are written, since YAML would make False of a class named `no`.
+    names = {
+        str(key): name.value if isinstance(name.value, str) else name.text
+        for key, name in (node.entries() if node else ())
+    }
+    if not (listed := listed_names(names)):
+        raise ConfigError(f"{path}: expected `names`, as a list or by class ids from 0")
+    return listed
 
 
 def _check_centres(outputs: Outputs, input_wh: tuple[int, int]) -> None:

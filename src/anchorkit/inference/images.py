@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from anchorkit.errors import AnchorkitError, argument
 from anchorkit.files import IMAGE_SUFFIXES
@@ -58,7 +58,9 @@ class Frame:
                 self._pixels = _upright_rgb(self._open())
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
                 reason = getattr(error, "strerror", None)
-                reason = reason or f"not an image that can be read ({error})"
+                # Pillow's words for an unknown format hold the address of a Python object.
+                detail = "unknown format" if isinstance(error, UnidentifiedImageError) else error
+                reason = reason or f"not an image that can be read ({detail})"
                 raise AnchorkitError(f"{self.name}: {reason}") from None
         return self._pixels
 
