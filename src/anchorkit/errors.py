@@ -63,9 +63,12 @@ def _as_typed(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def listed(items: Iterable[str]) -> str:
-    """The items in a sentence: a, b and c."""
-    *first, last = items
+def listed(items: Iterable[str], at_most: int | None = None) -> str:
+    """The items in a sentence: "a, b and c", or with a limit "a, b and 7 more"."""
+    words = list(items)
+    if at_most and len(words) > at_most:
+        words[at_most:] = [f"{len(words) - at_most:,} more"]
+    *first, last = words
     return f"{', '.join(first)} and {last}" if first else last
 
 

@@ -2,7 +2,14 @@
 
 import re
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable
 from itertools import islice
+from os import PathLike
+from typing import TypeAlias
+
+AnyPath: TypeAlias = str | PathLike[str]
+Progress: TypeAlias = Callable[[int, int], object]
+"""It is called with the number of finished items, and their total."""
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".mpo"),

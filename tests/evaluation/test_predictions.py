@@ -56,7 +56,7 @@ def test_names_that_do_not_match(score, tmp_path):
     typo, lacking = named("ant", "bees", "cat"), named("ant", "bee", "dog", "eel")
     assert codes(typo) == codes(lacking) == ["class_names_differ"]
     assert (typo.map, lacking.map) == pytest.approx((1, 2 / 3))
-    with pytest.raises(ak.AnchorkitError, match="no class named ant, bee, cat"):
+    with pytest.raises(ak.AnchorkitError, match="no class named ant, bee and cat"):
         named("car", "bus")
 
 

@@ -78,6 +78,14 @@ def test_results_show_themselves_in_a_notebook():
     assert "Verdict: keep" in ak.check(dataset(sizes(80, 90)), config("v5"))._repr_html_()
 
 
+def test_a_thumbnail_keeps_the_upper_bits_of_a_16_bit_image(tmp_path):
+    labels = write_voc(tmp_path / "voc", [(40, 20)], image_wh=(200, 100))
+    Image.fromarray(np.full((100, 200), 100 << 8, np.uint16)).save(labels / "0.png")
+    run("fit", labels, "-k1", "--report", page := tmp_path / "page.html", "--thumbnails")
+    (jpeg,) = re.findall(r'image/jpeg;base64,([^"]+)', page.read_text("utf-8"))
+    assert Image.open(io.BytesIO(base64.b64decode(jpeg))).getpixel((64, 64)) == (100, 100, 100)
+
+
 def test_thumbnails_show_the_box_and_are_there_only_when_asked(tmp_path):
     labels = write_voc(tmp_path / "voc", [(40, 20)], image_wh=(200, 100))
     image = Image.new("RGB", (200, 100), "black")

@@ -21,6 +21,7 @@ from anchorkit.configs.description import (
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.trainers import TORCHVISION, is_config, module_for, refusal
 from anchorkit.errors import ConfigError, ModelError, argument, require_choice, require_type
+from anchorkit.files import AnyPath
 from anchorkit.geometry.arrays import whole_number
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
@@ -35,9 +36,9 @@ class TorchModule(Protocol):
     def modules(self) -> Iterator[Any]: ...
 
 
-ConfigLike: TypeAlias = str | PathLike[str] | Config | Model | Head | TorchModule
+ConfigLike: TypeAlias = AnyPath | Config | Model | Head | TorchModule
 
-ModelStrides: TypeAlias = Sequence[int] | str | PathLike[str]
+ModelStrides: TypeAlias = Sequence[int] | AnyPath
 """Strides, also as text such as "8,16,32", or the path of a trained model that has them."""
 
 _Given = TypeVar("_Given", ReadOptions, Overrides)
@@ -46,7 +47,7 @@ _Given = TypeVar("_Given", ReadOptions, Overrides)
 def read_config(
     path: ConfigLike,
     *,
-    hyp: str | PathLike[str] | None = None,
+    hyp: AnyPath | None = None,
     size: Size | None = None,
     resize: Resize | None = None,
     classes: int | None = None,
@@ -89,7 +90,7 @@ def read_config(
     return config if classes is None else config.with_classes(classes)
 
 
-def looks_like_config(path: str | PathLike[str]) -> bool:
+def looks_like_config(path: AnyPath) -> bool:
     """Whether `path` is a trainer's config, even of a kind that `read_config` refuses."""
     try:
         return names_builder(path) or is_config(ConfigText.read(Path(path)))
@@ -97,7 +98,7 @@ def looks_like_config(path: str | PathLike[str]) -> bool:
         return False
 
 
-def names_builder(path: str | PathLike[str]) -> bool:
+def names_builder(path: AnyPath) -> bool:
     """Whether `path` has the form `torchvision:NAME`."""
     return os.fspath(path).lower().startswith(TORCHVISION)
 
@@ -150,7 +151,7 @@ def _over(old: _Given, new: _Given) -> _Given:
     return replace(old, **{name: value for name, value in vars(new).items() if value})
 
 
-def _describe_path(path: str | PathLike[str], options: ReadOptions) -> Description:
+def _describe_path(path: AnyPath, options: ReadOptions) -> Description:
     if names_builder(path):
         from anchorkit.configs.trainers.torchvision import stock_model
 

@@ -21,12 +21,12 @@ from anchorkit.datasets.cleaning import (
     refuse_problems,
     sample_of,
 )
-from anchorkit.datasets.images import Images, Progress
+from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import from_centres
 from anchorkit.datasets.quirks import LabelQuirk, find_quirks
 from anchorkit.datasets.rows import Classes, Rows
 from anchorkit.errors import DatasetError, Problem, argument, require_choice, require_type
-from anchorkit.files import CLASS_ID
+from anchorkit.files import CLASS_ID, Progress
 from anchorkit.geometry.arrays import Bools, Floats, Ints, to_numpy
 from anchorkit.geometry.placement import MAX_SIDE_PX, Resize, Size, resize_scale, size_wh
 

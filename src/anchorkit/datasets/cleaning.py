@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from anchorkit.datasets import images
-from anchorkit.datasets.images import Progress
 from anchorkit.datasets.naming import may_be_unrelated
 from anchorkit.datasets.parsing import BoxConvention, from_convention
 from anchorkit.datasets.rows import Rows
 from anchorkit.datasets.trees import Tree, in_reading_order
 from anchorkit.errors import DatasetError, Problem, argument
+from anchorkit.files import Progress
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
 

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anchorkit.datasets.trees import Tree, in_reading_order
 from anchorkit.errors import DatasetError, Problem
-from anchorkit.files import DOCUMENT_BYTES
+from anchorkit.files import DOCUMENT_BYTES, Progress
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
 
-Progress: TypeAlias = Callable[[int, int], object]
 
 _IMAGES_PER_REPORT = 500
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,16 +16,14 @@ from anchorkit.datasets.copies import deduplicate, merge_shared_images
 from anchorkit.datasets.discovery import find_sources, open_tree, unrecognised_note
 from anchorkit.datasets.formats import BY_NAME, FORMATS, LabelFormat
 from anchorkit.datasets.ground_truth import GroundTruth
-from anchorkit.datasets.images import Images, Progress
+from anchorkit.datasets.images import Images
 from anchorkit.datasets.naming import SplitChoice, is_side_file
 from anchorkit.datasets.rows import FOREIGN, UNREADABLE, LabelBatch, ParseProblem, Rows
 from anchorkit.datasets.sources import LabelSource
 from anchorkit.datasets.trees import Tree, join
 from anchorkit.errors import DatasetError, Problem, argument, require_type
-from anchorkit.files import DOCUMENT_BYTES, LABEL_BYTES
+from anchorkit.files import DOCUMENT_BYTES, LABEL_BYTES, AnyPath, Progress
 from anchorkit.geometry.placement import Size, size_wh
-
-AnyPath: TypeAlias = str | os.PathLike[str]
 
 _FILES_PER_READ = 64
 _SMALL_FILE_BYTES = 16_384

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anchorkit.datasets.images import Images, Progress
+from anchorkit.datasets.images import Images
 from anchorkit.datasets.parsing import BoxConvention
 from anchorkit.datasets.sources import LabelSource
 from anchorkit.errors import DatasetError, argument, require_type
+from anchorkit.files import Progress
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
 UNREADABLE = "unreadable_file"

@@ -9,9 +9,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from anchorkit.datasets.boxes import Boxes
-from anchorkit.datasets.images import Progress
 from anchorkit.datasets.rows import Rows
 from anchorkit.errors import require_type
+from anchorkit.files import Progress
 from anchorkit.geometry.arrays import Floats
 from anchorkit.geometry.placement import Resize, Size
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from anchorkit.datasets import GroundTruth
-from anchorkit.errors import AnchorkitError, Problem, argument
+from anchorkit.errors import AnchorkitError, Problem, argument, listed
 from anchorkit.evaluation.scoring import MATCH_IOU, OTHER_CLASS, Found, Labels, overlaps
 from anchorkit.geometry.arrays import Bools, Ints
 
@@ -90,13 +90,13 @@ def _tables(
     lacking = [truth.class_names[i] for i in sorted({*n_boxes.nonzero()[0]} - {*by_name.values()})]
     if not lacking:
         return {"": by_name}, []
-    lack = f"the model has no class named {_some(lacking)}"
+    lack = f"the model has no class named {listed(lacking, _NAMES_SHOWN)}"
     if names.keys() == by_order.keys() and by_name.items() <= by_order.items():
         message = f"{lack}; it has as many classes as the dataset, so they are matched in order"
         return {"": by_order}, [Problem("class_names_differ", message)]
     fix = f"pass {argument('names')} with the dataset's name for each of the model's classes"
     if not by_name:
-        raise AnchorkitError(f"{lack}. It has {_some([*names.values()])}; {fix}")
+        raise AnchorkitError(f"{lack}. It has {listed(names.values(), _NAMES_SHOWN)}; {fix}")
     message = f"{lack}, which count as missed; {fix}, or choose with {argument('classes')}"
     return {"": by_name}, [Problem("class_names_differ", message)]
 
@@ -123,11 +123,13 @@ def _disagreement(ids: Ints, true_class: Ints, agrees: Bools, truth: GroundTruth
         for (i, class_id), count in wrong.most_common()
         if none_agrees or count >= max(_MIN_VOTES, _MOSTLY * max(n_of_id[i], n_of_class[class_id]))
     ]
+    if not lies_on:
+        return []
     message = (
         "the class ids may be in another order, since these mostly lie on another class: "
-        f"{_some(lies_on)}. Pass the model's classes as {argument('names')}"
+        f"{listed(lies_on, _NAMES_SHOWN)}. Pass the model's classes as {argument('names')}"
     )
-    return [Problem("class_ids_differ", message)] if lies_on else []
+    return [Problem("class_ids_differ", message)]
 
 
 def _plain(name: str) -> str:
@@ -138,8 +140,3 @@ def _plain(name: str) -> str:
 def _is_number(name: str) -> bool:
     """What readers and exporters call a class that has no name."""
     return re.fullmatch(r"(class)?\d+", name) is not None
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-    return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from anchorkit.datasets import Boxes, GroundTruth, read_ground_truth
 from anchorkit.errors import AnchorkitError, DatasetError, ModelError, Problem, argument
 from anchorkit.evaluation.classes import renumber
 from anchorkit.evaluation.scoring import Found, Labels, average_precisions, sampling_errors
+from anchorkit.files import Progress
 from anchorkit.geometry.arrays import Floats
 from anchorkit.head import Detections
 from anchorkit.inference.predictors import Frame, Predictor, Thresholds, in_parallel
@@ -22,7 +23,6 @@ COCO_RULE = Thresholds(conf_thresh=0.001, nms_thresh=0.7, max_det=300, multi_lab
 NMS_TRIED = (0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
 _NO_LIMIT = 10**9
 
-Progress: TypeAlias = Callable[[int, int], None]
 _Outcome: TypeAlias = tuple[float, dict[str | float, Detections]]
 
 

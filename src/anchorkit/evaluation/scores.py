@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,17 +16,18 @@ from anchorkit.errors import AnchorkitError, Problem, argument
 from anchorkit.evaluation.advice import Difference, advice_of, difference_of, doubts_of
 from anchorkit.evaluation.causes import Evidence, causes_of, false_detections
 from anchorkit.evaluation.predictions import Final, holds_predictions
-from anchorkit.evaluation.runs import COCO_RULE, Progress, measure, read_truth
+from anchorkit.evaluation.runs import COCO_RULE, measure, read_truth
 from anchorkit.evaluation.scoring import OTHER_CLASS, SIZE_EDGES_PX, SIZE_NAMES
-from anchorkit.geometry.arrays import Floats, Ints
+from anchorkit.files import AnyPath, Progress
+from anchorkit.geometry.arrays import Floats, Ints, number, whole_number
 from anchorkit.geometry.placement import Size
 from anchorkit.geometry.tiles import OVERLAP, Tiling
 from anchorkit.inference.decoder import DecodeOptions
 from anchorkit.inference.images import large_images
-from anchorkit.inference.predictors import PathLike, Predictor, open_predictor
+from anchorkit.inference.predictors import Predictor, open_predictor
 from anchorkit.inference.tiling import Tiled
 
-ModelLike: TypeAlias = PathLike | Predictor | Callable[[Any], Any] | Sequence[Any]
+ModelLike: TypeAlias = AnyPath | Predictor | Callable[[Any], Any] | Sequence[Any]
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Scores(Displayable):
 
 @large_images()
 def evaluate(
-    data: Boxes | PathLike | Iterable[PathLike],
+    data: Boxes | AnyPath | Iterable[AnyPath],
     model: ModelLike,
     *,
     against: ModelLike | None = None,
@@ -125,11 +125,12 @@ def evaluate(
         >>> scores.recall, scores.misses["not_seen"]
         (0.5, 1)
     """
-    for name, value in {"conf_thresh": conf_thresh, "nms_thresh": nms_thresh or 0}.items():
-        if not (isinstance(value, Real) and 0 <= value <= 1):
-            raise AnchorkitError(f"{argument(name)} is {value!r}; expected a number from 0 to 1")
-    if max_det is not None and not (isinstance(max_det, Integral) and max_det > 0):
-        raise AnchorkitError(f"{argument('max_det')} is {max_det!r}; expected 1 or more")
+    conf_thresh = number("conf_thresh", conf_thresh, high=1)
+    given: dict[str, Any] = {}
+    if nms_thresh is not None:
+        given["nms_thresh"] = number("nms_thresh", nms_thresh, high=1)
+    if max_det is not None:
+        given["max_det"] = whole_number("max_det", max_det)
     reading = {
         name: options.pop(name, None) for name in ("split", "classes", "format", "image_size")
     }
@@ -140,11 +141,10 @@ def evaluate(
         raise AnchorkitError(f"NMS is done already, so {argument('nms_thresh')} cannot apply")
     if tile is not None:
         predictors = [Tiled(each, Tiling.checked(tile, overlap, whole)) for each in predictors]
-    given: dict[str, Any] = {"nms_thresh": nms_thresh, "max_det": max_det}
     runs = measure(
         truth,
         predictors,
-        thresholds=COCO_RULE._replace(**{k: v for k, v in given.items() if v is not None}),
+        thresholds=COCO_RULE._replace(**given),
         retry_from=conf_thresh,
         # A function may rely on its own thread, as `torch.no_grad` does.
         in_threads=not any(map(callable, models)),

@@ -24,14 +24,13 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin
 from anchorkit.datasets import GroundTruth, read_ground_truth
 from anchorkit.datasets.cleaning import refuse_problems
 from anchorkit.errors import AnchorkitError, DatasetError, Problem, argument, require_choice
-from anchorkit.files import IMAGE_SUFFIXES
+from anchorkit.files import IMAGE_SUFFIXES, AnyPath, Progress
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.geometry.tiles import OVERLAP, Tiling
 from anchorkit.inference.images import MAX_PIXELS, large_images, opened
-from anchorkit.inference.predictors import PathLike, in_parallel
-from anchorkit.inference.running import Progress
+from anchorkit.inference.predictors import in_parallel
 
 # SAHI and Ultralytics' own crops both keep a box of which a tenth is left, and trainers drop sides
 # under 2 px. A tile with only such slivers is not written, so they teach little as background.
@@ -137,8 +136,8 @@ class _Split:
 
 
 def cut_tiles(
-    data: PathLike | Iterable[PathLike],
-    folder: PathLike,
+    data: AnyPath | Iterable[AnyPath],
+    folder: AnyPath,
     *,
     tile: Size = 640,
     overlap: float = OVERLAP,
@@ -256,7 +255,7 @@ def _is_enough(part: Floats, xyxy: Floats, tile_area: int) -> Bools:
     return (_sides(part).prod(axis=1) >= least_area) & (_sides(part) >= least_wh).all(axis=1)
 
 
-def _check_outside(folder: Path, given: Iterable[PathLike], truths: Iterable[GroundTruth]) -> None:
+def _check_outside(folder: Path, given: Iterable[AnyPath], truths: Iterable[GroundTruth]) -> None:
     """Trainers search a dataset's folders in depth, so the tiles would become part of it."""
     paths = (truth.image_path(i) for truth in truths for i in range(truth.n_images))
     for source in {*map(Path, given), *(path.parent for path in paths if path)}:

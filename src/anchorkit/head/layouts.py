@@ -27,7 +27,8 @@ _LEVEL_AXES: dict[OutputLayout, Axes] = {
     "nhwac": ("h", "w", "a", "f"),
     "nasc": ("a", "hw", "f"),
 }
-_ROW_AXES = ("hw", "af"), ("af", "hw")
+# Ultralytics' own order is first, because a square of rows fits both.
+_ROW_AXES = ("af", "hw"), ("hw", "af")
 
 _WRONG_AXES, _RIGHT_AXES = 0, 1  # the lowest values of a mismatch's closeness
 
@@ -172,7 +173,7 @@ def _as_rows(
     n_scores = sum(head.coding.score_widths(head.classes))
     wanted = FINAL_FIELDS if is_final else box + n_scores
     fits = []
-    for axes in _ROW_AXES[: 2 if is_free and not is_final else 1]:
+    for axes in _ROW_AXES if is_free and not is_final else _ROW_AXES[1:]:
         sizes = {output: _sizes(shape, axes) for output, shape in own.items()}
         parts = tuple(own)
         if n_outputs > 1:

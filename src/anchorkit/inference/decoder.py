@@ -7,7 +7,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from anchorkit.configs import Config, read_config
 from anchorkit.configs.syntax.text import ConfigText
 from anchorkit.configs.syntax.yaml_tree import parse_yaml
 from anchorkit.errors import AnchorkitError, ConfigError, ModelError, Problem, argument
+from anchorkit.files import AnyPath
 from anchorkit.geometry.arrays import Array, numbers
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.head import Head
@@ -38,8 +38,8 @@ _SPAN_SLACK_PX = 24
 class DecodeOptions(NamedTuple):
     """Those of `detect_files`. None means that the value is found from the files or the outputs."""
 
-    config: str | PathLike[str] | None = None
-    names: str | PathLike[str] | None = None
+    config: AnyPath | None = None
+    names: AnyPath | None = None
     size: Size | None = None
     resize: Resize | None = None
     layout: OutputLayout | None = None
@@ -232,7 +232,7 @@ class Decoder:
         return head
 
 
-def read_names(path: str | PathLike[str]) -> tuple[str, ...]:
+def read_names(path: AnyPath) -> tuple[str, ...]:
     """From a file with a class name on each line, or from the `names` of a dataset's YAML."""
     source = ConfigText.read(Path(path))
     if Path(path).suffix.lower() not in (".yaml", ".yml"):

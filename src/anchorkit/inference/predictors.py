@@ -12,11 +12,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from copy import copy
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from anchorkit.errors import AnchorkitError, ModelError, Problem, argument
+from anchorkit.files import AnyPath
 from anchorkit.geometry.arrays import Bools, Floats
 from anchorkit.geometry.placement import Placement, Size, size_wh
 from anchorkit.geometry.tiles import Tiling
@@ -31,7 +32,6 @@ from anchorkit.models.saved_outputs import NO_LEVELS, is_dump, read_dumps, rows_
 
 __all__ = ["Candidates", "Frame", "Predictor", "Thresholds", "in_parallel", "open_predictor"]
 
-PathLike: TypeAlias = str | os.PathLike[str]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -95,7 +95,7 @@ class Predictor(ABC):
         raise ModelError(f"these detections are made already; {argument('size')} needs the model")
 
 
-def open_predictor(path: PathLike, **options: Any) -> Predictor:
+def open_predictor(path: AnyPath, **options: Any) -> Predictor:
     """An ONNX export, or a folder of saved outputs. The options are those of `DecodeOptions`."""
     if is_dump(Path(path)):
         raise ModelError(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap, zip_longest
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from anchorkit.errors import AnchorkitError, Problem, require_type
+from anchorkit.files import AnyPath, Progress
 from anchorkit.geometry.placement import Resize, Size, size_wh
 from anchorkit.geometry.tiles import OVERLAP, Tiling
 from anchorkit.head import Detections
@@ -20,7 +21,6 @@ from anchorkit.inference.decoder import DecodeOptions
 from anchorkit.inference.images import Frame, drawing_paths, image_paths, large_images, save_drawing
 from anchorkit.inference.predictors import (
     Export,
-    PathLike,
     Predictor,
     SavedBatch,
     Thresholds,
@@ -28,8 +28,6 @@ from anchorkit.inference.predictors import (
 )
 from anchorkit.inference.tiling import Tiled
 from anchorkit.models.saved_outputs import is_dump
-
-Progress: TypeAlias = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -76,12 +74,12 @@ class DetectionRun:
 
 @large_images()
 def detect_files(
-    source: PathLike | Sequence[PathLike],
-    images: PathLike | Sequence[PathLike] = (),
+    source: AnyPath | Sequence[AnyPath],
+    images: AnyPath | Sequence[AnyPath] = (),
     *,
-    config: PathLike | None = None,
-    names: PathLike | None = None,
-    output: PathLike | None = None,
+    config: AnyPath | None = None,
+    names: AnyPath | None = None,
+    output: AnyPath | None = None,
     size: Size | None = None,
     resize: Resize | None = None,
     layout: OutputLayout | None = None,

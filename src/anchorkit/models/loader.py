@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from anchorkit.errors import ModelError, require_type
+from anchorkit.files import AnyPath
 from anchorkit.head import Head
 from anchorkit.models.model import Model, errors_about
 from anchorkit.models.saved_outputs import is_dump, read_saved
@@ -24,7 +25,7 @@ _PICKLE = b"\x80"
 _ONNX = b"\x08"  # the tag of its first field, the version
 
 
-def looks_like_model(path: str | os.PathLike[str]) -> bool:
+def looks_like_model(path: AnyPath) -> bool:
     """Whether `path` has the suffix of a trained model, including formats that are not read."""
     suffixes = {suffix.lower() for suffix in Path(path).suffixes[-2:]}
     # Detectors are also saved as `.pth.tar`.
@@ -32,7 +33,7 @@ def looks_like_model(path: str | os.PathLike[str]) -> bool:
     return (suffix in _SUFFIXES or suffix in _UNREAD_SUFFIXES) and not os.path.isdir(path)
 
 
-def read_head(path: str | os.PathLike[str]) -> Head:
+def read_head(path: AnyPath) -> Head:
     """Reads the head of a trained model.
 
     Args:
@@ -51,7 +52,7 @@ def read_head(path: str | os.PathLike[str]) -> Head:
     return read_model(path).require_head()
 
 
-def read_model(path: str | os.PathLike[str]) -> Model:
+def read_model(path: AnyPath) -> Model:
     """Reads a checkpoint or an ONNX export of a YOLO, or a TorchScript file of YOLOv5 or v7.
 
     It needs neither torch nor the trainer, and runs no code from a checkpoint. ONNX needs the

@@ -176,16 +176,11 @@ def dataset_notes(scene: Scene, boxes: Boxes) -> Iterator[str]:
     if _MANY <= scene.hopeless_share < _MOST:
         yield _hopeless_words(scene.hopeless_share)
     if len(strays := scene.stray_images):
-        named = [
-            f"{boxes.image_names[i]} ({size_words(boxes.image_wh[i])})" for i in strays[:_NAMED]
-        ]
-        yield f"Left out as far larger than all other images: {_some(named, len(strays))}."
+        named = (f"{boxes.image_names[i]} ({size_words(boxes.image_wh[i])})" for i in strays)
+        yield f"Left out as far larger than all other images: {listed(named, _NAMED)}."
     if len(strays := scene.stray_classes):
-        named = [repr(boxes.class_names[i][:40]) for i in strays[:_NAMED]]
-        yield (
-            "Classes that are in only one or two images do not decide the plan: "
-            f"{_some(named, len(strays))}."
-        )
+        classes = listed((repr(boxes.class_names[i][:40]) for i in strays), _NAMED)
+        yield f"Classes that are in only one or two images do not decide the plan: {classes}."
     long_px = np.maximum(*scene.sizes_wh.T)
     low_px, high_px = (scene.image_quantile(long_px, q) for q in (0.1, 0.9))
     if high_px >= _FAR_LARGER * low_px:
@@ -288,10 +283,6 @@ def _input(variant: Variant, config: Config) -> str:
     if config.resize == "short_side" and long != short:
         return f"short side of {short} (long side at most {long})"
     return f"input of {size_words(variant.input_wh)}"
-
-
-def _some(named: list[str], count: int) -> str:
-    return listed([*named, *[f"{count - len(named):,} more"] * (count > len(named))])
 
 
 def size_words(wh: Sequence[int]) -> str:

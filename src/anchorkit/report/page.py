@@ -12,13 +12,14 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from anchorkit.errors import AnchorkitError, require_type
+from anchorkit.files import AnyPath
 from anchorkit.report import plots, sections
 from anchorkit.report.blocks import Block, as_text
 
 
 def save_report(
     result: sections.Result,
-    path: str | PathLike[str],
+    path: AnyPath,
     *,
     title: str = "anchorkit report",
     steps: Sequence[str] = (),
@@ -44,7 +45,7 @@ def save_report(
     _write(path, _render("page.html", blocks, title).encode())
 
 
-def save_plot(result: sections.Result, path: str | PathLike[str]) -> None:
+def save_plot(result: sections.Result, path: AnyPath) -> None:
     """Writes a result's main plot, such as the sizes of the boxes with the anchors over them.
 
     Args:
@@ -68,8 +69,8 @@ def fragment(result: sections.Result) -> str:
     return _render("blocks.html", sections.of_result(result), "")
 
 
-def _checked(result: object, path: str | PathLike[str], *suffixes: str) -> Path:
-    require_type("result", result, sections.Result, "the result of plan, check, tune, fit or sweep")
+def _checked(result: object, path: AnyPath, *suffixes: str) -> Path:
+    require_type("result", result, sections.Result, "the result of a call such as plan or check")
     require_type("path", path, str | PathLike, "a file name")
     if Path(path).suffix.lower() not in suffixes:
         raise AnchorkitError(f"{path} must end in {' or '.join(suffixes)}")

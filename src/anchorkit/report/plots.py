@@ -13,12 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 from anchorkit.datasets import Boxes
+from anchorkit.errors import AnchorkitError
 from anchorkit.fitting import Sweep
 from anchorkit.fitting.sizes import Sizes
 from anchorkit.geometry.arrays import Floats
+from anchorkit.inference.images import Frame
 
 Groups: TypeAlias = Sequence[tuple[str, Floats]]
 """For each level, its label and its (A, 2) anchors. An idle level has none."""
@@ -166,13 +168,10 @@ def log_ticks(low: float, high: float) -> list[float]:
 
 def thumbnail(boxes: Boxes, row: int, content: bytes | None = None) -> bytes | None:
     """A JPEG of one box, outlined, with what is round it. None if its image cannot be opened."""
-    path = BytesIO(content) if content else boxes.image_path(int(boxes.image_index[row]))
-    if path is None:
-        return None
+    stored = content or boxes.image_path(int(boxes.image_index[row])) or b""
     try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError):
+        image = Frame("", lambda: stored).pixels
+    except AnchorkitError:
         return None
     centre_xy, wh = np.split(boxes.cxcywh_at(image.size, "stretch")[row], 2)
     half_px = max(_CONTEXT * wh.max(), _MIN_CROP_PX) / 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, TypedDict
 
@@ -11,11 +11,11 @@ from anchorkit.configs import Config, ConfigLike, looks_like_config, read_config
 from anchorkit.configs.read import TorchModule
 from anchorkit.datasets import Boxes, read_boxes
 from anchorkit.errors import AnchorkitError, DatasetError, argument
+from anchorkit.files import AnyPath, Progress
 from anchorkit.geometry.placement import Resize, Size
 from anchorkit.models import looks_like_model
 
-_Path: TypeAlias = str | PathLike[str]
-DataLike: TypeAlias = Boxes | _Path | Iterable[_Path]
+DataLike: TypeAlias = Boxes | AnyPath | Iterable[AnyPath]
 
 
 class InputOptions(TypedDict, total=False):
@@ -23,15 +23,15 @@ class InputOptions(TypedDict, total=False):
 
     size: Size | None
     resize: Resize | None
-    hyp: _Path | None
-    model_strides: Iterable[int] | _Path | None
+    hyp: AnyPath | None
+    model_strides: Iterable[int] | AnyPath | None
     classes: int | str | Iterable[str | int] | None
     split: str | None
     format: str | None
     skip_difficult: bool
     image_size: Size | None
     strict: bool
-    progress: Callable[[int, int], None] | None
+    progress: Progress | None
 
 
 def read_inputs(
@@ -58,7 +58,7 @@ def read_inputs(
     return read_dataset(data, **reading).sized_for(resize, reading.get("progress")), config
 
 
-def split_paths(paths: Sequence[_Path]) -> tuple[Sequence[_Path], _Path | None]:
+def split_paths(paths: Sequence[AnyPath]) -> tuple[Sequence[AnyPath], AnyPath | None]:
     """The paths of a dataset, and the config if there is one at the end."""
     *data, last = paths
     # A name that is no file can be that of a stock model.
