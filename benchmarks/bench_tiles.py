@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 
@@ -61,11 +62,10 @@ def cutting(setting: Setting) -> None:
         splits = {"train": images, "val": order[:24]}
         data = write_mosaics(boxes, splits, (6, 4), (640, 640), folder)
 
-        def ours(data: Path = data) -> None:
+        seconds = np.inf
+        for _ in range(3):
             shutil.rmtree(output, ignore_errors=True)
-            ak.cut_tiles(data, output)
-
-        seconds = best_seconds(ours, 3)
+            seconds = min(seconds, best_seconds(partial(ak.cut_tiles, data, output), 1))
         tiles = [path.name.split(".")[:-1] for path in (output / "images/train").iterdir()]
 
         def floor(path: Path, tiles: list = tiles) -> None:

@@ -39,6 +39,7 @@ _EMPTY_PER_FULL_TILE = 0.1
 _HELD_OUT = 0.2
 _JPEG_QUALITY = 95
 _MAX_STEM_CHARS = 48
+_YOLO_LINE = "{:.0f} {:.8f} {:.8f} {:.8f} {:.8f}\n"
 _COCO_FILE = "annotations/instances_{}.json"
 _DRAFT = ".anchorkit-partial"
 
@@ -398,7 +399,8 @@ def _write_yolo(splits: dict[str, _Split], names: list[str], draft: Path, home: 
             wh = _sides(piece.xyxy)
             cxcywh = np.hstack([piece.xyxy[:, :2] + wh / 2, wh]) / (piece.wh * 2)
             rows = np.column_stack([piece.class_id, cxcywh])[~piece.crowd]
-            np.savetxt((place / piece.name).with_suffix(".txt"), rows, "%d %.8f %.8f %.8f %.8f")
+            text = "".join(_YOLO_LINE.format(*row) for row in rows.tolist())
+            (place / piece.name).with_suffix(".txt").write_text(text, "utf-8")
     # YOLOv5 and v7 would take a relative path from their own folder. Trainers insist on a val.
     paths = {
         key: str(home / "images" / (key if key in splits else "train")) for key in ("train", "val")

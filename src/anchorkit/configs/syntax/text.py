@@ -118,8 +118,9 @@ class ConfigText:
 
 def _exact_codec(data: bytes) -> str | None:
     """A codec that gives these very bytes back, with their byte order. None if they are no text."""
-    # The detector takes longer to load than a config takes to read.
-    codec = "utf-8" if data.isascii() and b"\0" not in data else encoding_of(data)
+    # The detector takes longer to load than a config takes to read, and stock YAMLs hold an emoji.
+    is_utf8 = data.decode(errors="ignore").encode() == data and b"\0" not in data
+    codec = "utf-8" if is_utf8 else encoding_of(data)
     if codec is None:
         return None
     if codec in ("utf-16", "utf-32"):
