@@ -121,3 +121,19 @@ def test_beyond_reach_but_only_if_such_boxes_are_missed_more(tmp_path):
     assert causes(scores) == {"out_of_reach": 8}
     assert "tune" in scores.advice[0]
     assert causes(on_board(tmp_path, boxes, boxes[::2])) == {"not_seen": 20}
+
+
+def test_whole_images_that_fail_at_random_are_not_blamed_on_size():
+    for seed in range(20):
+        boxes, rng = scene(20), np.random.default_rng(seed)
+        image = boxes[:, 0].astype(int)
+        boxes[:, 4:] = np.exp(rng.uniform(1.8, 4.2, 20)[image] + rng.normal(0, 0.1, 320))[:, None]
+        found = as_found(boxes[rng.random(20)[image] > 0.3], 0.9, 20)
+        assert not ak.evaluate(as_boxes(boxes), found).misses["too_small"]
+
+
+def test_large_boxes_that_are_missed_are_named_and_not_put_down_to_the_labels():
+    found = as_found(BOXES[BOXES[:, 4] < 32])
+    scores = ak.evaluate(DATA, found, against=as_found(BOXES))
+    assert "recall is 100% under 32 px, and 0% above" in scores.advice[-1]
+    assert "100% under 32 px, and 0% above" in scores.difference.where["size"]

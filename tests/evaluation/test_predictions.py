@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from evaluation_support import NAMES, codes, results, scene, write_coco, write_json, write_yolo
+from evaluation_support import (
+    NAMES,
+    as_found,
+    codes,
+    results,
+    scene,
+    write_coco,
+    write_json,
+    write_yolo,
+)
 
 import anchorkit as ak
 
@@ -194,3 +203,39 @@ def test_names_may_come_from_a_data_yaml(names, score, tmp_path):
     path.write_text("train: images\n")
     with pytest.raises(ak.AnchorkitError, match="expected `names`"):
         score(found, names=path)
+
+
+def test_two_runs_in_one_folder_are_refused(tmp_path):
+    for name in "predict", "predict2":
+        write_yolo(tmp_path / "runs" / name, BOXES, 0.9)
+    with pytest.raises(ak.AnchorkitError, match=r"predict2/000100\.txt are for one image"):
+        ak.evaluate(write_coco(tmp_path / "val.json", BOXES), tmp_path / "runs")
+
+
+def test_stems_that_are_also_the_ids_of_other_images(tmp_path):
+    data = write_coco(tmp_path / "val.json", BOXES, image_ids=range(139, 99, -1))
+    for ids in range(100, 140), range(139, 99, -1):
+        found = write_json(tmp_path / "found.json", results(BOXES, image_ids=ids))
+        assert ak.evaluate(data, found).map == 1
+
+
+@pytest.mark.parametrize(("own_id", "written"), [(1, 0), (13, 12)])
+def test_shifted_ids_on_a_dataset_with_one_of_the_classes(tmp_path, own_id, written):
+    boxes = scene(classes=1)
+    data = write_coco(tmp_path / "val.json", boxes, [own_id], names=["thing"])
+    others = results(boxes[:9] + np.array([0, 0, 72, 72, 0, 0]), 0.01, [own_id])
+    found = write_json(tmp_path / "found.json", results(boxes, 0.9, [written]) + others)
+    assert ak.evaluate(data, found).map == 1
+
+
+def test_boxes_that_another_padding_moved(tmp_path):
+    boxes = scene(sides=(30, 70))
+    data = ak.Boxes.from_arrays(
+        np.hstack([boxes[:, 2:4] + boxes[:, 4:] / 2, boxes[:, 4:]]),
+        image_wh=np.full((40, 2), (400, 340)),
+        image_index=boxes[:, 0].astype(int),
+        class_id=boxes[:, 1].astype(int),
+    )
+    assert "boxes_misplaced" not in codes(ak.evaluate(data, as_found(boxes)))
+    boxes[:, 3] += 12
+    assert "short side" in ak.evaluate(data, as_found(boxes)).problems[0].message

@@ -12,6 +12,7 @@ import anchorkit as ak
 from anchorkit.cli import detect, options, plan
 from anchorkit.cli.shared import emit, progress, save_files
 
+_MOST_IMAGES = 0.9
 _OF_PLAN = "classes", "image_size", "format"
 _OF_DETECT = "config", "names", "resize", "layout", "activated", "quantization"
 
@@ -78,10 +79,13 @@ def command(
         scores = ak.evaluate(data, model, progress=update, **settings)
     save_files(scores, [*data, model], report, plot, thumbnails)
     blocks = [*scores_blocks(scores, all_classes=verbose)]
-    if fails := min_map is not None and scores.map < min_map:
-        blocks.insert(0, Text(f"mAP is {scores.map:.4f}, below --min-map {min_map}.", "change"))
-    emit(as_json, scores_payload(scores), blocks)
-    click.get_current_context().exit(int(fails))
+    failure = ""
+    if min_map is not None and scores.map < min_map:
+        failure = f"mAP is {scores.map:.4f}, below --min-map {min_map}."
+    elif min_map is not None and scores.images < _MOST_IMAGES * scores.truth.n_images:
+        failure = f"--min-map needs scores for {_MOST_IMAGES:.0%} of the images."
+    emit(as_json, scores_payload(scores), [Text(failure, "change"), *blocks] if failure else blocks)
+    click.get_current_context().exit(int(bool(failure)))
 
 
 command.params += [p for p in plan.command.params if p.name in _OF_PLAN]

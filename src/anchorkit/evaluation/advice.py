@@ -11,13 +11,14 @@ from anchorkit.errors import Problem, argument
 from anchorkit.evaluation.causes import TINY_PX, Evidence
 from anchorkit.evaluation.runs import NMS_TRIED
 from anchorkit.evaluation.scoring import MATCH_IOU, OTHER_CLASS, Matching, Rates, margin
-from anchorkit.geometry.arrays import Ints
+from anchorkit.geometry.arrays import Bools, Ints
 
 _MIN_GAIN = 0.005
 _COCO_LIMIT = 100
 _FEW_SCORES = 16
+_MIN_PAIRS = 20
 _CUT_CONFIDENCE = 0.05  # with none below this, the predictions were cut at a threshold
-_FAULTS = {"coarse_scores", "boxes_misplaced"}
+_FAULTS = {"coarse_scores", "boxes_misplaced", "class_ids_differ"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Difference:
     """This model's mAP less `other_map`, with a paired 95% interval over the choice of images.
 
     `where` has a sentence for each place where the worse model loses: `scores`, `coordinates`,
-    `small_boxes` or `class`.
+    `small_boxes`, another `size`, or `class`.
     """
 
     map: float
@@ -49,13 +50,11 @@ def advice_of(
                 f"precision {rates.precision:.1%}, recall {rates.recall:.1%}."
             )
     small, n_beyond = missed["too_small"], len(missed.get("out_of_reach", ()))
-    side_px, is_found = labels.side_px[labels.counts], evidence.is_found[labels.counts]
     if len(small):
         edge_px = 2 ** np.floor(np.log2(labels.side_px[small].max()) + 1)
         yield (
-            f"Recall is {is_found[side_px < edge_px].mean():.0%} under {edge_px:g} px, and "
-            f"{is_found[side_px >= edge_px].mean():.0%} above. `anchorkit plan` weighs a larger "
-            "input, a finer level and tiles against their cost."
+            f"Recall is {_recall_around(edge_px, evidence, labels.counts)}. `anchorkit plan` "
+            "weighs a larger input, a finer level and tiles against their cost."
         )
     if n_beyond:
         yield (
@@ -64,17 +63,32 @@ def advice_of(
         )
     if len(missed.get("cut_by_tiles", ())):
         yield f"Some missed boxes fit into no tile. Try a larger {argument('overlap')} or tile."
-    n_rest = sum(len(missed[each]) for each in ("low_score", "wrong_class", "poor_box", "not_seen"))
-    if n_rest and not len(small) and (side_px < TINY_PX).mean() > 0.8:
+    rest = np.hstack([missed[x] for x in ("low_score", "wrong_class", "poor_box", "not_seen")])
+    n_rest, unexplained = len(rest), evidence.boxes_of(rest) | evidence.is_found
+    if n_rest and not len(small) and (labels.side_px[labels.counts] < TINY_PX).mean() > 0.8:
         yield (
             f"Most boxes are under {TINY_PX} px, so too few are larger to show whether size is the "
             "cause. `anchorkit plan` estimates what a larger input would gain."
         )
-    elif n_rest > len(small) + n_beyond:
+    elif n_rest <= len(small) + n_beyond:
+        return
+    elif not (gap_px := evidence.size_gap_px(unexplained)):
         yield (
             f"Nothing points to geometry for {n_rest:,} of the misses. Look at the labels, the "
             "data and the training."
         )
+    else:
+        yield (
+            f"Size matters for {n_rest:,} of the misses that no limit explains: recall is "
+            f"{_recall_around(gap_px, evidence, unexplained)}. Check that the training set has "
+            "such boxes, at this input size."
+        )
+
+
+def _recall_around(edge_px: float, evidence: Evidence, among: Bools) -> str:
+    is_below = evidence.run.labels.side_px < edge_px
+    below, above = (evidence.is_found[among & side].mean() for side in (is_below, ~is_below))
+    return f"{below:.0%} under {edge_px:g} px, and {above:.0%} above"
 
 
 def _trials(evidence: Evidence) -> Iterator[tuple[str, Rates]]:
@@ -140,10 +154,33 @@ def _misplacement(evidence: Evidence) -> str | None:
     misses = is_hit.sum() < len(is_hit) / 10 and is_hit.sum() <= len(found.image) / 10
     if (overshoots or misses) and (found.xywh[:, 2:] >= found.xywh[:, :2]).all():
         return "they look like two corners, where x, y, width and height are expected"
+    if _is_off_along_short_side(evidence):
+        return (
+            "they are off along each image's short side. Boxes are mapped back from padding on "
+            f"both sides; pass {argument('resize', 'stretch')} if the images had no padding"
+        )
     falls_short = len(ends) >= 100 and (true_ends > ends.max(axis=0)).any(axis=1).mean() > 0.1
     if misses or ((overshoots or falls_short) and evidence.is_found.mean() < 0.25):
         return "they may be in pixels of the input, start at the centre, or be for other images"
     return None
+
+
+def _is_off_along_short_side(evidence: Evidence) -> bool:
+    """Another padding than the expected one moves boxes along that axis alone."""
+    labels, found, pairs = evidence.run.labels, evidence.run.found, evidence.matching.pairs
+    near = np.flatnonzero(pairs.is_same_class & evidence.is_confident[pairs.detection])
+    near = near[np.argsort(-pairs.iou[near])]
+    near = near[np.unique(pairs.detection[near], return_index=True)[1]]
+    if len(near) < _MIN_PAIRS:
+        return False
+    true_xywh = labels.xywh[pairs.box[near]]
+    off_px = abs(found.xywh[pairs.detection[near]] - true_xywh)
+    off_px = off_px[:, :2] + off_px[:, 2:]
+    w, h = labels.image_wh[labels.image[pairs.box[near]]].T
+    # Both must show it: a thin box is often off by many pixels along it, and by much of it across.
+    errors = np.array([off_px, off_px / true_xywh[:, 2:]])
+    short, long = np.median(np.where((w > h)[:, None], errors[..., ::-1], errors), axis=1).T
+    return bool(np.mean(w != h) > 0.5 and short[1] > 0.1 and (short > 3 * long).all())
 
 
 def difference_of(own: Evidence, other: Evidence) -> Difference:
@@ -160,6 +197,7 @@ def difference_of(own: Evidence, other: Evidence) -> Difference:
 
 def _score_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
     levels, usual = (len(np.unique(each.run.found.confidence)) for each in (worse, better))
+    cut, lowest = (each.run.found.confidence.min(initial=np.inf) for each in (worse, better))
     both = better.is_found & worse.is_seen
     after, before = (each.matching.box_confidence[both] for each in (worse, better))
     if 0 < levels <= min(_FEW_SCORES, usual / 4, len(worse.run.found.image) / 4):
@@ -172,6 +210,11 @@ def _score_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
     elif both.any() and after.mean() < 0.8 * before.mean():
         means = f"{after.mean():.2f} against {before.mean():.2f}"
         yield "scores", f"Its scores on the same boxes are lower: {means}."
+    elif max(2 * lowest, _CUT_CONFIDENCE) <= cut <= 1:
+        yield (
+            "scores",
+            f"It keeps no confidence below {cut:.2f}, against {lowest:.2g}.",
+        )
 
 
 def _map_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
@@ -182,10 +225,10 @@ def _map_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
     is_lost = better.is_found & ~worse.is_found
     n_near = (is_lost & worse.near_spare(worse.matching.pairs.is_same_class)).sum()
     if is_tightness or n_near > max(is_lost.sum() / 2, better.is_found.sum() / 20):
-        at_75 = "{:.1%} against {:.1%}".format(
-            *(np.nanmean(e.run.ap[5, :, 0]) for e in (worse, better))
-        )
-        yield "coordinates", f"Its boxes fit less well: AP at an IoU of 0.75 is {at_75}."
+        own, other = (np.nanmean(each.run.ap[..., 0], axis=1) for each in (worse, better))
+        at = (other - own).argmax()
+        aps = f"AP at an IoU of {0.5 + at / 20:g} is {own[at]:.1%} against {other[at]:.1%}"
+        yield "coordinates", f"Its boxes fit less well: {aps}."
     elif is_ranking:
         yield "scores", "It finds the boxes, but its scores rank more false detections above them."
 
@@ -193,6 +236,9 @@ def _map_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
     if (n_small := (is_lost & (worse.run.labels.side_px < edge_px)).sum()) > is_lost.sum() / 2:
         counts = f"Of {is_lost.sum():,} boxes that only it misses, {n_small:,}"
         yield "small_boxes", f"{counts} are small: under {edge_px:g} px."
+    elif gap_px := worse.size_gap_px(better.is_found):
+        shares = _recall_around(gap_px, worse, better.is_found)
+        yield "size", f"Of the boxes that the other finds, it finds {shares}."
 
     ap, other_ap = (each.run.ap[..., 0].mean(axis=0) for each in (worse, better))
     loss = other_ap - ap

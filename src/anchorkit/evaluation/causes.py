@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
 from anchorkit.evaluation.runs import Run
-from anchorkit.evaluation.scoring import MATCH_IOU, Matching, overlaps
+from anchorkit.evaluation.scoring import MATCH_IOU, SIZE_EDGES_PX, Matching, overlaps
 from anchorkit.geometry.arrays import Bools, Floats, Ints
 
 TINY_PX = 16
@@ -56,9 +57,7 @@ class Evidence:
             below = side_px < edge_px
             # The smallest boxes alone must not condemn those just below the edge.
             nearest, larger = is_found[below & (side_px >= edge_px / 2)], is_found[~below]
-            if not (
-                _fare_worse(is_found[below], larger, _SURE) and _fare_worse(nearest, larger, 2)
-            ):
+            if not (self._surely_fare_worse(below, among) and _fare_worse(nearest, larger, 2)):
                 continue
             # A weak class may happen to be small. Where that is unknown, only tiny boxes count.
             n_comparable = np.isin(class_id[below], class_id[~below]).sum()
@@ -67,6 +66,26 @@ class Evidence:
             if is_tiny or _rises_in_classes(is_found, octaves, class_id):
                 return float(edge_px)
         return 0.0
+
+    def size_gap_px(self, among: Bools) -> float:
+        """Of any size at which recall clearly rises or falls, that with the widest gap; or 0."""
+        labels, is_found, gaps = self.run.labels, self.is_found[among], {0.0: 0.0}
+        side_px, class_id = labels.side_px[among], labels.class_id[among]
+        for edge_px, sign in product(SIZE_EDGES_PX[1:-1], (1, -1)):
+            is_worse = (side_px < edge_px) == (sign > 0)
+            octaves = sign * np.log2(side_px.clip(edge_px / 2, edge_px * 2))
+            is_clear = self._surely_fare_worse(is_worse, among)
+            if is_clear and _rises_in_classes(is_found, octaves, class_id):
+                gaps[edge_px] = is_found[~is_worse].mean() - is_found[is_worse].mean()
+        return max(gaps, key=gaps.__getitem__)
+
+    def _surely_fare_worse(self, group: Bools, among: Bools) -> bool:
+        """Boxes of one image often fail together, and then count as fewer: the design effect."""
+        is_found, image = self.is_found[among], self.run.labels.image[among]
+        recall = np.bincount(group, is_found) / np.bincount(group).clip(1)
+        errors = is_found - recall[group * 1]
+        effect = (np.bincount(image, errors) ** 2).sum() / (errors @ errors or 1)
+        return _fare_worse(is_found[group], is_found[~group], _SURE * max(effect, 1) ** 0.5)
 
 
 def causes_of(evidence: Evidence) -> dict[str, Ints]:

@@ -22,6 +22,7 @@ _SHIFTS: dict[str, Callable[[int], int]] = {
     "The predictions' class ids are one too low for this dataset": lambda i: i + 1,
     "The predictions use COCO's 91 ids, and not its 80": lambda i: _TO_80.get(i, -1),
     "The predictions use COCO's 80 ids, and not its 91": lambda i: _TO_91.get(i, -1),
+    "The predictions count COCO's 80 classes from 1": lambda i: _TO_91.get(i - 1, -1),
 }
 # Pascal VOC and Darknet have other words for these than COCO.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
@@ -51,7 +52,8 @@ def renumber(
     best = max(range(len(readings)), key=lambda i: (n_known[i] >= n_known[0], agrees[i].sum()))
     # A shift must not excuse a model that only confuses two classes.
     gained, lost = agrees[best] & ~agrees[0], agrees[0] & ~agrees[best]
-    is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1
+    is_stranger = not names and OTHER_CLASS in readings[0][0][ids.searchsorted(voter[gained])]
+    is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1 or is_stranger
     best = best if is_shift and gained.sum() > 3 * lost.sum() else 0
     to_class, reason = readings[best]
     notes: list[Problem | str] = [*problems]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from anchorkit.datasets.fields import Fields
 from anchorkit.datasets.formats.json_files import Record, attributes_of, decode
 from anchorkit.datasets.parsing import ids
 from anchorkit.errors import AnchorkitError, DatasetError, ModelError, Problem, argument
-from anchorkit.evaluation.scoring import Found
+from anchorkit.evaluation.scoring import MATCH_IOU, Found, Labels, overlaps
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Bools, Ints, to_numpy
 from anchorkit.geometry.placement import Resize, resize_scale, size_wh
@@ -25,7 +26,7 @@ from anchorkit.head import Detections
 from anchorkit.inference.decoder import DecodeOptions, read_names
 from anchorkit.inference.predictors import Frame, Predictor, Thresholds
 
-_FILES_AT_ONCE = 256
+_FILES_AT_ONCE, _DETECTIONS_TRIED = 256, 1000
 _LINE = "a class number, cx cy w h as fractions, and a confidence (save_conf=True)"
 _RESULT = "numbers for category_id, score, and a bbox of x, y, width and height"
 _ROWS = "`Detections`, or rows of x1, y1, x2, y2, confidence and a whole class id"
@@ -84,7 +85,11 @@ class Final(Predictor):
                 bad_rows.append(Problem("bad_row", reason, str(files[start + file]), line))  # type: ignore[arg-type]
         keys = [file.relative_to(folder).as_posix() for file in files]
         found = Found._make(map(np.concatenate, zip(*parts, strict=True)))
-        found = self._in_dataset(found, bad_rows, keys, _by_name(keys, truth), truth)
+        image_of, first_of = _by_name(keys, truth), dict[int, str]()
+        for key, image in zip(keys, image_of.tolist(), strict=True):
+            if image >= 0 and first_of.setdefault(image, key) != key:
+                raise DatasetError(f"{first_of[image]} and {key} are for one image; name one run")
+        found = self._in_dataset(found, bad_rows, keys, image_of, truth)
         found.xywh[:, :2] -= found.xywh[:, 2:] / 2
         return found._replace(xywh=found.xywh * np.tile(truth.image_wh[found.image], 2))
 
@@ -109,8 +114,11 @@ class Final(Predictor):
         keys, own = ids(key_of), {image_id: i for i, image_id in enumerate(truth.image_ids)}
         by_id = np.array([-1 if has_files else own.get(key, -1) for key in keys], np.intp)
         # YOLOv5 writes the file's stem as the id, whatever the dataset's ids are.
-        image_of = max(by_id, _by_name(keys, truth), key=lambda images: (images >= 0).sum())
-        return self._in_dataset(found.only(usable), bad_rows, keys, image_of, truth)
+        by_name, found = _by_name(keys, truth), found.only(usable)
+        image_of = max(by_id, by_name, key=lambda images: (images >= 0).sum())
+        if ((by_id != by_name) & (by_id >= 0) & (by_name >= 0)).any():
+            image_of = max(image_of, by_id, by_name, key=partial(_n_hits, found, truth))
+        return self._in_dataset(found, bad_rows, keys, image_of, truth)
 
     def _in_dataset(
         self, found: Found, bad: list[Problem], keys: list[str], image_of: Ints, truth: GroundTruth
@@ -180,6 +188,15 @@ def _usable(found: Found) -> Bools:
     is_class = (class_id >= 0) & (class_id < 2**53) & (class_id == np.floor(class_id))
     is_box = (w >= 0) & (h >= 0) & (abs(x) + abs(y) + abs(w) + abs(h) < 1e9)
     return is_class & is_box & np.isfinite(found.confidence)
+
+
+def _n_hits(found: Found, truth: GroundTruth, image_of: Ints) -> int:
+    """How many of some confident detections fit a box, if their keys stand for these images."""
+    some = found.only(np.argsort(-found.confidence)[:_DETECTIONS_TRIED])
+    some = some._replace(image=image_of[some.image])
+    images = range(truth.n_images)
+    some = some.only(some.image >= 0).of_images(images, truth.n_images)
+    return int((overlaps(Labels.of(truth, images), some).iou >= MATCH_IOU).sum())
 
 
 def _by_name(files: Iterable[str], truth: GroundTruth) -> Ints:

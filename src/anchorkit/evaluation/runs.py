@@ -131,7 +131,7 @@ def measure(
     left_out = [each for each in outcomes.values() if isinstance(each, Problem)]
     images = [image for image in images if not isinstance(outcomes[image], Problem)]
     # pycocotools takes detections of equal confidence in the order of their images' ids.
-    images.sort(key=lambda i: (len(image_id := truth.image_ids[i] or ""), image_id))
+    images.sort(key=lambda i: (len(key := truth.image_ids[i] or "") * key.isdecimal(), key))
     labels = Labels.of(truth, images)
     if not labels.counts.any():
         cause = f". Of {len(left_out):,} that failed, the first: {left_out[0]}" if left_out else ""

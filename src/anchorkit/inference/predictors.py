@@ -267,7 +267,11 @@ class SavedFolder(SavedBatch):
                 f"{frame.name}: {len(files)} files of saved outputs have this image's name; "
                 f"expected one, such as {PurePath(frame.name).stem}.npz"
             )
-        head, outputs = self._read(read_dumps(files), self.input_wh)
+        try:
+            arrays = read_dumps(files)
+        except ModelError as error:  # it concerns only this image
+            raise AnchorkitError(str(error)) from None
+        head, outputs = self._read(arrays, self.input_wh)
         if outputs.n_images != 1:
             raise ModelError(
                 f"{files[0]}: it holds {outputs.n_images} images' outputs; expected one"
