@@ -39,7 +39,7 @@ ARCHIVE_FREE_BYTES = 64 * MIB
 
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1251", "gb18030", "big5", "cp932"),
+    *("cp1252", "gb18030", "big5", "cp932"),
 )
 """Each further code page takes short names from these: with Windows-1250, `pièce` is `pičce`."""
 _NON_ASCII_WORD = rb"(?<![@-\xff])[@-\x7f]*[\x80-\xff][@-\xff]*"
@@ -57,7 +57,9 @@ def encoding_of(data: bytes) -> str | None:
 
     if b"\0" not in data and not data.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)):
         words = (word[0] for word in islice(re.finditer(_NON_ASCII_WORD, data), _WORDS_SAMPLED))
-        data = b"".join(b"name\n%b\n" % word for word in dict.fromkeys(words))
-    # One Chinese name alone is often valid Korean too.
-    candidates = _ENCODINGS if data.count(b"name\n") == 1 else (*_ENCODINGS, "cp949")
+        end = b"\n" if data[-1:].isascii() else b""  # the file may be cut inside a character
+        data = b"\n".join(b"name\n" + word for word in dict.fromkeys(words)) + end
+    # A Russian word has several letters in a row, and one Chinese name is often valid Korean too.
+    others = {"cp1251": re.search(rb"[\x80-\xff]{2}", data), "cp949": data.count(b"name\n") != 1}
+    candidates = [*_ENCODINGS, *filter(others.get, others)]
     return chardet.detect(data, include_encodings=candidates, compat_names=False)["encoding"]

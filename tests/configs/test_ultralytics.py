@@ -116,6 +116,15 @@ def test_tune_says_when_the_head_starts_afresh():
     assert advice(8, 16) == ("Pretrained weights still load into every layer.",)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("m.yaml", "m.txt"), ("m.yaml", "yolov8n6.yaml"), ("yolov8n-world.yaml", "mine.yaml")],
+)
+def test_a_name_that_ultralytics_would_not_build_is_refused(old, new):
+    with pytest.raises(ak.ConfigError, match="would not build this model under that name"):
+        write(read(old), None, new)
+
+
 def test_a_copys_name_does_not_change_its_blocks():
     text = MODEL.replace(SCALES, "").replace("SPPF, [128, 5]", "C3k2, [128, False]")
     for old, new in [("yolo11m.yaml", "m.yaml"), ("mine.yaml", "yolo11l.yaml")]:

@@ -7,7 +7,8 @@ from anchorkit.datasets import read_boxes
 
 NAMES = {
     "cp1252": "señal Straße Größe café véhicule piéton camión Fußgänger Tür niño árbol pão maçã "
-    "vélo château œuf Äpfel Öl città blåbær défaut pièce écrou ônibus forêt clé île piña höna",
+    "vélo château œuf Äpfel Öl città blåbær défaut pièce écrou ônibus forêt clé île piña höna "
+    "thé blé sofá öga canapé",
     "gbk": "人 车 狗 汽车 行人 安全帽 口罩 划痕 裂纹 自行车 红绿灯 缺陷 火焰 烟雾 绝缘子 鸟巢",
     "shift_jis": "車 犬 自動車 歩行者 ヘルメット 傷 ひび割れ 信号機 欠陥 バス 標識 ねこ 不良品",
     "big5": "汽車 行人 安全帽 機車 腳踏車 紅綠燈",

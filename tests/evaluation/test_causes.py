@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cli_support import run_json
 from evaluation_support import SIDE, as_boxes, as_found, causes, scene, write_coco
 from models_support import write_yaml
 
@@ -137,3 +138,12 @@ def test_large_boxes_that_are_missed_are_named_and_not_put_down_to_the_labels():
     scores = ak.evaluate(DATA, found, against=as_found(BOXES))
     assert "recall is 100% under 32 px, and 0% above" in scores.advice[-1]
     assert "100% under 32 px, and 0% above" in scores.difference.where["size"]
+
+
+def test_a_damaged_file_of_outputs_leaves_out_its_image_and_can_fail_the_gate(tmp_path):
+    boxes = scene(4, (30, 60))
+    on_board(tmp_path, boxes, boxes)
+    (tmp_path / "out/000102.npz").write_bytes(b"PK")
+    words = "eval", tmp_path / "val.json", tmp_path / "out", "--config", tmp_path / "m.yaml"
+    found = run_json(*words, "--size", SIDE, "--min-map", 0.5, status=1)
+    assert (found["map"], found["images"]) == (1, 3)

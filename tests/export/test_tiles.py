@@ -265,3 +265,25 @@ def test_a_run_that_stops_leaves_nothing(error, monkeypatch):
     monkeypatch.setattr(Image.Image, "save", fail)
     assert run("tile", "src", "-o", "out", "--tile", 100).exit_code in (2, 130)
     assert os.listdir("out") == []
+
+
+def test_a_folder_among_the_labels_is_refused():
+    for name in "ab":
+        add(name, [10, 10, 40, 40])
+    with pytest.raises(ak.AnchorkitError, match="inside the dataset"):
+        ak.cut_tiles("src/images/train", "src/labels/train/tiles", tile=64)
+
+
+def test_splits_that_are_given_as_two_paths_stay_apart():
+    for name in "abcdefgh":
+        add(name, [10, 10, 40, 40], split="val" if name in "cde" else "train")
+    ak.cut_tiles(["src/labels/train", "src/labels/val"], "out", tile=64)
+    assert [path.stem for path, _ in written("val")] == ["c", "d", "e"]
+
+
+def test_plan_keeps_the_input_for_a_folder_of_tiles():
+    for name in "abcde":
+        add(name, [[10, 10, 14, 14], [150, 90, 154, 94]])
+    tiles = ak.cut_tiles("src", "out", tile=64).data
+    assert ak.plan(tiles, "yolo11n.pt").recommended.is_present
+    assert not ak.plan("src", "yolo11n.pt").recommended.is_present

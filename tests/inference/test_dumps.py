@@ -84,7 +84,7 @@ def test_decoded_rows_of_another_size_or_kind(save, image, yaml):
     with pytest.raises(ak.AnchorkitError, match="about 98x62 pixels, not an input of 640x640"):
         detect_files(save([rows]), image)
     scores = np.random.default_rng(0).uniform(0, 0.01, (1, 360, 80))
-    with pytest.raises(ak.AnchorkitError, match="expected YOLOv5's decoded rows"):
+    with pytest.raises(ak.AnchorkitError, match="the size that the model ran at, and decoded rows"):
         detect_files(save([scores]), image)
 
 
@@ -183,3 +183,22 @@ def test_outputs_that_fit_no_class_count(save):
     path = save(np.zeros((1, n, n, 20)) for n in (13, 26, 52))
     with pytest.raises(ak.ConfigError, match="fit none or several"):
         detect_files(path, config=KERAS / "yolo_anchors.txt")
+
+
+def test_rows_of_a_wide_input_are_not_taken_for_a_square_one(tmp_path):
+    head = ak.Head("v8", strides=[8, 16, 32], classes=2, reg_max=1)
+    levels = [np.full((1, 6, 160 // s, 640 // s), -9, np.float32) for s in head.strides]
+    for level in levels:
+        level[:, :4] = 1
+    np.save(path := tmp_path / "rows.npy", head.decode(levels).swapaxes(1, 2))
+    assert detect_files(path, size=(640, 160)).input_size == (640, 160)
+    with pytest.raises(ak.AnchorkitError, match="about 640x160 pixels, not an input of 320x320"):
+        detect_files(path)
+
+
+def test_64_classes_before_their_boxes_are_refused():
+    head = ak.Head("v8", strides=[32], classes=64)
+    boxes, scores = np.zeros((1, 64, 2, 3)), np.full((1, 64, 2, 3), -10.0)
+    assert len(head.detect([boxes, scores])[0]) == 0
+    with pytest.raises(ak.AnchorkitError, match="the boxes must come first"):
+        head.detect([scores, boxes])

@@ -6,7 +6,7 @@ from PIL import Image
 
 import anchorkit as ak
 from anchorkit.geometry.placement import Placement
-from anchorkit.inference.images import Frame, image_paths, network_input
+from anchorkit.inference.images import Frame, image_paths, network_input, save_drawing
 
 
 def open_image(path):
@@ -79,3 +79,10 @@ def test_an_image_that_is_cut_short(tmp_path):
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:900])
     with pytest.raises(ak.AnchorkitError, match=r"a.jpg: not an image"):
         open_image(tmp_path / "a.jpg")
+
+
+def test_boxes_are_drawn_on_a_webp_image(tmp_path):
+    Image.new("RGB", (64, 64)).save(source := tmp_path / "a.webp")
+    found = ak.Detections(np.array([[8.0, 20, 56, 60]]), np.array([0.9]), np.array([0]))
+    save_drawing(source, found, ["cat"], tmp_path / "a.png")
+    assert max(Image.open(tmp_path / "a.png").getpixel((8, 50))) == 255

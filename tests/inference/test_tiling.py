@@ -95,3 +95,16 @@ def test_tiles_find_what_the_whole_image_is_too_large_for(shared, unpacked, tmp_
     alone, tiled = best("photo.png"), best("large.png", "--tile", 320)
     assert tiled["name"] == alone["name"]
     np.testing.assert_allclose(tiled["xyxy"], np.add(alone["xyxy"], [512, 0] * 2), atol=12)
+
+
+def test_a_perfect_detector_gives_one_whole_box_wherever_it_lies():
+    rng, windows = np.random.default_rng(0), ak.Tiling((640, 640), 0.2).windows((1920, 1280))
+    low, high = windows[:, [0, 1, 0, 1]], windows[:, [2, 3, 2, 3]]
+    for wh in rng.uniform(10, 900, (200, 2)):
+        xy = rng.uniform(0, (1920, 1280) - wh)
+        box = np.hstack([xy, xy + wh])
+        parts = [
+            found([*part, rng.uniform(0.5, 1), 0]) if min(part[2:] - part[:2]) > 2 else found()
+            for part in box.clip(low, high) - low
+        ]
+        assert ak.merge_tiles(parts, windows).xyxy == pytest.approx(box[None], abs=3)

@@ -166,3 +166,26 @@ def test_assumed_strides_are_said_with_the_result():
     model = Path(__file__).parents[1] / "configs/wild/yaml-backbone-in-stages/model.yaml"
     for call in ak.check, ak.plan:
         assert "coarsest layer has stride 32" in call(dataset(sizes(9, 50)), model).advice[0]
+
+
+def test_one_image_full_of_small_boxes_does_not_move_the_size():
+    usual = photos(sizes(400, 300), (1280, 960))
+    crowd = np.full((150, 4), [600, 400, 20, 20])
+    both = ak.Boxes.from_arrays(
+        np.vstack([usual.cxcywh, crowd]),
+        image_wh=(1280, 960),
+        image_index=np.append(usual.image_index, [100] * 150),
+    )
+    assert ak.plan(both).recommended.input_size == ak.plan(usual).recommended.input_size
+
+
+def test_a_model_with_masks_gets_no_tiles():
+    boxes = photos(sizes(400, 12), (4000, 3000))
+    assert ak.plan(boxes, "yolov8n.pt").recommended.tiling
+    assert not any(option.tiling for option in ak.plan(boxes, "yolov8n-seg.pt").options)
+
+
+def test_boxes_that_the_trainer_drops_come_before_the_advice():
+    plan = ak.plan(photos(np.full((40, 2), [1500, 8]), (2000, 2000)), "yolov5s.pt")
+    assert plan.reason.startswith("With this choice, 100.0% of the boxes are dropped")
+    assert 4 not in plan.recommended.strides

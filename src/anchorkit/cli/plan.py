@@ -19,6 +19,7 @@ from anchorkit.cli.shared import emit, progress, save_files
 @click.option(
     "--measure", is_flag=True, help="Run an ONNX export at the options, and go by its measured mAP."
 )
+@click.option("--names", type=options.PATH, help="The model's class names, for --measure.")
 @options.model
 @options.reading
 @options.outputs

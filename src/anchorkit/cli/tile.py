@@ -47,8 +47,9 @@ def command(data: tuple[Path, ...], folder: Path, as_json: bool, **settings: Any
     header = ["split", *(key.replace("_", " ") for key in done.splits["train"])]
     rows = [[split, *(f"{n:,}" for n in counts.values())] for split, counts in done.splits.items()]
     cut = f"Training boxes that fit into no tile: {done.not_held:,}."
+    cut = cut if done.splits["train"]["tiles"] else "No image was cut, as each fits into one tile."
     blocks: list[Block] = [
-        Text(f"Wrote {done.data}.", "lead"),
+        Text(f"Wrote {done.data}. Its labels are boxes only.", "lead"),
         Table("", header, rows, note=" ".join([cut, *done.assumptions])),
         Code("Train on it, and score with the same tiles", "\n".join(lines.values())),
     ]

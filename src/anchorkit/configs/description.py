@@ -74,7 +74,7 @@ class Origin:
         _OLD_CONFIG,
     )
     """What to tell a user who got new anchors."""
-    why_no_file: ClassVar[str] = "anchors cannot be written into a trained model; name its config"
+    why_no_file: ClassVar[str] = "a trained model cannot be changed; name its config"
 
     @property
     def file(self) -> ConfigFile | None:

@@ -34,6 +34,7 @@ _USUAL_SIDE_PX = 416
 LASTING_CODES = frozenset(
     {
         "classes_differ",
+        "coarse_scores",
         "repeated_stride",
         "hyp_overrides_anchors",
         "strides_mismatch",
@@ -110,6 +111,7 @@ class Trainer:
         max_boxes_setting: The same for `Preprocessing.max_boxes_per_image`.
         is_tunable: Whether `tune` can change its anchors, or its `reg_max` and levels.
         reach_setting: Names its `reg_max`, if that can be changed.
+        needs_outlines: It trains on masks, keypoints or angles, which `tile` does not write.
         square_input: Its model takes only square inputs.
         fixed_input: Its model takes only the input size that it has.
         size_multiple: The sides of its model's input must be multiples of this. A YOLO's grids
@@ -135,6 +137,7 @@ class Trainer:
     max_boxes_setting: str | None = None
     is_tunable: bool = True
     reach_setting: str | None = None
+    needs_outlines: bool = False
     square_input: bool = False
     fixed_input: bool = False
     size_multiple: int = 1

@@ -47,15 +47,22 @@ class GroundTruth(Boxes):
         """(n,) single objects that a model is neither expected to find, nor blamed for finding."""
         return self._rows.flags(self._rows.difficult)
 
+    @property
+    def image_splits(self) -> list[str | None]:
+        """The split that each image is in, if the dataset says."""
+        both = zip(self._rows.images.sources, self._rows.images.splits, strict=True)
+        return [(own or "").strip().lower() or (each and each.named_split) for each, own in both]
+
+    @property
+    def label_paths(self) -> set[str]:
+        """The files or the folders that the labels were read from."""
+        return {source.shown for source in set(self._rows.images.sources) if source}
+
     @cached_property
     def held_out(self) -> bool | None:
         """False if the dataset trains on some of these images; None if it does not say."""
-        images = self._rows.images
-        parts = {*zip(images.sources, images.splits, strict=True)}
-        splits = {
-            (own or "").strip().lower() or (source and source.named_split) for source, own in parts
-        }
-        if any(map(is_training, splits)) or any(s and s.is_trained_on for s, _ in parts):
+        splits, sources = set(self.image_splits), set(self._rows.images.sources)
+        if any(map(is_training, splits)) or any(each and each.is_trained_on for each in sources):
             return False
         return None if None in splits else True
 

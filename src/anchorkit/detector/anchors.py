@@ -45,7 +45,7 @@ class Level:
 
     stride: int
     anchors: Floats
-    source: Anchors | None = field(default=None, repr=False)
+    source: Anchors | None = field(default=None, init=False, repr=False)
     """What made it, if a config holds other numbers than these anchors. See `made_by`."""
 
     def __init__(self, stride: int, anchors: ArrayLike) -> None:

@@ -23,6 +23,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin
 
 from anchorkit.datasets import GroundTruth, read_ground_truth
 from anchorkit.datasets.cleaning import refuse_problems
+from anchorkit.datasets.naming import kind
 from anchorkit.errors import AnchorkitError, DatasetError, Problem, argument, require_choice
 from anchorkit.files import IMAGE_SUFFIXES, AnyPath, Progress
 from anchorkit.geometry.arrays import Bools, Floats, Ints
@@ -193,11 +194,15 @@ def cut_tiles(
     if len(train.splits) > 2:
         assumptions.append("Only the training and the validation split were written.")
 
-    _check_outside(folder, given, [train, val])
+    _check_outside(folder, [*given, *train.label_paths, *val.label_paths], [train, val])
     in_val = set(_identities(val))
     train_images = [i for i, key in enumerate(_identities(train)) if key not in in_val]
     val_images = list(range(val.n_images))
-    if not (val.held_out and train_images):
+    is_val = np.array([kind(split or "") == "val" for split in train.image_splits])
+    if not val.held_out and 0 < is_val.sum() < len(is_val):  # each split was given as a path
+        train_images, val_images = (np.flatnonzero(each).tolist() for each in (~is_val, is_val))
+        val = train
+    elif not (val.held_out and train_images):
         n = min(math.ceil(_HELD_OUT * train.n_images), train.n_images - 1)
         order = np.random.default_rng(0).permutation(train.n_images).tolist()
         val, val_images, train_images = train, order[:n], order[n:]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,3 +94,9 @@ class Tiling:
     @property
     def _step_xy(self) -> Floats:
         return np.array([side - int(self.overlap * side) for side in self.tile_wh], float)
+
+
+def are_tile_names(names: Sequence[str]) -> bool:
+    """Whether most are as `tile` writes them: they end in a corner, and some lie on an edge."""
+    corners = re.findall(r"(?m)\.(\d+)_(\d+)(?:\.jpg|\.png)?$", "\n".join(names))
+    return 2 * len(corners) > len(names) and any("0" in corner for corner in corners)

@@ -38,6 +38,7 @@ _SAMPLE_CELLS = 32
 _SLACK = 0.05  # probabilities that were once quantised can miss 0 and 1
 _TWICE_LOW, _TWICE_HIGH = 0.495, 0.736  # the sigmoids of 0 and 1, give or take an 8-bit step
 _MAX_MEAN_CELLS = 12  # offsets and distances are a few cells; the mean centre is half the input
+_FAR_BELOW = 3  # background's class logits lie about 10 below a box's values
 _MAX_ROUNDED = 2.0  # however coarse the step, a probability is not rounded to more
 MAX_FRACTION = 2.0  # a decoded centre may lie a little outside the input
 
@@ -278,6 +279,9 @@ def check_activation(head: HeadSpec, outputs: Outputs) -> None:
             f"the 4 channels that {head.classes} classes leave for the box are negative, so "
             "they are not distances; check the classes and reg_max"
         )
+    is_tie = len(fields) == 2 * n_box and len(outputs.levels[0].parts) == 2 and not outputs.decoded
+    if is_tie and fields[:n_box].mean() < fields[n_box:].mean() - _FAR_BELOW:
+        raise AnchorkitError("boxes and classes have one shape, so the boxes must come first")
     if outputs.activated or outputs.decoded:
         # Quantised background is one flat value, which alone would prove nothing.
         if _looks_activated_twice(fields[n_box:]) or _probability_problem(head, outputs, fields):

@@ -116,6 +116,8 @@ class Decoder:
             n_slots = sum(math.prod(level.gate.stored.shape[2:]) for level in outputs.levels)
             size = self.assumed_size(head if is_counted else None, n_slots)
             outputs = outputs._replace(known_input_wh=size)
+            if outputs.layout == "decoded" and is_counted:  # other shapes have as many rows
+                _check_centres(outputs, size, may_be_fewer=True)
         elif not (self.head or input_wh):
             self.assume(f"The coarsest stride is 32; pass {argument('size')} if not.")
         outputs = _with_value_range(head, outputs, options)
@@ -248,15 +250,16 @@ def read_names(path: AnyPath) -> tuple[str, ...]:
     return listed
 
 
-def _check_centres(outputs: Outputs, input_wh: tuple[int, int]) -> None:
-    """Without a head the number of rows is unknown, but their centres must cover the input."""
+def _check_centres(outputs: Outputs, input_wh: tuple[int, int], may_be_fewer: bool = False) -> None:
+    """Where the number of rows does not prove the input's size, their centres must cover it."""
     span = 2 * outputs.first.field(np.s_[:2])[:, 0].mean(axis=1)
     w, h = span * input_wh if outputs.is_fractions else span
-    if not np.allclose((w, h), input_wh, rtol=0, atol=_SPAN_SLACK_PX):
+    beyond_px = np.subtract((w, h), input_wh)
+    if (beyond_px / 2 if may_be_fewer else abs(beyond_px)).max() > _SPAN_SLACK_PX:
         raise AnchorkitError(
             f"the output's rows spread over about {w:.0f}x{h:.0f} pixels, not an input of "
-            f"{input_wh[0]}x{input_wh[1]}; expected YOLOv5's decoded rows, and the "
-            f"{argument('size')} that the model ran at"
+            f"{input_wh[0]}x{input_wh[1]}; pass the {argument('size')} that the model ran at, "
+            "and decoded rows"
         )
 
 

@@ -188,7 +188,7 @@ def drawing_paths(output: Path, images: Sequence[Path], keep: Iterable[Path] = (
 
 
 def save_drawing(source: Path, found: Detections, class_names: Sequence[str], path: Path) -> None:
-    image = Frame(str(source)).pixels
+    image = Frame(str(source)).pixels.copy()  # without the file, which Pillow would ask again
     _draw(image, found, class_names)
     # Metadata is not copied, since it can show where the photo was taken.
     image.info.clear()

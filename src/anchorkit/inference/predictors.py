@@ -202,7 +202,13 @@ class Export(HeadPredictor):
     def candidates(self, frame: Frame, thresholds: Thresholds) -> Candidates:
         placement = self.placement(frame.pixels.size)
         arrays = self._network.run(frame.pixels, placement)
-        head, outputs = self._read(arrays, placement.input_wh)
+        try:
+            head, outputs = self._read(arrays, placement.input_wh)
+        except AnchorkitError:
+            # A step that ruins the scores also ruins the class ids beside them.
+            for problem in (each for each in self.problems if each.code == "coarse_scores"):
+                raise ModelError(str(problem)) from None
+            raise
         settings = self._settings(head, outputs, thresholds)
         return find_candidates(head, outputs, 0, placement, settings)
 

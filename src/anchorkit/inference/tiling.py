@@ -131,7 +131,7 @@ def _joined(xyxy: Floats, is_cut: Bools, confidence: Floats, twins: dict[int, li
     for best in np.argsort(-confidence, kind="stable").tolist():
         if is_taken[best]:
             continue
-        is_taken[best], parts = True, [best]
+        is_taken[best], parts, taken = True, [best], []
         kept.append(best)
         for part in parts:
             for twin in sorted(twins.get(part, ()), key=lambda twin: -confidence[twin]):
@@ -141,4 +141,9 @@ def _joined(xyxy: Floats, is_cut: Bools, confidence: Floats, twins: dict[int, li
                     is_cut[best, is_beyond] = is_cut[twin, is_beyond]
                     parts.append(twin)
                 is_taken[twin] = True
+                taken.append(twin)
+        # A box over four tiles can leave a corner that only its other parts have as a twin.
+        for corner in (each for part in taken for each in twins[part]):
+            is_inside = ((xyxy[corner] - xyxy[best]) * _OUTWARD <= 0).all()
+            is_taken[corner] |= is_inside and is_cut[corner].any()
     return np.array(kept, np.intp)

@@ -117,7 +117,7 @@ def _anchor_free(
     if head is None or not (layer or _is_plausible(head, subgraph)):
         raise ModelError(_UNKNOWN)
     final_rows = (sum(subgraph.shape[1:2]) or head.traits.max_det) if subgraph.selects else None
-    args: dict[str, Any] = {"max_det": final_rows} if final_rows else {}
+    args: dict[str, Any] = {}
     if isinstance(size := _literal(metadata.get("imgsz")), list):
         args["imgsz"] = list(size_wh(size, "its recorded size"))
     assumed = f"The graph does not name its trainer. It is read as {head.traits.words}."

@@ -187,7 +187,7 @@ def _are_yolox(fields: Floats) -> bool:
     """Its rows are often not decoded, and in background only its objectness is near 0."""
     tenths = np.array_split(fields[1], 10)
     # The finest level comes first and has most of the rows, so decoded centres move down in it.
-    is_decoded = tenths[5].sum() > 2 * abs(tenths[0].sum())
+    is_decoded = tenths[5].sum() > 2 * abs(tenths[0].sum()) and (fields[:4] < 0).mean() < 0.01
     return are_probabilities(fields[4:]) and (not is_decoded or fields[5:].sum(0).mean() > 0.1)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from anchorkit.datasets import Boxes
 from anchorkit.detector import Detector
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-from anchorkit.geometry.tiles import Tiling
+from anchorkit.geometry.tiles import Tiling, are_tile_names
 from anchorkit.trial.limits import crowds_of
 from anchorkit.trial.sampling import MIN_CELLS, drawn_rows, needed_levels, size_px
 
@@ -93,6 +93,7 @@ class Scene:
         stray_images: Those that are left out, because they are far larger than all the others.
         stray_classes: Those that are in too few images to count as a class.
         is_sample: The dataset has more boxes.
+        is_tiled: `tile` wrote it.
     """
 
     centre_xy: Floats
@@ -107,6 +108,7 @@ class Scene:
     stray_images: Ints
     stray_classes: Ints
     is_sample: bool
+    is_tiled: bool
 
     @classmethod
     def of(cls, boxes: Boxes, detector: Detector[Any], image_wh: Floats, cxcywh: Floats) -> Scene:
@@ -117,7 +119,12 @@ class Scene:
         class_id, image = boxes.class_id[rows], boxes.image_index[rows]
         class_weights, stray_classes = _class_weights(class_id, image)
         equal = np.full(len(rows), 1 / len(rows))
-        drawn, shares, balanced = _drawn(equal, class_weights[class_id], _MAX_ROWS)
+        # One image with far more boxes than the others counts as one of them.
+        n_boxes = np.bincount(image, minlength=len(image_wh))
+        is_crowd = _far_larger(n_boxes, n_boxes > 0)
+        part = np.where(is_crowd, n_boxes[~is_crowd].max() / n_boxes.clip(1), 1)[image]
+        part *= (np.bincount(class_id) / np.bincount(class_id, part).clip(1e-30))[class_id]
+        drawn, shares, balanced = _drawn(equal, class_weights[class_id] * part, _MAX_ROWS)
         # Column by column, the arithmetic on pairs is several times quicker.
         centre_xy, wh_px = np.hsplit(np.asfortranarray(cxcywh[rows[drawn]]), 2)
         # As complex numbers, pairs sort far more quickly than as rows.
@@ -135,6 +142,7 @@ class Scene:
             np.flatnonzero(is_stray),
             stray_classes,
             is_sample=len(drawn) < len(rows),
+            is_tiled=are_tile_names(boxes.image_names[:100]),
         )
 
     def thinned(self) -> Scene:
@@ -173,10 +181,10 @@ class Scene:
         return np.hstack([self.centre_xy - self.wh_px / 2, self.centre_xy + self.wh_px / 2])
 
 
-def _far_larger(long_px: Floats, has_boxes: Bools) -> Bools:
-    sides_px = np.sort(long_px[has_boxes])
-    n_rare = max(int(_RARE * len(sides_px)), 1) if len(sides_px) >= _MIN_IMAGES else 0
-    return has_boxes & (long_px > _FAR_LARGER * sides_px[-1 - n_rare])
+def _far_larger(sizes: Floats | Ints, has_boxes: Bools) -> Bools:
+    rising = np.sort(sizes[has_boxes])
+    n_rare = max(int(_RARE * len(rising)), 1) if len(rising) >= _MIN_IMAGES else 0
+    return has_boxes & (sizes > _FAR_LARGER * rising[-1 - n_rare])
 
 
 def _class_weights(class_id: Ints, image: Ints) -> tuple[Floats, Ints]:

@@ -29,7 +29,7 @@ _MIN_GAIN, _MAX_COST = 1.05, 0.6
 _ASSUMED_IMAGE_PX = 2560
 _ENLARGED = 1.5
 _MUCH_PADDING = 0.3
-_MANY, _MOST = 0.05, 0.5
+_MANY, MOST = 0.05, 0.5
 _FAR_LARGER = 3
 # A limit or a budget is named if it takes the mAP below this share of what could be had.
 _HELD_DOWN = 0.9
@@ -95,7 +95,7 @@ def reason(chosen: Variant, variants: Variants) -> str:
         how = flags and f": train with `{flags.train.format(width=w, height=h, size=max(w, h))}`"
         words = f"Use {variant_words(chosen, variants)}{how or ''}. {' '.join(parts)}"
     share = variants.scene.hopeless_share
-    return f"{_hopeless_words(share)} {words}" if share >= _MOST else words
+    return f"{_hopeless_words(share)} {words}" if share >= MOST else words
 
 
 def variant_words(variant: Variant, variants: Variants) -> str:
@@ -173,7 +173,9 @@ def _causes(chosen: Variant, variants: Variants) -> Iterator[str]:
 
 def dataset_notes(scene: Scene, boxes: Boxes) -> Iterator[str]:
     """What is unusual in the data, and how the plan treats it."""
-    if _MANY <= scene.hopeless_share < _MOST:
+    if scene.is_tiled:
+        yield "These images are tiles, so the input stays. To weigh others, name the uncut dataset."
+    if _MANY <= scene.hopeless_share < MOST:
         yield _hopeless_words(scene.hopeless_share)
     if len(strays := scene.stray_images):
         named = (f"{boxes.image_names[i]} ({size_words(boxes.image_wh[i])})" for i in strays)

@@ -52,9 +52,13 @@ def commands(variant: Variant, variants: Variants, given: Given, *, trains: bool
     if flags and (trains or variant.input_wh != variants.present.input_wh):
         found["export"] = flags.export.format(width=width, height=height, size=max(width, height))
     if variant.tiling:
-        tiles, reading = _tile_flags(variant.tiling), _flags(given.options, _ANY_SPLIT)
-        found["eval"] = _line("eval", *given.paths, "BEST.onnx", *reading, *tiles)
-        found["detect"] = _line("detect", "BEST.onnx", "IMAGE", *tiles)
+        tiles, model = _tile_flags(variant.tiling), Path("BEST.onnx")
+        reading = _flags(given.options, _ANY_SPLIT if trains else ("split", *_ANY_SPLIT))
+        if not trains and "export" not in found:
+            model = variants.config.path
+            tiles += _flags(given.options, ("size", "resize"))
+        found["eval"] = _line("eval", *given.paths, model, *reading, *tiles)
+        found["detect"] = _line("detect", model, "IMAGE", *tiles)
     return found
 
 
@@ -110,7 +114,7 @@ def _flags(options: Mapping[str, Any], names: Sequence[str]) -> Iterator[Any]:
             continue
         yield f"--{name.replace('_', '-')}"
         if isinstance(value, list | tuple):
-            yield ("x" if name == "image_size" else ",").join(map(str, value))
+            yield ("x" if name.endswith("size") else ",").join(map(str, value))
         elif value is not True:
             yield value
 

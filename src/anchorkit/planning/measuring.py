@@ -36,7 +36,9 @@ class Measurement:
         options: Mapping[str, Any],
     ) -> None:
         self.variants, self.budget, self.present = variants, budget, variants.present
-        self.model = open_predictor(variants.config.path, resize=options.get("resize"))
+        self.model = open_predictor(
+            variants.config.path, resize=options.get("resize"), names=options["names"]
+        )
         self.truth = read_truth(data, **{name: options.get(name) for name in _READING})
         sized = filter(self._can_run, [self.present, *variants.of_input(self.present.strides)])
         whole = selection.front(each for each in sized if not each.tiling)

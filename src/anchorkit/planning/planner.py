@@ -12,6 +12,7 @@ from anchorkit.configs import Config, ConfigLike
 from anchorkit.datasets import Boxes
 from anchorkit.display import Displayable
 from anchorkit.errors import AnchorkitError, Problem, argument
+from anchorkit.files import AnyPath
 from anchorkit.geometry.arrays import Floats, number
 from anchorkit.geometry.placement import Resize
 from anchorkit.geometry.tiles import Tiling
@@ -159,6 +160,7 @@ def plan(
     max_cost: float | None = None,
     max_gflops: float | None = None,
     measure: bool = False,
+    names: AnyPath | None = None,
     **options: Unpack[InputOptions],
 ) -> Plan:
     """Weighs input sizes, shapes, levels and tiles for a dataset, and recommends one choice.
@@ -170,6 +172,7 @@ def plan(
         max_gflops: A budget in billions of operations, for the mean image.
         measure: Run `config`, which must be an ONNX export, on the validation images at the
             options, and recommend by its measured mAP.
+        names: With `measure`, a file with the dataset's name for each of the model's classes.
         options: As for `check`.
 
     Raises:
@@ -203,16 +206,15 @@ def plan(
     present, (budget, chosen) = variants.present, _within(variants, max_cost, max_gflops)
     shown = selection.worth_showing(variants, chosen, budget)
     reason = advice.reason(chosen, variants)
-    notes = [
-        *settings(chosen, config),
-        *(f"With this choice, {x.message}." for x in _limit_problems(chosen, variants, boxes)),
-        *advice.choice_notes(shown, chosen, variants),
-    ]
+    left = [f"With this choice, {x.message}." for x in _limit_problems(chosen, variants, boxes)]
+    if variants.held_back(chosen)["dropped"] > advice.MOST:  # no estimate holds until that is fixed
+        reason, left = " ".join([*left, "After that:", reason]), []
+    notes = [*settings(chosen, config), *left, *advice.choice_notes(shown, chosen, variants)]
     problems, figures = [*config.problems, *_limit_problems(present, variants, boxes)], {}
     if measure:
         from anchorkit.planning.measuring import Measurement
 
-        measured = Measurement(variants, shown, budget, data, options)
+        measured = Measurement(variants, shown, budget, data, {**options, "names": names})
         figures = {each: measured.figures(each) for each in measured.runs}
         notes = list(measured.notes(chosen))
         shown = selection.by_cost(each for each in (chosen, *figures) if each.cost <= budget)

@@ -104,7 +104,7 @@ class Variants:
         self.config, self.scene, self._few = config, scene, scene.thinned()
         self._network, self._preprocessing = config.network, config.detector.preprocessing
         self.flops = self._network.flops(config.input_size) if self._network else None
-        may_move = not keeps_levels and can_tune(config)
+        may_move = not (keeps_levels or scene.is_tiled) and can_tune(config)
         self._writable = self._network.variants() if self._network and may_move else ()
         # A few scales stand for the augmentation, so that no random draw tips a choice.
         drawn = self._preprocessing.augmentation.scales(np.random.default_rng(0), 256)
@@ -120,7 +120,7 @@ class Variants:
     def _of_input(self, strides: Strides) -> list[Variant]:
         """These levels at every size and shape, on whole images and on tiles."""
         tiled = self.of_tiles(TILE_INPUT_PX, strides)
-        if self.config.trainer.fixed_input:
+        if self.config.trainer.fixed_input or self.scene.is_tiled:
             return [self.weighed(self.config.input_size, strides, None), *tiled]
         shorts = (self._limits(self._whole(side_px, strides)) for side_px in _SIDES_PX)
         sizes = shorts if self.config.resize == "short_side" else self._long_sides(strides)
@@ -155,11 +155,13 @@ class Variants:
     def of_tiles(self, side_px: int, strides: Strides) -> Iterator[Variant]:
         """More and more tiles in the largest image, until an input of this side enlarges them."""
         trainer, extent_wh = self.config.trainer, self.scene.sizes_wh.max(axis=0)
-        if extent_wh.max() < _LARGE_IMAGE_PX and not trainer.fixed_input:
+        is_small = extent_wh.max() < _LARGE_IMAGE_PX and not trainer.fixed_input
+        if is_small or trainer.needs_outlines or self.scene.is_tiled:
             return
         side_px = (
             max(self.config.input_size) if trainer.fixed_input else self._whole(side_px, strides)
         )
+        most_wh = [self.scene.image_quantile(sides, 0.98) for sides in self.scene.sizes_wh.T]
         for n, overlap in product(_COUNTS_ALONG, _OVERLAPS):
             scale = side_px * (n - (n - 1) * overlap) / extent_wh.max()
             if scale > _MAX_TILE_ENLARGING:
@@ -171,7 +173,7 @@ class Variants:
                 input_wh = self._limits(side_px)
             elif not trainer.square_input:
                 # A panorama's tiles are no higher than it is.
-                w, h = (self._whole(min(side * scale, side_px), strides) for side in extent_wh)
+                w, h = (self._whole(min(side * scale, side_px), strides) for side in most_wh)
                 input_wh = filled_wh = w, h
             w, h = (_TILE_STEP_PX * math.ceil(side / scale / _TILE_STEP_PX) for side in filled_wh)
             cut = self._few.is_cut(Tiling((w, h), overlap)) @ self._few.balanced
@@ -195,7 +197,10 @@ class Variants:
             fewer = [s for s in fewer if s[-1] == own[-1] or too_large(all_px, s).sum() <= 1]
         found = sorted(fewer, key=len)[:1]
         toggled = own[1:] if own[0] < USUAL_STRIDE else (USUAL_STRIDE // 2, *own)
-        if toggled in writable and self.flops and self._network.flops(variant.input_wh, toggled):
+        # `tune` would leave a new level idle, unless some boxes belong on it.
+        is_used = len(toggled) < len(own) or toggled[0] in needed_strides(toggled, seen_px, weights)
+        is_known = toggled in writable and self._network.flops(variant.input_wh, toggled)
+        if is_used and is_known and self.flops:
             found.append(toggled)
         return [self.weighed(variant.input_wh, strides, variant.tiling) for strides in found]
 

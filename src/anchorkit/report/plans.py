@@ -90,8 +90,8 @@ def trade_off(plan: Plan) -> Figure:
 
     from anchorkit.report.plots import COLOURS, GREY, WIDTH_IN, log_ticks, new_axes
 
-    figure = Figure(figsize=(1.45 * WIDTH_IN, 3.6))
-    axes = new_axes(figure, (0.1, 0.14, 0.54, 0.82), "cost (today's is 1)", "mAP (today's is 1)")
+    figure = Figure(figsize=(1.65 * WIDTH_IN, 3.6))
+    axes = new_axes(figure, (0.09, 0.14, 0.47, 0.82), "cost (today's is 1)", "mAP (today's is 1)")
     low, high = np.log10([plan.options[0].cost / 1.4, plan.options[-1].cost * 1.4])
     front = np.log10(plan.front[:, 0]), plan.front[:, 1] / plan.present.accuracy_kept
     shown = np.linspace(max(low, front[0][0]), min(high, front[0][-1]), 200)

@@ -8,6 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from anchorkit.configs import Config, ConfigLike, Edit
 from anchorkit.configs.edit import edit_to
 from anchorkit.datasets import Boxes
@@ -97,6 +99,8 @@ class TuningResult(Displayable):
             ConfigError: If there is no text to change, as for a trained or a torchvision model.
         """
         idle = kind_of(self.config.detector).idle_strides(self.after or self.before)
+        # A level that was placed as idle may still catch a few boxes.
+        idle += [x.stride for x in self.levels if x.anchors.size > 2 and np.ptp(x.anchors) == 0]
         return edit_to(self.config, self.planned, output, idle)
 
 

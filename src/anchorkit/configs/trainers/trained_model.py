@@ -19,7 +19,7 @@ from anchorkit.configs.syntax.tree import Node, comma_list
 from anchorkit.configs.trainers import ultralytics, yolox
 from anchorkit.configs.trainers.darknet import DARKNET, MAX_BOXES, MIN_SIDE_PX, RANDOM_LIMIT
 from anchorkit.configs.trainers.yolov5 import YOLOV5, YOLOV7, saved_layers, training_config
-from anchorkit.detector import AnchorList, Augmentation, Detector, Preprocessing
+from anchorkit.detector import AnchorList, Augmentation, Detector, Limit, Preprocessing
 from anchorkit.detector.anchors import consecutive_masks, finest_first
 from anchorkit.detector.augmentation import JitterCrop, RandomMultiScale
 from anchorkit.head import Head
@@ -37,8 +37,13 @@ def read_model(model: Model, options: ReadOptions) -> Description:
     head = model.require_head()
     read = {"v8": ultralytics.read_trained, "yolox": yolox.read_trained}.get(head.flavour)
     found = (read or _with_anchors)(model, options)
+    if model.final_rows:
+        found = found.detecting(Limit(model.final_rows, "max_det, and export the model again"))
     return replace(
-        found, classes=head.classes, assumptions=[*model.assumptions, *found.assumptions]
+        found,
+        classes=head.classes,
+        problems=[*found.problems, *(x for x in model.problems if x.code == "coarse_scores")],
+        assumptions=[*model.assumptions, *found.assumptions],
     )
 
 

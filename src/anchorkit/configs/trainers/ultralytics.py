@@ -50,7 +50,7 @@ _COMMAND = Command(
     without_config="yolo train model={weights} data={data} imgsz={size}",
     data_suffixes=(".yaml", ".yml"),
     stock_weights=(
-        (r"yolo(v8|11|26)[nsmlx](-seg|-pose|-obb)?|yolov9[ce]-seg", r"\g<0>.pt"),
+        (r"yolo(v8|11|26)[nsmlx](-seg|-pose|-obb|-world(v2)?)?|yolov9[ce]-seg", r"\g<0>.pt"),
         # Of these, only weights that detect are published.
         (r"yolo(v9|v10|12)[ntsmblcxe]", r"\g<0>.pt"),
         (r"(yolov5[nsmlx]6?|yolov3(?:-spp|-tiny)?)u?", r"\1u.pt"),
@@ -75,6 +75,9 @@ ULTRALYTICS = Trainer(
 _STOCK_HEAD = re.compile(r"(v10|World|YOLOE)?(Detect|Segment|Pose|OBB)(26)?")
 _NO_GRID = re.compile(r"DETR|Decoder|Semantic|Depth")
 _CLASSIFIER = "this model is a classifier: it predicts no boxes. Name a detector"
+# Ultralytics picks its kind of model by these words, and reads yolov8n6.yaml from yolov8-p6.yaml.
+_KIND_IN_NAME = re.compile(r"-world|yoloe")
+_BUILT_NAME = re.compile(r"(?!yolov[58][nsmlx]6\.\w+$).*\.(?i:ya?ml)")
 _SETTINGS = ("imgsz", "scale", "multi_scale", "max_det")
 _USUAL_SCALE = Scale(0.5, 1.5)
 _MIN_SIDE_PX = 2.0
@@ -206,6 +209,12 @@ def _at_scale(original: LayerGraph, copy: ConfigText) -> ConfigText:
     """Ultralytics takes the scale from the file's name, so a copy may have to hold only its own."""
     graph, letter = parse_layers(copy), scale_in_name(copy.path)
     scale, scales = original.scale, graph.model.get("scales")
+    kinds, name = _KIND_IN_NAME.findall(original.model.source.path.stem), copy.path.name
+    if kinds != _KIND_IN_NAME.findall(name) or not _BUILT_NAME.fullmatch(name):
+        raise ConfigError(
+            f"{copy.path}: Ultralytics would not build this model under that name; choose one such "
+            f"as {'-'.join(['tuned', *kinds]).replace('--', '-')}.yaml"
+        )
     # Even without scales:, the letters m, l and x change these blocks.
     is_changed = letter != scale.letter and {letter, scale.letter} & {"m", "l", "x"}
     if not scales and is_changed and any(x.module in ("C3k2", "A2C2f") for x in graph.layers):
@@ -267,6 +276,7 @@ def _describe(
         ULTRALYTICS,
         command=replace(_COMMAND, flags=tuple(flag for flag in flags if flag != "scale=0.5")),
         reach_setting=ULTRALYTICS.reach_setting if takes_reg_max else None,
+        needs_outlines=bool(re.search("Segment|Pose|OBB", head)),
     )
     return Description(
         path=path,
