@@ -36,18 +36,19 @@ def command(data: tuple[Path, ...], folder: Path, as_json: bool, **settings: Any
 
     with progress("Cutting") as update:
         done = ak.cut_tiles(data, folder, progress=update, **settings)
-    tiling, commands = done.tiling, {}
+    tiling, commands, is_cut = done.tiling, {}, bool(done.splits["train"]["tiles"])
     if settings["form"] == "yolo":
-        size = f"imgsz={max(size_wh(settings['size'] or tiling.tile_wh))}"
-        commands["train"] = ["yolo", "train", "model=yolo11n.pt", f"data={done.data}", size]
+        size = settings["size"] or (is_cut and tiling.tile_wh)
+        flags = [f"imgsz={max(size_wh(size))}"] if size else []
+        commands["train"] = ["yolo", "train", "model=yolo11n.pt", f"data={done.data}", *flags]
     tiles = ["--tile", settings["tile"], "--overlap", str(tiling.overlap)]
     tiles += ["--no-whole"] * (not tiling.whole_image)
-    commands["eval"] = ["anchorkit", "eval", str(done.validation), "best.onnx", *tiles]
+    commands["eval"] = ["anchorkit", "eval", str(done.validation), "best.onnx", *tiles * is_cut]
     lines = {step: shell_line(words) for step, words in commands.items()}
     header = ["split", *(key.replace("_", " ") for key in done.splits["train"])]
     rows = [[split, *(f"{n:,}" for n in counts.values())] for split, counts in done.splits.items()]
     cut = f"Training boxes that fit into no tile: {done.not_held:,}."
-    cut = cut if done.splits["train"]["tiles"] else "No image was cut, as each fits into one tile."
+    cut = cut if is_cut else "No image was cut, as each fits into one tile."
     blocks: list[Block] = [
         Text(f"Wrote {done.data}. Its labels are boxes only.", "lead"),
         Table("", header, rows, note=" ".join([cut, *done.assumptions])),
