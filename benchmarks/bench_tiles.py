@@ -71,7 +71,7 @@ def cutting(setting: Setting) -> None:
         def floor(path: Path, tiles: list = tiles) -> None:
             image = Image.open(path)
             for _, corner in (name for name in tiles if name[0] == path.stem and name[1:]):
-                x, y = map(int, corner.split("_"))
+                x, y = map(int, corner[1:].split("_y"))
                 image.crop((x, y, x + 640, y + 640)).save(BytesIO(), "JPEG", quality=95)
 
         with ThreadPoolExecutor(2) as pool:

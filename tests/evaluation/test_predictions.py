@@ -219,13 +219,14 @@ def test_stems_that_are_also_the_ids_of_other_images(tmp_path):
         assert ak.evaluate(data, found).map == 1
 
 
-@pytest.mark.parametrize(("own_id", "written"), [(1, 0), (13, 12)])
-def test_shifted_ids_on_a_dataset_with_one_of_the_classes(tmp_path, own_id, written):
+@pytest.mark.parametrize(("written", "expected"), [(0, 1), (2, 0)])
+def test_on_one_of_a_models_classes_only_the_id_0_shows_a_shift(tmp_path, written, expected):
     boxes = scene(classes=1)
-    data = write_coco(tmp_path / "val.json", boxes, [own_id], names=["thing"])
-    others = results(boxes[:9] + np.array([0, 0, 72, 72, 0, 0]), 0.01, [own_id])
+    data = write_coco(tmp_path / "val.json", boxes, [1], names=["thing"])
+    others = results(boxes[:9] + np.array([0, 0, 72, 72, 0, 0]), 0.01, [1])
     found = write_json(tmp_path / "found.json", results(boxes, 0.9, [written]) + others)
-    assert ak.evaluate(data, found).map == 1
+    scores = ak.evaluate(data, found)
+    assert round(scores.map, 2) == expected and ("class_ids_differ" in codes(scores)) != expected
 
 
 def test_boxes_that_another_padding_moved(tmp_path):
@@ -237,5 +238,8 @@ def test_boxes_that_another_padding_moved(tmp_path):
         class_id=boxes[:, 1].astype(int),
     )
     assert "boxes_misplaced" not in codes(ak.evaluate(data, as_found(boxes)))
-    boxes[:, 3] += 12
+    shaken = boxes.copy()
+    shaken[:, 3] += np.random.default_rng(0).normal(0, 12, len(boxes))
+    assert "boxes_misplaced" not in codes(ak.evaluate(data, as_found(shaken)))
+    boxes[:, 3] -= 30  # all 60 px of padding were at the bottom
     assert "short side" in ak.evaluate(data, as_found(boxes)).problems[0].message

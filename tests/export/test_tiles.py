@@ -68,8 +68,8 @@ def test_a_sliver_is_neither_labelled_nor_shown_as_background():
     add("a", [60, 10, 102, 50], wh=(300, 100))
     ak.cut_tiles("src", "out", tile=100, overlap=0)
     assert {path.name: len(parts) for path, parts in written()} == {
-        "a.0_0.png": 1,
-        "a.200_0.png": 0,
+        "a.x0_y0.png": 1,
+        "a.x200_y0.png": 0,
         "a.png": 1,
     }
 
@@ -78,7 +78,7 @@ def test_a_whole_copy_has_no_labels_that_vanish_at_the_input_size():
     add("a", [[10, 10, 14, 14], [20, 20, 60, 60]])
     result = run_json("tile", "src", "-o", "out", "--tile", 100, "--size", 64)
     found = {path.name: [*parts] for path, parts in written()}
-    assert (found["a.png"], found["a.0_0.png"]) == ([1], [0, 1])
+    assert (found["a.png"], found["a.x0_y0.png"]) == ([1], [0, 1])
     assert "imgsz=64" in result["commands"]["train"]
 
 
@@ -165,7 +165,7 @@ def test_damaged_exif_and_a_link_to_a_new_folder_do_no_harm():
     add("a.1", [10, 10, 30, 30], exif=b"Exif\0\0junkjunk")
     Path("out").symlink_to("elsewhere")
     assert ak.cut_tiles("src", "out", tile=100).problems == ()
-    assert Path("elsewhere/images/train/a_1.0_0.png").is_file()
+    assert Path("elsewhere/images/train/a_1.x0_y0.png").is_file()
 
 
 def test_coco_keeps_ids_and_crowds_and_names_cannot_lead_out():
@@ -179,7 +179,7 @@ def test_coco_keeps_ids_and_crowds_and_names_cannot_lead_out():
     Path("src/labels/all.json").write_text(json.dumps(labels))
     done = ak.cut_tiles("src/labels/all.json", "out", tile=100, form="coco", whole=False)
     found = json.loads(done.data.read_text())
-    assert found["images"][0]["file_name"] == "a.0_0.png"
+    assert found["images"][0]["file_name"] == "a.x0_y0.png"
     first = [each for each in found["annotations"] if each["image_id"] == 1]
     assert [(each["category_id"], each["iscrowd"]) for each in first] == [(7, 0), (7, 1)]
     assert ak.read_boxes("out").image_path(0).is_file()
@@ -202,7 +202,7 @@ def test_16_bit_greyscale_is_kept(suffix):
     values = np.random.default_rng(0).integers(65536, size=(120, 200), dtype=np.uint16)
     add("a", [10, 10, 30, 30], Image.fromarray(values), suffix=suffix)
     ak.cut_tiles("src", "out", tile=100)
-    assert np.array_equal(Image.open("out/images/train/a.0_0.png"), values[:100, :100])
+    assert np.array_equal(Image.open("out/images/train/a.x0_y0.png"), values[:100, :100])
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.int32, "16-bit colour"])
@@ -281,9 +281,9 @@ def test_splits_that_are_given_as_two_paths_stay_apart():
     assert [path.stem for path, _ in written("val")] == ["c", "d", "e"]
 
 
-def test_plan_keeps_the_input_for_a_folder_of_tiles():
+def test_plan_weighs_no_larger_input_for_a_folder_of_tiles():
     for name in "abcde":
         add(name, [[10, 10, 14, 14], [150, 90, 154, 94]])
     tiles = ak.cut_tiles("src", "out", tile=64).data
-    assert ak.plan(tiles, "yolo11n.pt").recommended.is_present
-    assert not ak.plan("src", "yolo11n.pt").recommended.is_present
+    assert ak.plan(tiles, "yolo11n.pt", size=160).recommended.cost <= 1
+    assert ak.plan("src", "yolo11n.pt", size=160).recommended.cost > 1

@@ -18,7 +18,7 @@ _COCO_LIMIT = 100
 _FEW_SCORES = 16
 _MIN_PAIRS = 20
 _CUT_CONFIDENCE = 0.05  # with none below this, the predictions were cut at a threshold
-_FAULTS = {"coarse_scores", "boxes_misplaced", "class_ids_differ"}
+_FAULTS = {"coarse_scores", "boxes_misplaced"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Difference:
 def advice_of(
     evidence: Evidence, missed: Mapping[str, Ints], problems: Iterable[Problem]
 ) -> Iterator[str]:
-    if faults := _FAULTS & {problem.code for problem in problems}:
+    blocking = _FAULTS if evidence.is_found.mean() > 0.1 else {*_FAULTS, "class_ids_differ"}
+    if faults := blocking & {problem.code for problem in problems}:
         yield f"Mend the problem `{min(faults)}` first. Until then the causes say little."
         return
     now, labels = evidence.matching.rates(evidence.conf_thresh), evidence.run.labels
@@ -156,8 +157,9 @@ def _misplacement(evidence: Evidence) -> str | None:
         return "they look like two corners, where x, y, width and height are expected"
     if _is_off_along_short_side(evidence):
         return (
-            "they are off along each image's short side. Boxes are mapped back from padding on "
-            f"both sides; pass {argument('resize', 'stretch')} if the images had no padding"
+            "they are off along each image's short side, as after another padding. A model's "
+            "outputs are mapped back from padding on both sides, or with "
+            f"{argument('resize', 'stretch')} from none"
         )
     falls_short = len(ends) >= 100 and (true_ends > ends.max(axis=0)).any(axis=1).mean() > 0.1
     if misses or ((overshoots or falls_short) and evidence.is_found.mean() < 0.25):
@@ -166,21 +168,26 @@ def _misplacement(evidence: Evidence) -> str | None:
 
 
 def _is_off_along_short_side(evidence: Evidence) -> bool:
-    """Another padding than the expected one moves boxes along that axis alone."""
+    """Another padding than the expected one moves the boxes in a way that is known."""
     labels, found, pairs = evidence.run.labels, evidence.run.found, evidence.matching.pairs
     near = np.flatnonzero(pairs.is_same_class & evidence.is_confident[pairs.detection])
     near = near[np.argsort(-pairs.iou[near])]
     near = near[np.unique(pairs.detection[near], return_index=True)[1]]
-    if len(near) < _MIN_PAIRS:
+    image_wh = labels.image_wh[labels.image[pairs.box[near]]]
+    short = np.arange(len(near)), image_wh.argmin(axis=1)
+    found_px, true_px = (
+        np.hstack([xywh[:, :2][short], (xywh[:, :2] + xywh[:, 2:])[short]])
+        for xywh in (found.xywh[pairs.detection[near]], labels.xywh[pairs.box[near]])
+    )
+    short_px, long_px = np.tile(np.sort(image_wh).T, 2)
+    # How far each edge is off if there was no padding, and if all of it came after the image.
+    shifts_px = (long_px - short_px) * (np.outer([1, 0], true_px / short_px) - 0.5)
+    is_free = (found_px > 1) & (found_px < short_px - 1)  # not clipped to the image
+    off_px = (found_px - true_px - [0 * true_px, *shifts_px])[:, is_free]
+    if is_free.sum() < _MIN_PAIRS:
         return False
-    true_xywh = labels.xywh[pairs.box[near]]
-    off_px = abs(found.xywh[pairs.detection[near]] - true_xywh)
-    off_px = off_px[:, :2] + off_px[:, 2:]
-    w, h = labels.image_wh[labels.image[pairs.box[near]]].T
-    # Both must show it: a thin box is often off by many pixels along it, and by much of it across.
-    errors = np.array([off_px, off_px / true_xywh[:, 2:]])
-    short, long = np.median(np.where((w > h)[:, None], errors[..., ::-1], errors), axis=1).T
-    return bool(np.mean(w != h) > 0.5 and short[1] > 0.1 and (short > 3 * long).all())
+    as_it_is, *mended = np.median(abs(off_px), axis=1)
+    return bool(min(mended) < as_it_is / 2)
 
 
 def difference_of(own: Evidence, other: Evidence) -> Difference:

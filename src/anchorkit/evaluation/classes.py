@@ -52,8 +52,9 @@ def renumber(
     best = max(range(len(readings)), key=lambda i: (n_known[i] >= n_known[0], agrees[i].sum()))
     # A shift must not excuse a model that only confuses two classes.
     gained, lost = agrees[best] & ~agrees[0], agrees[0] & ~agrees[best]
-    is_stranger = not names and OTHER_CLASS in readings[0][0][ids.searchsorted(voter[gained])]
-    is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1 or is_stranger
+    has_no_0 = 0 not in tables[""] and not names  # as COCO's files, which count from 1
+    counts_from_0 = has_no_0 and (voter[gained] == 0).sum() >= _MIN_VOTES
+    is_shift = n_known[best] > n_known[0] or len({*voter[gained]}) > 1 or counts_from_0
     best = best if is_shift and gained.sum() > 3 * lost.sum() else 0
     to_class, reason = readings[best]
     notes: list[Problem | str] = [*problems]

@@ -111,7 +111,7 @@ class _Split:
             part = xyxy.clip([x1, y1] * 2, [x2, y2] * 2) - [x1, y1] * 2
             is_kept = _is_enough(part, xyxy, (x2 - x1) * (y2 - y1))
             boxes = part[is_kept], class_id[is_kept], crowd[is_kept]
-            piece = _Piece(f"{stem}.{x1}_{y1}", (x1, y1, x2, y2), False, *boxes)
+            piece = _Piece(f"{stem}.x{x1}_y{y1}", (x1, y1, x2, y2), False, *boxes)
             if not piece.crowd.all():
                 full.append(piece)
             elif not _sides(part).prod(axis=1).any():
@@ -191,16 +191,17 @@ def cut_tiles(
     train, val = train.sized_for(None, progress), val.sized_for(None, progress)
     # The reader's note on the splits that it left out would count the validation split among them.
     assumptions = [line for line in train.assumptions if argument("split") not in line]
-    if len(train.splits) > 2:
+    if len({*train.splits, *train.image_splits} - {None}) > 2:
         assumptions.append("Only the training and the validation split were written.")
 
     _check_outside(folder, [*given, *train.label_paths, *val.label_paths], [train, val])
     in_val = set(_identities(val))
     train_images = [i for i, key in enumerate(_identities(train)) if key not in in_val]
     val_images = list(range(val.n_images))
-    is_val = np.array([kind(split or "") == "val" for split in train.image_splits])
-    if not val.held_out and 0 < is_val.sum() < len(is_val):  # each split was given as a path
-        train_images, val_images = (np.flatnonzero(each).tolist() for each in (~is_val, is_val))
+    kinds = np.array([kind(split or "") for split in train.image_splits])
+    is_val, is_trained = kinds == "val", ~np.isin(kinds, ["val", "test"])
+    if not val.held_out and is_val.any() and is_trained.any():  # each split was given as a path
+        train_images, val_images = (np.flatnonzero(each).tolist() for each in (is_trained, is_val))
         val = train
     elif not (val.held_out and train_images):
         n = min(math.ceil(_HELD_OUT * train.n_images), train.n_images - 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +18,8 @@ _MIN_SIDE_PX, _MAX_OVERLAP = 32, 0.9
 _MAX_TILES = 100_000
 
 OVERLAP = 0.2
+TILE_MARK = re.compile(r"\.x\d+_y\d+")
+"""`tile` ends each tile's name with its corner."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,3 @@ class Tiling:
     @property
     def _step_xy(self) -> Floats:
         return np.array([side - int(self.overlap * side) for side in self.tile_wh], float)
-
-
-def are_tile_names(names: Sequence[str]) -> bool:
-    """Whether most are as `tile` writes them: they end in a corner, and some lie on an edge."""
-    corners = re.findall(r"(?m)\.(\d+)_(\d+)(?:\.jpg|\.png)?$", "\n".join(names))
-    return 2 * len(corners) > len(names) and any("0" in corner for corner in corners)

@@ -16,7 +16,7 @@ import numpy as np
 from anchorkit.datasets import Boxes
 from anchorkit.detector import Detector
 from anchorkit.geometry.arrays import Bools, Floats, Ints
-from anchorkit.geometry.tiles import Tiling, are_tile_names
+from anchorkit.geometry.tiles import TILE_MARK, Tiling
 from anchorkit.trial.limits import crowds_of
 from anchorkit.trial.sampling import MIN_CELLS, drawn_rows, needed_levels, size_px
 
@@ -142,7 +142,7 @@ class Scene:
             np.flatnonzero(is_stray),
             stray_classes,
             is_sample=len(drawn) < len(rows),
-            is_tiled=are_tile_names(boxes.image_names[:100]),
+            is_tiled=any(map(TILE_MARK.search, boxes.image_names[:100])),
         )
 
     def thinned(self) -> Scene:

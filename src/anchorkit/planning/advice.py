@@ -174,7 +174,7 @@ def _causes(chosen: Variant, variants: Variants) -> Iterator[str]:
 def dataset_notes(scene: Scene, boxes: Boxes) -> Iterator[str]:
     """What is unusual in the data, and how the plan treats it."""
     if scene.is_tiled:
-        yield "These images are tiles, so the input stays. To weigh others, name the uncut dataset."
+        yield "These images are tiles, so no larger input is weighed. For that, name the source."
     if _MANY <= scene.hopeless_share < MOST:
         yield _hopeless_words(scene.hopeless_share)
     if len(strays := scene.stray_images):

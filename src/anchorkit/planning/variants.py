@@ -120,11 +120,13 @@ class Variants:
     def _of_input(self, strides: Strides) -> list[Variant]:
         """These levels at every size and shape, on whole images and on tiles."""
         tiled = self.of_tiles(TILE_INPUT_PX, strides)
-        if self.config.trainer.fixed_input or self.scene.is_tiled:
+        if self.config.trainer.fixed_input:
             return [self.weighed(self.config.input_size, strides, None), *tiled]
         shorts = (self._limits(self._whole(side_px, strides)) for side_px in _SIDES_PX)
         sizes = shorts if self.config.resize == "short_side" else self._long_sides(strides)
         longest_px = max(MAX_ENLARGING * self.scene.sizes_wh.max(), 2 * _MIN_SIDE_PX)
+        if self.scene.is_tiled:  # a larger input would be paid for on every tile
+            longest_px = min(longest_px, self.present.long_side_px)
         found: list[Variant] = []
         for input_wh in dict.fromkeys(sizes):
             fits = self._mean_pixels(input_wh, None, self._preprocessing.padding) <= _MAX_PIXELS
