@@ -92,8 +92,9 @@ def test_coarse_scores_are_named_and_the_advice_cures_them(path, image, write, f
     found, shown = run_json("inspect", ruined), run("inspect", ruined)
     assert "coarse_scores" in [each["code"] for each in found["problems"]]
     assert "coarse_scores" in run("detect", ruined, image).stderr
-    if write is write_v8:  # quantisation hides the other's anchors
-        assert "coarse_scores" in [each.code for each in ak.read_config(ruined).problems]
+    (labels := image.with_suffix(".txt")).write_text("0 0.5 0.5 0.2 0.2")
+    plan = ak.plan(labels, ruined, measure=True)  # also where quantisation hides the anchors
+    assert [each.code for each in plan.problems].count("coarse_scores") == 1
     nodes = found["nodes_to_exclude"]
     assert f"nodes_to_exclude={nodes}" in shown.stdout.splitlines()
     assert (shown.stdout + shown.stderr).count(repr(nodes[-1])) == 1

@@ -189,3 +189,17 @@ def test_boxes_that_the_trainer_drops_come_before_the_advice():
     plan = ak.plan(photos(np.full((40, 2), [1500, 8]), (2000, 2000)), "yolov5s.pt")
     assert plan.reason.startswith("With this choice, 100.0% of the boxes are dropped")
     assert 4 not in plan.recommended.strides
+
+
+def test_a_budget_does_not_make_the_trainer_drop_more_boxes():
+    plan = ak.plan(photos(sizes(400, 5.5, 0.1), (1920, 1080)), "yolo11n.pt", max_gflops=4)
+    assert plan.recommended.dropped <= plan.present.dropped + 0.02
+
+
+def test_yolox_gets_cocos_json_and_sizes_that_stay_above_0(tmp_path):
+    (exp := tmp_path / "exp.py").write_text(
+        "from yolox.exp import Exp as Base\nclass Exp(Base):\n def __init__(self): self.depth = 1"
+    )
+    plan = ak.plan(photos(sizes(400, 12), (4000, 3000)), exp)
+    assert plan.commands["tile"].endswith("--as coco") and "point the config" in plan.advice[0]
+    assert "random_size to (4, 6)" in ak.read_config(exp, size=160).trainer.advice[0]

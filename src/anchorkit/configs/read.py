@@ -41,6 +41,7 @@ ConfigLike: TypeAlias = AnyPath | Config | Model | Head | TorchModule
 ModelStrides: TypeAlias = Sequence[int] | AnyPath
 """Strides, also as text such as "8,16,32", or the path of a trained model that has them."""
 
+_STOCK_HINT = ". Download it; only some stock names, such as yolo11n.pt, need no file"
 _Given = TypeVar("_Given", ReadOptions, Overrides)
 
 
@@ -119,7 +120,9 @@ def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
 
         stated = trained_model.read_model(given, options)
         # A checkpoint's `train_args` are read as a run's settings, so a hyp file can replace them.
-        own_wh = None if given.train_args and given.format != "onnx" else given.input_size
+        own_wh = (
+            None if "imgsz" in given.train_args and given.format != "onnx" else given.input_size
+        )
         return _config(stated, options, replace(asked, size=asked.size or own_wh))
     if isinstance(given, TorchModule):
         from anchorkit.configs.trainers.torchvision_live import live_model
@@ -162,7 +165,8 @@ def _describe_path(path: AnyPath, options: ReadOptions) -> Description:
         if stock := read_name(Path(path), options):
             return stock
         if looks_like_model(path):
-            raise ModelError(f"{path}: No such file or directory")
+            is_bare = os.fspath(path).startswith("yolo")
+            raise ModelError(f"{path}: No such file or directory{_STOCK_HINT * is_bare}")
     source = ConfigText.read(Path(path))
     return _describe_run(source, options) or _describe_text(source, options)
 

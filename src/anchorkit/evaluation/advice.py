@@ -141,6 +141,8 @@ def doubts_of(evidence: Evidence) -> Iterator[Problem | str]:
 def _misplacement(evidence: Evidence) -> str | None:
     """What is wrong with the coordinates. Large boxes overlap even so, which makes a score."""
     labels, found, pairs = evidence.run.labels, evidence.run.found, evidence.matching.pairs
+    if evidence.run.predictor.needs_pixels and evidence.run.predictor.strides:
+        return None  # we ran this model and placed its boxes, so it is only weak
     if found.xywh.max() <= 2 < labels.xywh.max():
         return "they are fractions of the image, where pixels are expected"
     # The lower right corners, as fractions of the image. A few thousand show it as well as all.

@@ -116,6 +116,7 @@ def _from_layer(path: Path, archive: Archive, layer: Attributes, parts: list[Att
         "torchscript" if archive.member("constants.pkl") else eager,
         class_names=names if len(names) == classes else (),
         input_size=size,
+        train_args={"multi_scale": _member(_outermost(parts, "opt"), "multi_scale") is True},
         problems=(
             *_anchor_problems(path, anchors_px, trained_px, yaml),
             *extra_outputs(path, n_fields, classes),

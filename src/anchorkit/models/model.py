@@ -51,7 +51,7 @@ class Model:
         nodes_to_exclude: With the problem `coarse_scores`, the nodes to leave in float.
         layer: The class of an anchor-free detection layer, such as `Detect` or `OBB`, if known.
         yaml: A checkpoint's model YAML, written as JSON. Empty if the file holds none.
-        train_args: The settings of an Ultralytics run that change the size or number of boxes.
+        train_args: The settings of its training run that change the size or number of boxes.
     """
 
     path: Path
@@ -79,7 +79,8 @@ class Model:
             ModelError: If the file holds no anchors. The message says why.
         """
         if self.head is None:
-            raise ModelError(" ".join(str(p) for p in self.problems if p.code == "no_anchors"))
+            causes = (p for p in self.problems if p.code in ("no_anchors", "coarse_scores"))
+            raise ModelError(" ".join(map(str, causes)))
         return self.head
 
 

@@ -68,8 +68,7 @@ def _training(variant: Variant, variants: Variants, given: Given) -> Iterator[tu
     reading, path = list(_flags(options, _READING)), config.path
     size = str(max(variant.input_wh)) if flags else "{}x{}".format(*variant.input_wh)
     if variant.tiling:
-        # Only the YOLO trainers, which move images about in the input, read YOLO's folders.
-        takes_coco, folder = detector.preprocessing.padding is not None, given.tile_folder
+        takes_coco, folder = _names_data_in_config(config), given.tile_folder
         words = [*_tile_flags(variant.tiling), "--size", size, *["--as", "coco"] * takes_coco]
         yield "tile", _line("tile", *data, *reading, "-o", folder, *words)
         data, reading = [folder if takes_coco else folder / "data.yaml"], []
@@ -92,12 +91,20 @@ def _training(variant: Variant, variants: Variants, given: Given) -> Iterator[tu
 
 def settings(variant: Variant, config: Config) -> Iterator[str]:
     """What the user must set by hand for this variant, because no command does."""
+    if variant.tiling and _names_data_in_config(config):
+        yield "Before you train, point the config at the dataset that `tile` writes."
     if variant.input_wh == config.input_size or can_tune(config):
         return
     if config.trainer.size_flags is None:
         yield "Set the input size to {}x{} in the trainer's config.".format(*variant.input_wh)
     elif config.trainer.size_flags.rect is None:
         yield from read_config(config, size=variant.input_wh).trainer.advice
+
+
+def _names_data_in_config(config: Config) -> bool:
+    """Most such trainers read COCO's JSON. The others read YOLO's folders."""
+    command = config.trainer.command
+    return "data" not in command.words if command else bool(config.detector.preprocessing.padding)
 
 
 def _tile_flags(tiling: Tiling) -> list[Any]:

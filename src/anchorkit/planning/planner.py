@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +18,7 @@ from anchorkit.geometry.arrays import Floats, number
 from anchorkit.geometry.placement import Resize
 from anchorkit.geometry.tiles import Tiling
 from anchorkit.head import Head
+from anchorkit.models import read_model
 from anchorkit.planning import advice, selection
 from anchorkit.planning.accuracy import MEAN_ERROR, Scene, too_large
 from anchorkit.planning.commands import Given, commands, settings
@@ -193,8 +195,10 @@ def plan(
             "dynamic axes, larger inputs and times can be measured too"
         )
     if config is None:
-        strides = np.array([8, 16, 32])
-        config = Head("v5", anchors=np.outer(strides, [4, 4]), strides=strides.tolist(), classes=1)
+        config = _any_head((8, 16, 32))
+    elif measure and isinstance(config, str | PathLike) and not (model := read_model(config)).head:
+        # Quantisation can hide the anchors, and the graph runs without our knowing them.
+        config = replace(model, head=_any_head(model.strides))
     data = list(boxes) if isinstance(boxes, Iterable) and not isinstance(boxes, str) else boxes
     boxes, config = read_inputs(data, config, options, all_sizes=True)
     if config.resize == "none":
@@ -240,8 +244,13 @@ def plan(
         config=config,
         boxes=boxes,
         present=described[present],
-        problems=(*problems, *boxes.problems),
+        problems=(*dict.fromkeys(problems), *boxes.problems),
     )
+
+
+def _any_head(strides: tuple[int, ...]) -> Head:
+    """A plan takes the anchors to be tuned, so their sizes do not matter."""
+    return Head("v5", anchors=np.outer(strides, [4, 4]), strides=strides, classes=1)
 
 
 def _within(

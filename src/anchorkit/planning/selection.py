@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from anchorkit.planning.accuracy import likely_range
 from anchorkit.planning.variants import TILE_INPUT_PX, Variant, Variants
@@ -54,7 +54,8 @@ def choice(
 
     def best_of(variants: Iterable[Variant]) -> Variant | None:
         ranked = _ranked(variants, now)
-        return next(filter(is_accepted, ranked), ranked[0] if ranked else None)
+        no_worse = (each for each in ranked if each.lost <= now.lost + MAX_HELD_BACK)
+        return next(chain(filter(is_accepted, ranked), no_worse, ranked), None)
 
     # To lose some padding is no change: it needs no other training size.
     size = now.long_side_px, now.strides, now.tiling

@@ -67,7 +67,7 @@ _REFUSALS = {
     ),
     r"^anchor_t *:": "this is a hyp file; name the model's YAML, and pass this one as {hyp}",
     r"\A(?=[\s\S]*^(imgsz|img_size) *:)[\s\S]*^(hyp|close_mosaic) *:": (
-        "these are the options of a run; name the model's YAML, and pass this file as {hyp}"
+        "these are the options of a run; name its checkpoint or YAML, and pass this file as {hyp}"
     ),
     r"^(depth|width)_multiple *:": "this model YAML has no backbone: and so no layers",
     r"^anchors_p\d\w* *:": "this is a catalogue of anchors with no layers; name the model's YAML",

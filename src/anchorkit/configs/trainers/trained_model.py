@@ -56,7 +56,8 @@ def _with_anchors(model: Model, options: ReadOptions) -> Description:
     if head.flavour == "v4":
         decoding |= {"scale_x_y": [head.scale_x_y[i] for i in order], "new_coords": head.new_coords}
     if head.flavour == "v5":
-        found = training_config(path, YOLOV5, anchors, options, model.layer)
+        multi_scale = bool(model.train_args.get("multi_scale"))
+        found = training_config(path, YOLOV5, anchors, options, model.layer, None, multi_scale)
         found = replace(found, layers=saved_layers(model))
     else:
         found = _as_in_darknet(head, path, anchors)

@@ -164,6 +164,7 @@ def stock_model_of_run(source: ConfigText) -> Path | None:
     if not re.search(r"^task *:", source.text, re.M):
         return None
     named = str(parse_yaml(source).at("model"))
+    named += ".pt" * (not Path(named).suffix)
     # Weights keep their name in any folder. A YAML in a folder, or at hand, is the user's own.
     if named.endswith(".pt"):
         named = PureWindowsPath(named).name
@@ -271,6 +272,7 @@ def _describe(
     )
     # The command keeps the run's augmentation.
     flags = [f"{key}={flow_text(settings[key].plain())}" for key in scalings if key in settings]
+    flags = [flag.replace("=true", "=0.5") for flag in flags]
     takes_reg_max = _STOCK_HEAD.fullmatch(head) and head != "v10Detect"
     trainer = replace(
         ULTRALYTICS,

@@ -193,6 +193,7 @@ def training_config(
     options: ReadOptions,
     head: str = "Detect",
     own: Input | None = None,
+    multi_scale: bool = False,
 ) -> Description:
     """A model with these anchors as it is trained, without its classes.
 
@@ -221,7 +222,7 @@ def training_config(
     # YOLOv7 lists two sizes, for training and for testing.
     size, stride = run.get("imgsz") or run.get("img_size"), anchors.strides[-1]
     own = (own or _usual_input(stride)).of_run(size and (size.get(0) or size), stride)
-    multi_scale = run.at("multi_scale") is True
+    multi_scale |= run.at("multi_scale") is True
     steps = [Scale(1 - scale, (1.1 if is_v7 else 1) + scale), *[Scale(0.5, 1.5)] * multi_scale]
     augmentation = Augmentation(tuple(step for step in steps if step != Scale(1, 1)))
     preprocessing = Preprocessing(

@@ -6,7 +6,7 @@ YOLOX returns all that NMS leaves, so it has no limit of detections.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -77,7 +77,11 @@ def _at_input(exp: Node, found: Description) -> Description:
     """`random_size` is absolute, so another input needs another one, in the same proportion."""
     own_wh, (w, h) = _own_size(exp), found.detector.input_size
     stated = exp.get("random_size")
-    sizes = [max(round(steps * h / own_wh[1]), 1) for steps in stated.pair()] if stated else []
+    own: Sequence[float] = stated.pair() if stated else ()
+    # On a smaller input, the steps to each side would reach down to nothing.
+    if not own and h < own_wh[1] and (spread := exp.number_at("multiscale_range", 5)):
+        own = own_wh[1] / 32 - spread, own_wh[1] / 32 + spread
+    sizes = [max(round(steps * h / own_wh[1]), 1) for steps in own]
     if (w, h) != own_wh:
         also = f", and random_size to {tuple(sizes)}," if sizes else ""
         found = found.advising(f"Set input_size and test_size to ({h}, {w}){also} in the Exp file.")

@@ -18,6 +18,7 @@ import yaml
 from anchorkit.configs.syntax.text import ConfigText
 
 STOCK_NAME = re.compile(
+    r"(?!.*-p2\.pt|yolo(?!v8|26).*-p2)"  # P2 is published only as these two's YAMLs
     r"yolo(?=v3(?:-spp|-tiny)?u|v5[nsmlx]6?u|v9[tsmce]|v10[nsmblx]|(?:v8|11|12|26)[nsmlx]?[-.])"
     r"(?P<family>v?\d+)(?P<letter>[a-z])?u?(?P<task>-seg|-pose|-obb|-cls|-oiv7|-world(?:v2)?)?"
     r"(?:-sppu)?(?P<levels>-p[26]|6u|-tinyu)?\.(?:yaml|pt)"
