@@ -139,6 +139,13 @@ def join_processes() -> str:
     return device
 
 
+def leave_processes() -> None:
+    if dist.is_initialized():
+        # A process that exits right after its last exchange can abort in one of gloo's threads.
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -186,8 +193,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"mAP50 {result.map50:.3f}  mAP50-95 {result.map50_95:.3f}")
         if args.save:
             save(result.model, args.save)
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    leave_processes()
 
 
 if __name__ == "__main__":

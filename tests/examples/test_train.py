@@ -145,4 +145,4 @@ if __name__ == "__main__":
     found = {flavour: gradients(flavour) for flavour in FLAVOURS}
     if dist.get_rank() == 0:
         torch.save(found, sys.argv[1])
-    dist.destroy_process_group()
+    train.leave_processes()
