@@ -120,9 +120,8 @@ def _read(given: ConfigLike, options: ReadOptions, asked: Overrides) -> Config:
 
         stated = trained_model.read_model(given, options)
         # A checkpoint's `train_args` are read as a run's settings, so a hyp file can replace them.
-        own_wh = (
-            None if "imgsz" in given.train_args and given.format != "onnx" else given.input_size
-        )
+        is_run = "imgsz" in given.train_args and given.format != "onnx"
+        own_wh = None if is_run else given.input_size
         return _config(stated, options, replace(asked, size=asked.size or own_wh))
     if isinstance(given, TorchModule):
         from anchorkit.configs.trainers.torchvision_live import live_model

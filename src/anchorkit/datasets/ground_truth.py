@@ -47,11 +47,13 @@ class GroundTruth(Boxes):
         """(n,) single objects that a model is neither expected to find, nor blamed for finding."""
         return self._rows.flags(self._rows.difficult)
 
-    @property
+    @cached_property
     def image_splits(self) -> list[str | None]:
         """The split that each image is in, if the dataset says."""
-        both = zip(self._rows.images.sources, self._rows.images.splits, strict=True)
-        return [(own or "").strip().lower() or (each and each.named_split) for each, own in both]
+        images = self._rows.images
+        named = {source: source and source.named_split for source in set(images.sources)}
+        both = zip(images.sources, images.splits, strict=True)
+        return [(own or "").strip().lower() or named[source] for source, own in both]
 
     @property
     def label_paths(self) -> set[str]:

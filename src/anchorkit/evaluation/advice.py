@@ -220,10 +220,7 @@ def _score_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:
         means = f"{after.mean():.2f} against {before.mean():.2f}"
         yield "scores", f"Its scores on the same boxes are lower: {means}."
     elif max(2 * lowest, _CUT_CONFIDENCE) <= cut <= 1:
-        yield (
-            "scores",
-            f"It keeps no confidence below {cut:.2f}, against {lowest:.2g}.",
-        )
+        yield "scores", f"It keeps no confidence below {cut:.2f}, against {lowest:.2g}."
 
 
 def _map_loss(worse: Evidence, better: Evidence) -> Iterator[tuple[str, str]]:

@@ -115,10 +115,10 @@ class Final(Predictor):
         by_id = np.array([-1 if has_files else own.get(key, -1) for key in keys], np.intp)
         # YOLOv5 writes the file's stem as the id, whatever the dataset's ids are.
         by_name, found = _by_name(keys, truth), found.only(usable)
-        image_of = max(by_id, by_name, key=lambda images: (images >= 0).sum())
+        ways = sorted([by_id, by_name], key=lambda images: -(images >= 0).sum())
         if ((by_id != by_name) & (by_id >= 0) & (by_name >= 0)).any():
-            image_of = max(image_of, by_id, by_name, key=partial(_n_hits, found, truth))
-        return self._in_dataset(found, bad_rows, keys, image_of, truth)
+            ways.sort(key=partial(_n_hits, found, truth), reverse=True)
+        return self._in_dataset(found, bad_rows, keys, ways[0], truth)
 
     def _in_dataset(
         self, found: Found, bad: list[Problem], keys: list[str], image_of: Ints, truth: GroundTruth

@@ -143,7 +143,7 @@ def _joined(xyxy: Floats, is_cut: Bools, confidence: Floats, twins: dict[int, li
                 is_taken[twin] = True
                 taken.append(twin)
         # A box over four tiles can leave a corner that only its other parts have as a twin.
-        for corner in (each for part in taken for each in twins[part]):
+        for corner in (each for part in taken for each in twins[part] if not is_taken[each]):
             is_inside = ((xyxy[corner] - xyxy[best]) * _OUTWARD <= 0).all()
             is_taken[corner] |= is_inside and is_cut[corner].any()
     return np.array(kept, np.intp)

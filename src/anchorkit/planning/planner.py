@@ -196,9 +196,10 @@ def plan(
         )
     if config is None:
         config = _any_head((8, 16, 32))
-    elif measure and isinstance(config, str | PathLike) and not (model := read_model(config)).head:
+    elif measure and isinstance(config, str | PathLike):
+        model = read_model(config)
         # Quantisation can hide the anchors, and the graph runs without our knowing them.
-        config = replace(model, head=_any_head(model.strides))
+        config = replace(model, head=model.head or _any_head(model.strides))
     data = list(boxes) if isinstance(boxes, Iterable) and not isinstance(boxes, str) else boxes
     boxes, config = read_inputs(data, config, options, all_sizes=True)
     if config.resize == "none":

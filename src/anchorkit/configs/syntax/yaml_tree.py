@@ -170,7 +170,7 @@ def _override(own: Node, keys: Keys, value: Any) -> Splice:
     try:
         if mapping.style == "flow":
             start = source.text.index("{", mapping.start) + 1
-            return Splice(start, start, _flow(nested(rest, value))[1:-1] + ", ")
+            return Splice(start, start, flow_text(nested(rest, value))[1:-1] + ", ")
         lines = _block_lines(rest, value, " " * source.column(mapping.start))
         return source.lines_after(mapping.end, ["", *lines] if mapping is own else lines)
     except yaml.YAMLError:
@@ -184,12 +184,13 @@ def _block_lines(keys: Keys, value: Any, indent: str) -> Iterator[str]:
     elif isinstance(value, list) and isinstance(value[0], dict):
         yield f"{indent}{keys[0]}:"
         for item in value:
-            yield f"{indent}  - {_flow(item)[1:-1] if len(item) == 1 else _flow(item)}"
+            yield f"{indent}  - {flow_text(item)[1:-1] if len(item) == 1 else flow_text(item)}"
     else:
-        yield f"{indent}{keys[0]}: {_flow(value)}"
+        yield f"{indent}{keys[0]}: {flow_text(value)}"
 
 
-def _flow(value: Any) -> str:
+def flow_text(value: Any) -> str:
+    """A value as YAML on one line."""
     # Inside a list, because a scalar alone is followed by a line that ends the document.
     listed = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf)
     return listed.strip()[1:-1]

@@ -25,16 +25,11 @@ from anchorkit.configs.description import (
 )
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, rewrite
-from anchorkit.configs.syntax.yaml_tree import parse_yaml
+from anchorkit.configs.syntax.yaml_tree import flow_text, parse_yaml
 from anchorkit.configs.trainer import Command, SizeFlags, Trainer
 from anchorkit.configs.trainers.model_yaml import Input, YamlLayers, recorded_input, written
 from anchorkit.configs.trainers.model_yaml.layers import LayerGraph, parse_layers, scale_in_name
-from anchorkit.configs.trainers.model_yaml.stock import (
-    STOCK_NAME,
-    flow_text,
-    model_text,
-    unscaled_file,
-)
+from anchorkit.configs.trainers.model_yaml.stock import STOCK_NAME, model_text, unscaled_file
 from anchorkit.configs.trainers.model_yaml.strides import find_levels
 from anchorkit.detector import Detector, Points, Preprocessing, TaskAligned
 from anchorkit.detector.assigners.region import REG_MAX

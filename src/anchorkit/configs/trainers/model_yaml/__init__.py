@@ -25,10 +25,9 @@ from anchorkit.configs.network import (
 )
 from anchorkit.configs.syntax.text import ConfigText, Splice
 from anchorkit.configs.syntax.tree import Node, literal, rewrite
-from anchorkit.configs.syntax.yaml_tree import insert_before, remove_items, replace_item
+from anchorkit.configs.syntax.yaml_tree import flow_text, insert_before, remove_items, replace_item
 from anchorkit.configs.trainers.model_yaml.costs import count_flops, takes_channels
 from anchorkit.configs.trainers.model_yaml.layers import IMAGE, Layer, LayerGraph, parse_layers
-from anchorkit.configs.trainers.model_yaml.stock import flow_text
 from anchorkit.configs.trainers.model_yaml.strides import Solution, Solver
 from anchorkit.detector.anchors import level_name
 from anchorkit.errors import ConfigError

@@ -6,16 +6,14 @@ neck. They differ in their blocks and scales. The layer numbers are those of the
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from anchorkit.configs.syntax.text import ConfigText
+from anchorkit.configs.syntax.yaml_tree import flow_text
 
 STOCK_NAME = re.compile(
     r"(?!.*-p2\.pt|yolo(?!v8|26).*-p2)"  # P2 is published only as these two's YAMLs
@@ -114,7 +112,7 @@ def stock_source(path: Path) -> ConfigText | None:
     if not name or name["family"] not in _FAMILIES or name["task"] not in _TASKS:
         return None
     family, letter = _FAMILIES[name["family"]], name["letter"] or "n"
-    if name["levels"] == "-p2" and family in (_V8, _26):
+    if name["levels"] == "-p2":
         p4, p3, *up = family.neck
         family = family._replace(neck=(p4, p3, (*p3[:2], p3[2] // 2, *p3[3:]), p3, *up))
     elif name["levels"]:
@@ -170,9 +168,3 @@ def model_text(model: dict[str, Any]) -> str:
         else:
             lines.append(f"{flow_text(key)}: {flow_text(value)}")
     return "\n".join([*lines, ""])
-
-
-def flow_text(value: Any) -> str:
-    """A value as YAML on one line."""
-    listed = yaml.safe_dump([value], default_flow_style=True, width=math.inf, sort_keys=False)
-    return listed.strip()[1:-1]
