@@ -185,11 +185,12 @@ def test_coco_keeps_ids_and_crowds_and_names_cannot_lead_out():
     assert ak.read_boxes("out").image_path(0).is_file()
 
 
-def test_exif_is_applied_to_tiles_and_whole_images():
+def test_exif_but_not_xmp_turns_tiles_and_whole_images():
     upright, exif = Image.new("L", (200, 120)), Image.Exif()
     upright.paste(255, (10, 20, 40, 30))
     exif[0x0112] = 6
     add("a", [10, 20, 40, 30], upright.rotate(90, expand=True), suffix=".jpg", exif=exif)
+    add("b", [10, 20, 40, 30], upright, suffix=".webp", xmp=b'<a tiff:Orientation="3"/>')
     ak.cut_tiles("src", "out", tile=100)
     for path, parts in written():
         assert not Image.open(path).getexif()

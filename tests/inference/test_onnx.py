@@ -102,6 +102,11 @@ def test_exif_orientation(path, tmp_path):
     assert run.found[0].image_wh == (192, 96)
 
 
+def test_an_orientation_in_xmp_turns_nothing(path, tmp_path):
+    red_square().save(tmp_path / "a.webp", lossless=True, xmp=b'<a tiff:Orientation="3"/>')
+    assert_finds(detect_files(write_onnx(path), tmp_path / "a.webp"))
+
+
 def test_an_input_of_bytes_with_the_channels_last(path, image):
     graph = Graph()
     images = graph.Div(graph.Cast(graph.Transpose("images", perm=[0, 3, 1, 2]), to=1), 255.0)

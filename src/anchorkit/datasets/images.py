@@ -18,6 +18,7 @@ from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.placement import MAX_SIDE_PX
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
 
@@ -159,15 +160,25 @@ def header_wh(file: IO[bytes]) -> tuple[int, int]:
             width, height = (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]) if tags else image.size
         except Exception as error:  # Pillow's plugins raise many kinds on a damaged file
             raise DatasetError(f"no readable header: {error}") from None
-        # Viewers, too, show an image with damaged EXIF as it is stored.
-        with suppress(Exception):
-            # Without EXIF in its header, `getexif` would decode a whole PNG to look for some.
-            exif = tags or (image.getexif() if "exif" in image.info else {})
-            if exif.get(_ORIENTATION) in _ON_ITS_SIDE:
-                width, height = height, width
+        if exif_orientation(image) in _ON_ITS_SIDE:
+            width, height = height, width
     if not (0 < width <= MAX_SIDE_PX and 0 < height <= MAX_SIDE_PX):
         raise DatasetError(f"damaged header: {width} x {height} pixels")
     return width, height
+
+
+def exif_orientation(image: Image) -> int:
+    """From 1, upright, to 8, by the part of the file that has been read.
+
+    Pillow's `getexif` also takes it from XMP, which the trainers' OpenCV ignores.
+    """
+    from PIL.Image import Exif
+
+    # Viewers show an image with damaged EXIF as it is stored, and so it was labelled.
+    with suppress(Exception):
+        (exif := Exif()).load(image.info.get("exif", b""))
+        return int(getattr(image, "tag_v2", exif).get(_ORIENTATION, 1))
+    return 1
 
 
 def _open(file: IO[bytes]) -> ImageFile:

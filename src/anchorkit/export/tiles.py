@@ -19,10 +19,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import yaml
-from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin
+from PIL import Image, ImageFile, ImageOps, JpegImagePlugin
 
 from anchorkit.datasets import GroundTruth, read_ground_truth
 from anchorkit.datasets.cleaning import refuse_problems
+from anchorkit.datasets.images import exif_orientation
 from anchorkit.datasets.naming import kind
 from anchorkit.errors import AnchorkitError, DatasetError, Problem, argument, require_choice
 from anchorkit.files import IMAGE_SUFFIXES, AnyPath, Progress
@@ -345,7 +346,9 @@ def _cut(
         _check_depth(header, name)
         is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
         sampling = JpegImagePlugin.get_sampling(image) if is_jpeg else -1
-        orientation = _orientation(image)
+        if image.format == "PNG":
+            image.load()  # its EXIF may come after its pixels
+        orientation = exif_orientation(image)
         is_copied = image.format in ("JPEG", "PNG") and orientation == 1
         if not (is_copied and all(piece.is_whole for piece in pieces)):
             image = _as_labelled(image, labelled_wh, orientation)
@@ -366,14 +369,6 @@ def _cut(
                 place / piece.name, quality=_JPEG_QUALITY, subsampling=sampling, compress_level=1
             )
     return pieces
-
-
-def _orientation(image: Image.Image) -> int:
-    """Viewers show an image with damaged EXIF as it is stored, and so it was labelled."""
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError):
-        return 1
 
 
 def _as_labelled(image: Image.Image, labelled_wh: tuple[int, ...], orientation: int) -> Image.Image:

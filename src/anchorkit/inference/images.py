@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from anchorkit.datasets.images import exif_orientation
 from anchorkit.errors import AnchorkitError, argument
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats, Ints
@@ -103,9 +104,9 @@ def _upright_rgb(image: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
     if not isinstance(image, Image.Image):
         with opened(image) as file:
             (image := file).load()
-            # Viewers show an image with damaged EXIF as it is stored.
-            with suppress(SyntaxError, ValueError):
-                ImageOps.exif_transpose(file, in_place=True)
+            if exif_orientation(file) > 1:
+                with suppress(SyntaxError, ValueError):  # from other tags, once it has turned
+                    ImageOps.exif_transpose(file, in_place=True)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits; the trainers keep the upper 8
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image.convert("RGBA") if image.mode == "P" else image
