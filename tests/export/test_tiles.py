@@ -191,8 +191,11 @@ def test_exif_but_not_xmp_turns_tiles_and_whole_images():
     exif[0x0112] = 6
     add("a", [10, 20, 40, 30], upright.rotate(90, expand=True), suffix=".jpg", exif=exif)
     add("b", [10, 20, 40, 30], upright, suffix=".webp", xmp=b'<a tiff:Orientation="3"/>')
+    add("c", [10, 20, 40, 30], upright.rotate(90, expand=True), "val", ".jpg", exif=exif)
     ak.cut_tiles("src", "out", tile=100)
-    for path, parts in written():
+    files = [*written(), *written("val")]
+    assert {path.name[0] for path, _ in files} == {"a", "b", "c"}
+    for path, parts in files:
         assert not Image.open(path).getexif()
         for xyxy in parts.values():
             assert np.mean(Image.open(path).crop(xyxy.tolist())) > 240
