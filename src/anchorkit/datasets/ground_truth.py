@@ -50,10 +50,8 @@ class GroundTruth(Boxes):
     @cached_property
     def image_splits(self) -> list[str | None]:
         """The split that each image is in, if the dataset says."""
-        images = self._rows.images
-        named = {source: source and source.named_split for source in set(images.sources)}
-        both = zip(images.sources, images.splits, strict=True)
-        return [(own or "").strip().lower() or named[source] for source, own in both]
+        both = zip(self._rows.images.sources, self._rows.images.splits, strict=True)
+        return [(own or "").strip().lower() or (each and each.named_split) for each, own in both]
 
     @property
     def label_paths(self) -> set[str]:

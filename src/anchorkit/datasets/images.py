@@ -172,12 +172,14 @@ def exif_orientation(image: Image) -> int:
 
     Pillow's `getexif` also takes it from XMP, which the trainers' OpenCV ignores.
     """
-    from PIL.Image import Exif
-
+    tags: Any = getattr(image, "tag_v2", {})
     # Viewers show an image with damaged EXIF as it is stored, and so it was labelled.
     with suppress(Exception):
-        (exif := Exif()).load(image.info.get("exif", b""))
-        return int(getattr(image, "tag_v2", exif).get(_ORIENTATION, 1))
+        if not tags and "exif" in image.info:
+            from PIL.Image import Exif
+
+            (tags := Exif()).load(image.info["exif"])
+        return int(tags.get(_ORIENTATION, 1))
     return 1
 
 

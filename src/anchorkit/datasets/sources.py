@@ -51,7 +51,7 @@ class LabelSource:
     )
     _last_found: list[str] = field(init=False, default_factory=list)
 
-    @property
+    @cached_property
     def named_split(self) -> str | None:
         """Its split, also where the user pointed right at it and so nothing was to choose."""
         names = [*self.files[: not self.format.per_image], *self.folder.split("/")[:-3:-1]]

@@ -255,8 +255,11 @@ def _check_centres(outputs: Outputs, input_wh: tuple[int, int], may_be_fewer: bo
     span = 2 * outputs.first.field(np.s_[:2])[:, 0].mean(axis=1)
     w, h = span * input_wh if outputs.is_fractions else span
     beyond_px = np.subtract((w, h), input_wh)
-    is_near = (abs(beyond_px) <= _SPAN_SLACK_PX).all()  # not if a centre is NaN
-    if beyond_px.max() > 2 * _SPAN_SLACK_PX if may_be_fewer else not is_near:
+    if may_be_fewer:
+        is_off = beyond_px.max() > 2 * _SPAN_SLACK_PX
+    else:
+        is_off = not (abs(beyond_px) <= _SPAN_SLACK_PX).all()  # also if a centre is NaN
+    if is_off:
         raise AnchorkitError(
             f"the output's rows spread over about {w:.0f}x{h:.0f} pixels, not an input of "
             f"{input_wh[0]}x{input_wh[1]}; pass the {argument('size')} that the model ran at, "
