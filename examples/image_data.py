@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 import anchorkit as ak
 from anchorkit.geometry.placement import Placement
+from anchorkit.inference.images import Frame
 
 SCALE_JITTER = (0.5, 1.5)
 GREY = 114
@@ -93,11 +94,7 @@ def _open(boxes: ak.Boxes, index: int) -> Image.Image:
         raise ak.DatasetError(
             f"no file for image {boxes.image_names[index]}; training needs the images, unpacked"
         )
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except OSError as error:
-        raise ak.DatasetError(f"{path}: {error}") from error
+    return Frame(str(path)).pixels
 
 
 def augmented_batch(data: ImageData, seeds: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:

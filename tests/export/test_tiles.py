@@ -192,13 +192,30 @@ def test_exif_but_not_xmp_turns_tiles_and_whole_images():
     add("a", [10, 20, 40, 30], upright.rotate(90, expand=True), suffix=".jpg", exif=exif)
     add("b", [10, 20, 40, 30], upright, suffix=".webp", xmp=b'<a tiff:Orientation="3"/>')
     add("c", [10, 20, 40, 30], upright.rotate(90, expand=True), "val", ".jpg", exif=exif)
+    add("d", [10, 20, 40, 30], upright, suffix=".tif", tiffinfo={700: b'<a tiff:Orientation="6"/>'})
+    add("e", [10, 20, 40, 30], upright.rotate(90, expand=True), suffix=".tif", exif=exif)
     ak.cut_tiles("src", "out", tile=100)
     files = [*written(), *written("val")]
-    assert {path.name[0] for path, _ in files} == {"a", "b", "c"}
+    assert {path.name[0] for path, _ in files} == {*"abcde"}
     for path, parts in files:
         assert not Image.open(path).getexif()
         for xyxy in parts.values():
             assert np.mean(Image.open(path).crop(xyxy.tolist())) > 240
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_a_png_that_programs_turn_differently_is_left_out(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    add("a", [10, 20, 40, 30], exif=exif)
+    add("b", [10, 20, 40, 30])
+    add("c", [10, 20, 40, 30], split="val")
+    png = (path := Path("src/images/train/a.png")).read_bytes()
+    tags, pixels, end = (png.index(chunk) - 4 for chunk in (b"eXIf", b"IDAT", b"IEND"))
+    path.write_bytes(png[:tags] + png[pixels:end] + png[tags:pixels] + png[end:])
+    (problem,) = ak.cut_tiles("src", "out", tile=100).problems
+    assert "orientation follows its pixels" in problem.message
+    assert {path.name[0] for path, _ in written()} == {"b"}
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])

@@ -102,9 +102,13 @@ def test_exif_orientation(path, tmp_path):
     assert run.found[0].image_wh == (192, 96)
 
 
-def test_an_orientation_in_xmp_turns_nothing(path, tmp_path):
-    red_square().save(tmp_path / "a.webp", lossless=True, xmp=b'<a tiff:Orientation="3"/>')
-    assert_finds(detect_files(write_onnx(path), tmp_path / "a.webp"))
+@pytest.mark.parametrize("name", ["a.webp", "a.tif"])
+@pytest.mark.parametrize("xmp", [b'<a tiff:Orientation="3"/>', b'<a tiff:Orientation="6"/>'])
+def test_an_orientation_in_xmp_turns_nothing(path, tmp_path, name, xmp):
+    red_square().save(tmp_path / name, lossless=True, xmp=xmp, tiffinfo={700: xmp})
+    run = detect_files(write_onnx(path), tmp_path / name)
+    assert_finds(run)
+    assert run.found[0].image_wh == (192, 96)
 
 
 def test_an_input_of_bytes_with_the_channels_last(path, image):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _IMAGES_PER_REPORT = 500
 
 _KINDS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
-_ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 274, 256, 257
+ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 274, 256, 257
 _ON_ITS_SIDE = (5, 6, 7, 8)
 
 
@@ -179,7 +179,7 @@ def exif_orientation(image: Image) -> int:
             from PIL.Image import Exif
 
             (tags := Exif()).load(image.info["exif"])
-        return int(tags.get(_ORIENTATION, 1))
+        return int(tags.get(ORIENTATION, 1))
     return 1
 
 

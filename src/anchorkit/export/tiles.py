@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import yaml
-from PIL import Image, ImageFile, ImageOps, JpegImagePlugin
+from PIL import Image, ImageFile, JpegImagePlugin
 
 from anchorkit.datasets import GroundTruth, read_ground_truth
 from anchorkit.datasets.cleaning import refuse_problems
@@ -31,7 +31,7 @@ from anchorkit.geometry.arrays import Bools, Floats, Ints
 from anchorkit.geometry.boxes import corners
 from anchorkit.geometry.placement import Size, size_wh
 from anchorkit.geometry.tiles import OVERLAP, Tiling
-from anchorkit.inference.images import MAX_PIXELS, large_images, opened
+from anchorkit.inference.images import MAX_PIXELS, large_images, opened, upright
 from anchorkit.inference.predictors import in_parallel
 
 # SAHI and Ultralytics' own crops both keep a box of which a tenth is left, and trainers drop sides
@@ -44,6 +44,10 @@ _MAX_STEM_CHARS = 48
 _YOLO_LINE = "{:.0f} {:.8f} {:.8f} {:.8f} {:.8f}\n"
 _COCO_FILE = "annotations/instances_{}.json"
 _DRAFT = ".anchorkit-partial"
+_LATE_EXIF = (
+    "left out: its EXIF orientation follows its pixels, so trainers turn it and browsers do not; "
+    "save it without EXIF, the way it was labelled"
+)
 
 
 @dataclass(frozen=True)
@@ -346,9 +350,11 @@ def _cut(
         _check_depth(header, name)
         is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
         sampling = JpegImagePlugin.get_sampling(image) if is_jpeg else -1
+        in_header = exif_orientation(image)
         if image.format == "PNG":
-            image.load()  # its EXIF may come after its pixels
-        orientation = exif_orientation(image)
+            image.load()
+        if (orientation := exif_orientation(image)) != in_header and image.size == labelled_wh:
+            return Problem("unreadable_file", _LATE_EXIF, name)
         is_copied = image.format in ("JPEG", "PNG") and orientation == 1
         if not (is_copied and all(piece.is_whole for piece in pieces)):
             image = _as_labelled(image, labelled_wh, orientation)
@@ -373,9 +379,10 @@ def _cut(
 
 def _as_labelled(image: Image.Image, labelled_wh: tuple[int, ...], orientation: int) -> Image.Image:
     """Upright, unless the labels' size shows that their tool ignored the EXIF orientation."""
-    image.load()
-    if orientation > 1 and not (orientation > 4 and image.size == labelled_wh != labelled_wh[::-1]):
-        ImageOps.exif_transpose(image, in_place=True)
+    if orientation > 4 and image.size == labelled_wh != labelled_wh[::-1]:
+        image.load()
+    else:
+        image = upright(image)
     if image.mode.startswith("I"):
         return image if image.mode == "I;16" else Image.fromarray(np.asarray(image, np.uint16))
     return image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else image.convert("RGB")

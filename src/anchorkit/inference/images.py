@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from anchorkit.datasets.images import exif_orientation
+from anchorkit.datasets.images import ORIENTATION, exif_orientation
 from anchorkit.errors import AnchorkitError, argument
 from anchorkit.files import IMAGE_SUFFIXES
 from anchorkit.geometry.arrays import Floats, Ints
@@ -100,13 +100,23 @@ def large_images() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = own
 
 
+def upright(image: Image.Image) -> Image.Image:
+    """An opened file's pixels, turned by its EXIF orientation alone, as by the trainers' OpenCV."""
+    # Pillow turns a TIFF while decoding it, by its XMP too.
+    if image.format == "TIFF" and image.getexif().get(ORIENTATION, 1) != exif_orientation(image):
+        image.getexif()[ORIENTATION] = 1
+        return image.copy()  # the file's own size stays turned
+    image.load()
+    if exif_orientation(image) > 1:
+        with suppress(SyntaxError, ValueError):  # from other tags, once it has turned
+            ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
 def _upright_rgb(image: Image.Image | Path | IO[bytes] | bytes) -> Image.Image:
     if not isinstance(image, Image.Image):
         with opened(image) as file:
-            (image := file).load()
-            if exif_orientation(file) > 1:
-                with suppress(SyntaxError, ValueError):  # from other tags, once it has turned
-                    ImageOps.exif_transpose(file, in_place=True)
+            image = upright(file)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits; the trainers keep the upper 8
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image.convert("RGBA") if image.mode == "P" else image
