@@ -352,7 +352,7 @@ def _cut(
         sampling = JpegImagePlugin.get_sampling(image) if is_jpeg else -1
         in_header = exif_orientation(image)
         if image.format == "PNG":
-            image.load()
+            image.load()  # its EXIF may come after its pixels
         if (orientation := exif_orientation(image)) != in_header and image.size == labelled_wh:
             return Problem("unreadable_file", _LATE_EXIF, name)
         is_copied = image.format in ("JPEG", "PNG") and orientation == 1
